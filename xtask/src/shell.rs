@@ -1,0 +1,89 @@
+//! Running other programs, and saying so.
+
+use std::env;
+use std::ffi::OsStr;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+/// The root of the checkout.
+pub fn workspace() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
+}
+
+/// Where builds go.
+pub fn target_dir() -> PathBuf {
+    workspace().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
+}
+
+pub fn say(what: impl Display) {
+    eprintln!("==> {what}");
+}
+
+/// `cargo`, at the root of the checkout.
+pub fn cargo() -> Command {
+    let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    command.current_dir(workspace());
+    // Some build scripts watch the variables that `cargo run` set for xtask, and would rebuild
+    // whenever a plain `cargo` and this one take turns.
+    for (name, _) in env::vars_os() {
+        if name.to_str().is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")) {
+            command.env_remove(name);
+        }
+    }
+    command
+}
+
+/// A command that runs as root, through sudo if need be. Add arguments to it, but no variables:
+/// sudo drops them, so it gets `variables` and the caller's `BERTH_*` ones by way of `env`.
+pub fn as_root(program: impl AsRef<OsStr>, variables: &[(&str, &OsStr)]) -> Command {
+    let mut command = Command::new(if nix::unistd::geteuid().is_root() { "env" } else { "sudo" });
+    if command.get_program() == "sudo" {
+        command.arg("env");
+    }
+    command.arg(format!("PATH={}:/usr/sbin:/sbin", env::var("PATH").unwrap_or_default()));
+    let inherited = env::vars().filter(|(name, _)| name.starts_with("BERTH_") || name == "RUST_BACKTRACE");
+    command.args(inherited.map(|(name, value)| format!("{name}={value}")));
+    command.args(variables.iter().map(|(name, value)| format!("{name}={}", value.display())));
+    command.arg(program);
+    command
+}
+
+/// Ways to run a command that turn its failure into an error that names it.
+pub trait Run {
+    /// Runs it on the caller's terminal.
+    fn run(&mut self) -> Result<()>;
+    /// Runs it and returns its standard output.
+    fn read(&mut self) -> Result<String>;
+}
+
+impl Run for Command {
+    fn run(&mut self) -> Result<()> {
+        self.stdout(Stdio::inherit()).read().map(drop)
+    }
+
+    fn read(&mut self) -> Result<String> {
+        let words: Vec<_> = [self.get_program()].into_iter().chain(self.get_args()).collect();
+        let line = words.join(" ".as_ref()).display().to_string();
+        self.stdin(Stdio::inherit()).stderr(Stdio::inherit());
+        let output = self.output().with_context(|| format!("cannot start `{line}`"))?;
+        ensure!(output.status.success(), "`{line}` failed with {}", output.status);
+        Ok(String::from_utf8_lossy(&output.stdout).trim_end().to_owned())
+    }
+}
+
+/// Finds a program on `PATH`, or in the folders that only root has on it.
+pub fn which(program: &str) -> Option<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let folders = env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
+    folders.map(|folder| folder.join(program)).find(|file| file.is_file())
+}
+
+/// One field of `rustc -vV`, such as `host` or `release`.
+pub fn rustc_info(field: &str) -> Result<String> {
+    let info = Command::new("rustc").arg("-vV").read()?;
+    let value = info.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(": "));
+    Ok(value.with_context(|| format!("`rustc -vV` has no {field}"))?.to_owned())
+}

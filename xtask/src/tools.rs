@@ -1,0 +1,141 @@
+//! Installs the programs that the commands need. What apt does not have goes into a cache outside the checkout.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::shell::{Run, as_root, cargo, rustc_info, say, which};
+
+const BPF_LINKER: &str = "0.13.0";
+const MICROMAMBA: &str = "https://github.com/mamba-org/micromamba-releases/releases/download/2.9.0-0";
+
+/// `$XDG_CACHE_HOME/berth`, by default `~/.cache/berth`.
+pub fn cache() -> Result<PathBuf> {
+    let base = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
+    let cache = base.context("no folder for tools: set HOME or XDG_CACHE_HOME")?.join("berth");
+    fs::create_dir_all(&cache).with_context(|| format!("cannot create {}", cache.display()))?;
+    Ok(cache)
+}
+
+/// Installs those of the Debian packages that are missing.
+pub fn apt(packages: &[&str]) -> Result<()> {
+    if which("dpkg-query").is_none() {
+        say(format!("no apt here: going on as if you had installed the likes of {}", packages.join(" ")));
+        return Ok(());
+    }
+    let missing: Vec<_> = packages.iter().copied().filter(|package| !installed(package)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    say(format!("installing with apt: {}", missing.join(" ")));
+    apt_update()?;
+    as_root("apt-get", &[("DEBIAN_FRONTEND", "noninteractive".as_ref())])
+        .args(["-o", "DPkg::Lock::Timeout=600", "install", "-y", "-qq", "--no-install-recommends"])
+        .args(missing)
+        .read()
+        .map(drop)
+}
+
+/// Refreshes apt's lists. apt cannot be told to wait for their lock, so this tries a few times.
+pub fn apt_update() -> Result<()> {
+    let update = || as_root("apt-get", &[]).args(["update", "-qq"]).run();
+    for _ in 0..5 {
+        if update().is_ok() {
+            return Ok(());
+        }
+        std::thread::sleep(std::time::Duration::from_secs(10));
+    }
+    update()
+}
+
+fn installed(package: &str) -> bool {
+    let status = Command::new("dpkg-query").args(["-Wf", "${Status}", package]).output();
+    status.is_ok_and(|output| output.stdout.ends_with(b"ok installed"))
+}
+
+fn micromamba() -> Result<PathBuf> {
+    if let Some(program) = which("micromamba") {
+        return Ok(program);
+    }
+    let program = cache()?.join("micromamba");
+    if !program.exists() {
+        apt(&["ca-certificates", "curl"])?;
+        let platform = if cfg!(target_arch = "aarch64") { "linux-aarch64" } else { "linux-64" };
+        let (url, partial) = (format!("{MICROMAMBA}/micromamba-{platform}"), program.with_extension("partial"));
+        say(format!("downloading {url}"));
+        let downloaded = Command::new("curl").args(["-fsSL", &url, "-o"]).arg(&partial).run();
+        downloaded.context("cannot download micromamba: install it and put it on PATH")?;
+        fs::set_permissions(&partial, fs::Permissions::from_mode(0o755))?;
+        fs::rename(&partial, &program)?;
+    }
+    Ok(program)
+}
+
+/// The prefix `name` in the cache, made from conda-forge's packages unless it is there and complete.
+fn conda(name: &str, arguments: &[&str]) -> Result<PathBuf> {
+    let prefix = cache()?.join(name);
+    let complete = prefix.join(".complete");
+    if !complete.exists() {
+        say(format!("installing {name} from conda-forge into {}", prefix.display()));
+        if prefix.exists() {
+            fs::remove_dir_all(&prefix)?;
+        }
+        let mut create = Command::new(micromamba()?);
+        create.args(["create", "-y", "-q", "--override-channels", "-c", "conda-forge", "-p"]).arg(&prefix);
+        create.args(arguments).read()?;
+        fs::write(complete, "")?;
+    }
+    Ok(prefix)
+}
+
+/// The `library` folder of this compiler's sources.
+pub fn rust_src() -> Result<PathBuf> {
+    const LIBRARY: &str = "lib/rustlib/src/rust/library";
+    let own = PathBuf::from(Command::new("rustc").args(["--print", "sysroot"]).read()?).join(LIBRARY);
+    let release = rustc_info("release")?;
+    let name = format!("rust-src-{release}");
+    if !own.exists() && !cache()?.join(&name).exists() {
+        say("installing rust-src with rustup");
+        let added = Command::new("rustup").args(["component", "add", "rust-src"]).output();
+        if !added.is_ok_and(|output| output.status.success()) {
+            say("rustup could not add it");
+        }
+    }
+    if own.exists() {
+        return Ok(own);
+    }
+    Ok(conda(&name, &["--no-deps", &format!("rust-src={release}")])?.join(LIBRARY))
+}
+
+fn llvm_major() -> Result<String> {
+    Ok(rustc_info("LLVM version")?.chars().take_while(char::is_ascii_digit).collect())
+}
+
+/// The programs of the LLVM release that this compiler uses.
+pub fn llvm_bin() -> Result<PathBuf> {
+    let llvm = llvm_major()?;
+    apt(&[&format!("llvm-{llvm}"), &format!("llvm-{llvm}-dev"), &format!("libpolly-{llvm}-dev")])?;
+    Ok(format!("/usr/lib/llvm-{llvm}/bin").into())
+}
+
+/// The path of `bpf-linker`.
+pub fn bpf_linker() -> Result<PathBuf> {
+    let (llvm, llvm_bin) = (llvm_major()?, llvm_bin()?);
+    let root = cache()?.join(format!("bpf-linker-{BPF_LINKER}-llvm-{llvm}"));
+    let program = root.join("bin/bpf-linker");
+    if !program.exists() {
+        say(format!("building bpf-linker {BPF_LINKER} into {}", root.display()));
+        cargo()
+            .env("PATH", format!("{}:{}", llvm_bin.display(), env::var("PATH")?))
+            // LLVM does the work, and it is a shared library: optimising the wrapper only costs time.
+            .args(["install", "--quiet", "--debug", "--locked", "--no-default-features"])
+            .args(["bpf-linker", "--version", BPF_LINKER, "--features", &format!("llvm-{llvm}"), "--root"])
+            .arg(&root)
+            .run()?;
+        ensure!(program.exists(), "cargo installed no {}", program.display());
+    }
+    Ok(program)
+}
