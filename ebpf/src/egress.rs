@@ -1,0 +1,81 @@
+//! Learns a lease from a packet that the stack has forwarded and nftables has marked.
+
+use berth_ebpf_types::{INTO_POD, LEASE_NS, Lease, RECEIVED, SLOTS, STACK, TAG_DONE, Tuple, UDP, V4, V6};
+
+use crate::{
+    family::{Family, Ipv4, Ipv6},
+    leases::Ways,
+    maps,
+    packet::{ETHERNET, Packet, Skb},
+};
+
+#[inline(always)]
+pub fn run<const POD: bool>(skb: Skb) {
+    if POD {
+        maps::count::<RECEIVED, STACK>(skb.ifindex(), skb.len());
+    }
+    let marked = skb.mark() & maps::mark() != 0;
+    if marked {
+        skb.set_mark(skb.mark() & !maps::mark());
+    } else if skb.tc_index() == TAG_DONE {
+        // Redirected, or seen already on a device stacked above this one.
+        return;
+    }
+    match skb.protocol() {
+        Ipv4::ETHER_TYPE => handle::<V4, Ipv4, POD>(skb, marked),
+        Ipv6::ETHER_TYPE => handle::<V6, Ipv6, POD>(skb, marked),
+        _ => None,
+    };
+    skb.set_tc_index(if POD { 0 } else { TAG_DONE });
+}
+
+#[inline(always)]
+fn handle<const N: usize, F: Family<N>, const POD: bool>(skb: Skb, marked: bool) -> Option<()> {
+    let packet = Packet::<N>::parse::<F>(skb)?;
+    if marked && packet.is_plain() {
+        return learn::<N, F, POD>(skb, &packet);
+    }
+    // A new or closing flow. Its tuple may be one that another pod's lease still answers to.
+    let key = &packet.key;
+    let reply = Tuple { addresses: F::swap(&key.addresses), ports: key.ports.rotate_left(16), device: key.device };
+    Ways::of::<F>(&reply, maps::epoch()?)?.revoke(&reply);
+    Some(())
+}
+
+#[inline(always)]
+fn learn<const N: usize, F: Family<N>, const POD: bool>(skb: Skb, packet: &Packet<N>) -> Option<()> {
+    let tag = skb.tc_index();
+    // SAFETY: the value belongs to this CPU.
+    let slot = unsafe { &mut (*F::notes().get_ptr_mut(0)?).slots[tag as usize % SLOTS] };
+    // Headers alone cannot tell two datagrams apart, and the kernel reuses a packet's address.
+    let same_packet = tag != 0
+        && slot.tag == tag
+        && slot.skb == skb.address()
+        && slot.key.device == skb.ingress_ifindex() | (packet.key.device & UDP);
+    if !same_packet {
+        return None;
+    }
+    slot.tag = 0;
+    // A rule that marks the packet or rewrites more than NAT does must go on seeing the flow.
+    let only_forwarded = slot.fixed == packet.fixed
+        && slot.class >> 8 == u16::from(packet.ttl) + 1
+        && skb.mark() == 0
+        && skb.vlan_present() == 0;
+    if !only_forwarded {
+        return None;
+    }
+    let frame = skb.frame::<ETHERNET>()?;
+    let mut lease = Lease {
+        key: slot.key,
+        to: Tuple { device: skb.ifindex() | if POD { INTO_POD } else { 0 }, ..packet.key },
+        macs: [frame.get(0), frame.get(4), frame.get(8)],
+        max_len: slot.wire_len,
+        class: slot.class,
+        expires: slot.arrived + LEASE_NS,
+        priority: skb.priority(),
+        seal: 0,
+    };
+    lease.seal = lease.sealed(slot.epoch);
+    Ways::of::<F>(&lease.key, slot.epoch)?.store(&lease);
+    Some(())
+}

@@ -1,0 +1,52 @@
+//! berth's fast path: the stack decides what happens to a flow, and these programs repeat it.
+//!
+//! Ingress either repeats a lease or notes the packet and lets it pass. Egress turns a noted
+//! packet that nftables has marked into a lease. The oldest kernel they are tested on is 6.1.
+#![no_std]
+#![no_main]
+
+mod egress;
+mod family;
+mod ingress;
+mod leases;
+mod maps;
+mod packet;
+
+use aya_ebpf::{macros::classifier, programs::TcContext};
+use packet::Skb;
+
+/// Hands the packet to the next program or filter, under TCX and clsact alike.
+const NEXT: i32 = -1;
+
+#[classifier]
+pub fn berth_from_pod(context: TcContext) -> i32 {
+    ingress::run::<true>(Skb::new(&context))
+}
+
+#[classifier]
+pub fn berth_from_net(context: TcContext) -> i32 {
+    ingress::run::<false>(Skb::new(&context))
+}
+
+#[classifier]
+pub fn berth_to_pod(context: TcContext) -> i32 {
+    egress::run::<true>(Skb::new(&context));
+    NEXT
+}
+
+#[classifier]
+pub fn berth_to_net(context: TcContext) -> i32 {
+    egress::run::<false>(Skb::new(&context));
+    NEXT
+}
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+// The verifier refuses a program that can reach this.
+#[cfg(not(test))]
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    loop {}
+}

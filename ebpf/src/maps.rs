@@ -1,0 +1,67 @@
+//! Maps, and the settings that the agent fixes when it loads the programs.
+
+use aya_ebpf::{
+    bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
+    macros::map,
+    maps::{Array, PerCpuArray, PerCpuHashMap},
+};
+use berth_ebpf_types::{Bucket, Notes, Traffic, V4, V6};
+
+// Mappable arrays start on a page, which keeps each IPv4 lease in one cache line.
+#[map]
+pub static LEASES4: Array<Bucket<V4>> = Array::with_max_entries(16384, BPF_F_MMAPABLE);
+#[map]
+pub static LEASES6: Array<Bucket<V6>> = Array::with_max_entries(16384, BPF_F_MMAPABLE);
+#[map]
+pub static NOTES4: PerCpuArray<Notes<V4>> = PerCpuArray::with_max_entries(1, 0);
+#[map]
+pub static NOTES6: PerCpuArray<Notes<V6>> = PerCpuArray::with_max_entries(1, 0);
+#[map]
+static EPOCH: Array<u64> = Array::with_max_entries(1, 0);
+#[map]
+static RESETS: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
+#[map]
+static TRAFFIC: PerCpuHashMap<u32, Traffic> = PerCpuHashMap::with_max_entries(16384, BPF_F_NO_PREALLOC);
+
+#[unsafe(no_mangle)]
+static MARK: u32 = 0x1000;
+#[unsafe(no_mangle)]
+static BUCKET_MASK: u32 = 16383;
+
+/// The mark bit by which nftables allows a lease.
+#[inline(always)]
+pub fn mark() -> u32 {
+    // SAFETY: a static is readable. Volatile, because the loader replaces the value.
+    unsafe { (&raw const MARK).read_volatile() }
+}
+
+#[inline(always)]
+pub fn bucket_mask() -> u32 {
+    // SAFETY: as in `mark`.
+    unsafe { (&raw const BUCKET_MASK).read_volatile() }
+}
+
+#[inline(always)]
+pub fn epoch() -> Option<u64> {
+    // SAFETY: the pointer is to a map value. Volatile, because the agent writes it at any time.
+    EPOCH.get_ptr(0).map(|epoch| unsafe { epoch.read_volatile() })
+}
+
+/// Tells the agent that there are conntrack entries to shorten.
+#[inline(always)]
+pub fn count_reset() {
+    if let Some(resets) = RESETS.get_ptr_mut(0) {
+        // SAFETY: the value belongs to this CPU.
+        unsafe { *resets += 1 };
+    }
+}
+
+#[inline(always)]
+pub fn count<const DIRECTION: usize, const PATH: usize>(ifindex: u32, len: u32) {
+    if let Some(traffic) = TRAFFIC.get_ptr_mut(ifindex) {
+        // SAFETY: the value belongs to this CPU.
+        let [packets, bytes] = unsafe { &mut (*traffic)[DIRECTION][PATH] };
+        *packets += 1;
+        *bytes += u64::from(len);
+    }
+}

@@ -1,0 +1,148 @@
+//! Safe access to a packet, and its parsing.
+
+use aya_ebpf::{
+    bindings::{__sk_buff, BPF_F_MARK_MANGLED_0},
+    helpers::{bpf_csum_update, bpf_l4_csum_replace},
+    programs::TcContext,
+};
+use berth_ebpf_types::{Tuple, UDP};
+
+use crate::family::Family;
+
+pub const ETHERNET: usize = 14;
+const PROTO_TCP: u8 = 6;
+const PROTO_UDP: u8 = 17;
+const FIN: u8 = 0x01;
+const SYN: u8 = 0x02;
+const RST: u8 = 0x04;
+const ACK: u8 = 0x10;
+
+/// The program's context.
+#[derive(Clone, Copy)]
+pub struct Skb(*mut __sk_buff);
+
+macro_rules! fields {
+    ($($name:ident $(/ $setter:ident)?),*) => {$(
+        #[inline(always)]
+        pub fn $name(self) -> u32 {
+            // SAFETY: the context outlives the program. Volatile keeps the access 32 bits wide.
+            unsafe { (&raw const (*self.0).$name).read_volatile() }
+        }
+        $(#[inline(always)]
+        pub fn $setter(self, value: u32) {
+            // SAFETY: as for reading; tc programs may write this field.
+            unsafe { (&raw mut (*self.0).$name).write_volatile(value) }
+        })?
+    )*};
+}
+
+impl Skb {
+    #[inline(always)]
+    pub fn new(context: &TcContext) -> Self {
+        Self(context.skb.skb)
+    }
+
+    fields!(len, pkt_type, protocol, vlan_present, ifindex, ingress_ifindex, gso_size, data, data_end);
+    fields!(mark / set_mark, priority / set_priority, tc_index / set_tc_index);
+
+    #[inline(always)]
+    pub fn address(self) -> u64 {
+        self.0 as u64
+    }
+
+    /// The first `LEN` bytes of the frame. This is the one bounds check.
+    #[inline(always)]
+    pub fn frame<const LEN: usize>(self) -> Option<Frame<LEN>> {
+        let start = self.data() as usize;
+        (start + LEN <= self.data_end() as usize).then_some(Frame(start as *mut u8))
+    }
+
+    /// Updates a TCP or UDP checksum, minding offloads and UDP's zero. Frames taken earlier go stale.
+    #[inline(always)]
+    pub fn replace_checksum(self, offset: usize, from: u32, to: u32, flags: u32, udp: bool) -> bool {
+        let flags = if udp { flags | BPF_F_MARK_MANGLED_0 } else { flags };
+        // SAFETY: the helper checks its arguments.
+        unsafe { bpf_l4_csum_replace(self.0, offset as u32, from.into(), to.into(), flags.into()) == 0 }
+    }
+
+    /// Adds to the sum that the NIC made of the whole packet, if it made one.
+    #[inline(always)]
+    pub fn add_to_received_sum(self, sum: u32) {
+        // SAFETY: the helper takes any value.
+        unsafe { bpf_csum_update(self.0, sum) };
+    }
+}
+
+/// `LEN` bytes that are known to be there.
+#[derive(Clone, Copy)]
+pub struct Frame<const LEN: usize>(*mut u8);
+
+impl<const LEN: usize> Frame<LEN> {
+    /// `T` is an integer, and `offset` a constant for which the assertion compiles away.
+    #[inline(always)]
+    pub fn get<T: Copy>(self, offset: usize) -> T {
+        assert!(offset + size_of::<T>() <= LEN);
+        // SAFETY: in bounds. BPF allows unaligned packet access on amd64 and arm64, and a
+        // volatile access stays one instruction.
+        unsafe { self.0.add(offset).cast::<T>().read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn set<T: Copy>(self, offset: usize, value: T) {
+        assert!(offset + size_of::<T>() <= LEN);
+        // SAFETY: as in `get`.
+        unsafe { self.0.add(offset).cast::<T>().write_volatile(value) }
+    }
+}
+
+/// An unfragmented TCP or UDP packet with a plain IP header.
+pub struct Packet<const N: usize> {
+    pub key: Tuple<N>,
+    pub ttl: u8,
+    pub tos: u8,
+    /// The IP header's fields that forwarding leaves alone.
+    pub fixed: u64,
+    /// The size of each segment that this packet becomes, from the IP header on.
+    pub wire_len: u32,
+    /// `ACK` for UDP.
+    flags: u8,
+}
+
+impl<const N: usize> Packet<N> {
+    #[inline(always)]
+    pub fn parse<F: Family<N>>(skb: Skb) -> Option<Self> {
+        let ip = F::header(skb)?;
+        let (udp, flags, transport_len) = match ip.protocol {
+            PROTO_UDP => (UDP, ACK, 8),
+            PROTO_TCP => {
+                let [offset, flags] = F::tcp_offset_and_flags(skb)?;
+                if offset < 5 << 4 {
+                    return None;
+                }
+                (0, flags, u32::from(offset >> 4) * 4)
+            }
+            _ => return None,
+        };
+        let headers = (F::TRANSPORT - ETHERNET) as u32 + transport_len;
+        if ip.len < headers || ip.len + ETHERNET as u32 > skb.len() {
+            return None;
+        }
+        let wire_len = match skb.gso_size() {
+            0 => ip.len,
+            segment => headers + segment,
+        };
+        let key = Tuple { addresses: ip.addresses, ports: ip.ports, device: skb.ifindex() | udp };
+        Some(Self { key, ttl: ip.ttl, tos: ip.tos, fixed: ip.fixed, wire_len, flags })
+    }
+
+    /// False for what changes a connection's state, which conntrack must see.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        self.flags & (SYN | FIN | RST | ACK) == ACK
+    }
+
+    #[inline(always)]
+    pub fn is_reset(&self) -> bool {
+        self.flags & RST != 0
+    }
+}
