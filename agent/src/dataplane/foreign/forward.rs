@@ -1,0 +1,56 @@
+//! Forward chains that drop by default, as Docker's does. An accept in berth's table cannot overrule them.
+
+use anyhow::{Context, Result};
+
+use super::rule::{Action, Rule, Test};
+use super::{Backend, OWN_TABLE, legacy, nft};
+use crate::model::net::Family;
+
+/// How the names of pods' host interfaces start.
+const POD_LINKS: &str = "berth";
+
+/// One message, with the cure, for each chain that drops by default and has no rules that let pods through.
+pub fn dropping_chains() -> Result<Vec<String>> {
+    let mut messages = in_nftables().context("cannot read nftables' forward chains")?;
+    for family in Family::BOTH {
+        let table = legacy::read_if_visible(family, "filter")
+            .with_context(|| format!("cannot read the filter table of {}", Backend::Legacy.program(family)))?;
+        if let Some((rules, Action::Drop)) = table.map(|table| table.built_in(libc::NF_INET_FORWARD))
+            && !admits_pods(&rules)
+        {
+            messages.push(iptables_message(Backend::Legacy, family));
+        }
+    }
+    Ok(messages)
+}
+
+fn in_nftables() -> std::io::Result<Vec<String>> {
+    let mut messages = Vec::new();
+    for nft::BaseChain { table, name, drops } in nft::base_chains(libc::NF_INET_FORWARD)? {
+        if !drops || table.name == OWN_TABLE || table.is_awake()? != Some(true) || admits_pods(&table.rules(&name)?) {
+            continue;
+        }
+        messages.push(match table.ip_family() {
+            Some(family) if table.name == "filter" && name == "FORWARD" => iptables_message(Backend::Nft, family),
+            family => {
+                let family = family.map_or("inet", |family| family.pick("ip", "ip6"));
+                let chain = format!("{family} {} {}", table.name.escape_debug(), name.escape_debug());
+                let [from, to] = ["iifname", "oifname"].map(|side| format!("add rule {chain} {side} \"{POD_LINKS}*\" accept"));
+                format!("the nftables chain {chain} drops forwarded packets by default; let pods through with `nft '{from}; {to}'`")
+            }
+        });
+    }
+    Ok(messages)
+}
+
+fn iptables_message(backend: Backend, family: Family) -> String {
+    let program = backend.program(family);
+    let [from, to] = ["-i", "-o"].map(|side| format!("{program} -A FORWARD {side} {POD_LINKS}+ -j ACCEPT"));
+    format!("the chain FORWARD of {program} has the policy DROP; let pods through with `{from}; {to}`")
+}
+
+/// Whether the cure has been applied.
+fn admits_pods(rules: &[Rule]) -> bool {
+    let accepts = |test: Test| rules.iter().any(|rule| rule.action == Action::Accept && rule.tests == [test.clone()]);
+    accepts(Test::In(POD_LINKS.into())) && accepts(Test::Out(POD_LINKS.into()))
+}

@@ -1,0 +1,193 @@
+//! Tables, chains and rules in nftables, which is also where iptables-nft keeps its own.
+
+use std::io;
+
+use rtnetlink::packet_core::DefaultNla;
+
+use super::nfnetlink::{Attributes, Request, commit, text_attribute};
+use super::rule::{Action, Rule, Test};
+use crate::model::net::Family;
+
+// Attribute numbers from linux/netfilter/nf_tables.h. Every kind of object names its table with 1.
+const TABLE: u16 = 1;
+const TABLE_FLAGS: u16 = 2;
+const CHAIN_NAME: u16 = 3;
+const CHAIN_HOOK: u16 = 4;
+const CHAIN_POLICY: u16 = 5;
+const HOOK_NUMBER: u16 = 1;
+const RULE_CHAIN: u16 = 2;
+const RULE_HANDLE: u16 = 3;
+const RULE_EXPRESSIONS: u16 = 4;
+const EXPRESSION_NAME: u16 = 1;
+const EXPRESSION_DATA: u16 = 2;
+const EXTENSION_NAME: u16 = 1;
+const META_KEY: u16 = 2;
+const PAYLOAD_BASE: u16 = 2;
+const PAYLOAD_OFFSET: u16 = 3;
+const BITWISE_MASK: u16 = 4;
+const CMP_OPERATOR: u16 = 2;
+const CMP_DATA: u16 = 3;
+const IMMEDIATE_DATA: u16 = 2;
+const DATA_VALUE: u16 = 1;
+const DATA_VERDICT: u16 = 2;
+const VERDICT_CODE: u16 = 1;
+const VERDICT_CHAIN: u16 = 2;
+const TABLE_DORMANT: i32 = 1;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Table {
+    /// An `NFPROTO_*` number.
+    pub family: i32,
+    pub name: String,
+}
+
+/// A chain that a hook calls.
+pub struct BaseChain {
+    pub table: Table,
+    pub name: String,
+    pub drops: bool,
+}
+
+impl Table {
+    /// iptables-nft's table of this name.
+    pub fn iptables(family: Family, name: &str) -> Self {
+        Self { family: family.pick(libc::NFPROTO_IPV4, libc::NFPROTO_IPV6), name: name.to_owned() }
+    }
+
+    /// The one IP family that the table sees, unless it sees both or neither.
+    pub fn ip_family(&self) -> Option<Family> {
+        ip_family(self.family)
+    }
+
+    fn request(&self, verb: i32, more: impl IntoIterator<Item = DefaultNla>) -> Request {
+        let attributes = [text_attribute(TABLE, &self.name)].into_iter().chain(more).collect();
+        Request { verb, family: self.family, attributes }
+    }
+
+    /// Whether the table's chains are hooked; none if there is no such table.
+    pub fn is_awake(&self) -> io::Result<Option<bool>> {
+        let found = self.request(libc::NFT_MSG_GETTABLE, []).dump(|_, table| {
+            let flags = table.get(TABLE_FLAGS).int().unwrap_or_default();
+            (table.get(TABLE).text() == self.name).then_some(flags & TABLE_DORMANT == 0)
+        })?;
+        Ok(found.first().copied())
+    }
+
+    /// One chain's rules. The kernel picks them out, so the cost does not grow with the other chains' rules.
+    pub fn rules(&self, chain: &str) -> io::Result<Vec<Rule>> {
+        let request = self.request(libc::NFT_MSG_GETRULE, [text_attribute(RULE_CHAIN, chain)]);
+        request.dump(|_, rule| Some(decode(rule, self.ip_family())))
+    }
+
+    /// Deletes the jumps from `caller` to `chain`, and then the chain unless something else still uses it.
+    pub fn remove_chain(&self, caller: &str, chain: &str) -> io::Result<()> {
+        let delete = |rule: Rule| {
+            let handle = DefaultNla::new(RULE_HANDLE, rule.id.to_be_bytes().into());
+            self.request(libc::NFT_MSG_DELRULE, [text_attribute(RULE_CHAIN, caller), handle])
+        };
+        let jumps: Vec<_> = self.rules(caller)?.into_iter().filter(|rule| rule.jumps_to(chain)).map(delete).collect();
+        if !jumps.is_empty() {
+            commit(&jumps)?;
+        }
+        // A chain's rules go with it.
+        match commit(&[self.request(libc::NFT_MSG_DELCHAIN, [text_attribute(CHAIN_NAME, chain)])]) {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EBUSY | libc::ENOENT)) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    pub fn delete(&self) -> io::Result<()> {
+        commit(&[self.request(libc::NFT_MSG_DELTABLE, [])])
+    }
+}
+
+/// The chains on one of the IP hooks, `NF_INET_*`.
+pub fn base_chains(hook: i32) -> io::Result<Vec<BaseChain>> {
+    let request = Request { verb: libc::NFT_MSG_GETCHAIN, family: libc::NFPROTO_UNSPEC, attributes: Vec::new() };
+    request.dump(|family, chain| {
+        let sees_ip = family == libc::NFPROTO_INET || ip_family(family).is_some();
+        (sees_ip && chain.get(CHAIN_HOOK).get(HOOK_NUMBER).int() == Some(hook)).then(|| BaseChain {
+            table: Table { family, name: chain.get(TABLE).text() },
+            name: chain.get(CHAIN_NAME).text(),
+            drops: chain.get(CHAIN_POLICY).int() == Some(libc::NF_DROP),
+        })
+    })
+}
+
+fn ip_family(number: i32) -> Option<Family> {
+    Family::BOTH.into_iter().find(|family| family.pick(libc::NFPROTO_IPV4, libc::NFPROTO_IPV6) == number)
+}
+
+/// What the expressions so far have put in the register that the next comparison reads.
+enum Loaded {
+    Destination { family: Family, mask: Vec<u8> },
+    Meta(i32),
+    Unknown,
+}
+
+fn decode(rule: Attributes<'_>, family: Option<Family>) -> Rule {
+    let id = rule.get(RULE_HANDLE).bytes().try_into().map_or(0, u64::from_be_bytes);
+    let mut decoded = Rule { tests: Vec::new(), action: Action::Other, id };
+    let mut loaded = Loaded::Unknown;
+    for (_, expression) in rule.get(RULE_EXPRESSIONS).each() {
+        let data = expression.get(EXPRESSION_DATA);
+        match expression.get(EXPRESSION_NAME).text().as_str() {
+            "counter" => {}
+            "match" if data.get(EXTENSION_NAME).text() == "comment" => {}
+            "meta" => loaded = data.get(META_KEY).int().map_or(Loaded::Unknown, Loaded::Meta),
+            "payload" => loaded = payload(data, family),
+            "bitwise" => match &mut loaded {
+                Loaded::Destination { mask, .. } => *mask = data.get(BITWISE_MASK).get(DATA_VALUE).bytes().into(),
+                _ => loaded = Loaded::Unknown,
+            },
+            "cmp" => decoded.tests.push(comparison(&std::mem::replace(&mut loaded, Loaded::Unknown), data)),
+            "immediate" => decoded.action = verdict(data.get(IMMEDIATE_DATA).get(DATA_VERDICT)),
+            "target" => decoded.action = Action::of_target(&data.get(EXTENSION_NAME).text()),
+            "masq" | "nat" => decoded.action = Action::Translate,
+            _ => {
+                loaded = Loaded::Unknown;
+                decoded.tests.push(Test::Other);
+            }
+        }
+    }
+    decoded
+}
+
+fn payload(data: Attributes<'_>, family: Option<Family>) -> Loaded {
+    let place = (data.get(PAYLOAD_BASE).int(), data.get(PAYLOAD_OFFSET).int());
+    match family {
+        Some(family) if place == (Some(libc::NFT_PAYLOAD_NETWORK_HEADER), Some(family.pick(16, 24))) => {
+            Loaded::Destination { family, mask: vec![0xff; 16] }
+        }
+        _ => Loaded::Unknown,
+    }
+}
+
+fn comparison(loaded: &Loaded, data: Attributes<'_>) -> Test {
+    let value = data.get(CMP_DATA).get(DATA_VALUE).bytes();
+    match (loaded, data.get(CMP_OPERATOR).int()) {
+        (Loaded::Destination { family, mask }, Some(operator @ (libc::NFT_CMP_EQ | libc::NFT_CMP_NEQ))) => {
+            // A prefix of whole bytes is compared without the rest of the address.
+            let padded = |bytes: &[u8]| -> Vec<u8> {
+                bytes.iter().copied().take(value.len()).chain([0; 16]).take(family.pick(4, 16)).collect()
+            };
+            Test::destination(&padded(value), &padded(mask), operator == libc::NFT_CMP_NEQ)
+        }
+        (Loaded::Meta(libc::NFT_META_IIFNAME), Some(libc::NFT_CMP_EQ)) => Test::In(value.into()),
+        (Loaded::Meta(libc::NFT_META_OIFNAME), Some(libc::NFT_CMP_EQ)) => Test::Out(value.into()),
+        (Loaded::Meta(libc::NFT_META_NFPROTO), Some(libc::NFT_CMP_EQ)) => {
+            value.first().and_then(|&number| ip_family(number.into())).map_or(Test::Other, Test::Family)
+        }
+        _ => Test::Other,
+    }
+}
+
+fn verdict(verdict: Attributes<'_>) -> Action {
+    match verdict.get(VERDICT_CODE).int() {
+        Some(libc::NF_ACCEPT) => Action::Accept,
+        Some(libc::NF_DROP) => Action::Drop,
+        Some(libc::NFT_RETURN) => Action::Return,
+        Some(libc::NFT_JUMP | libc::NFT_GOTO) => Action::Jump(verdict.get(VERDICT_CHAIN).text()),
+        _ => Action::Other,
+    }
+}
