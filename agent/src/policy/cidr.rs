@@ -81,8 +81,8 @@ fn diagnose(text: &str) -> String {
         Some(octets @ [_, _, _, _]) if octets.iter().any(|&octet| octet > 255) => {
             "has an octet over 255; correct the address".into()
         }
-        Some([a, b, c, d]) => {
-            format!("has a leading zero, which could mean octal; write {a}.{b}.{c}.{d} if it does not")
+        Some([a, b, c, d]) if let Ok(prefix) = prefix.parse::<u8>() => {
+            format!("has a leading zero, which could mean octal; write {a}.{b}.{c}.{d}/{prefix} if it does not")
         }
         _ => "is not a CIDR range; write one like 10.0.0.0/8 or fd00::/8".into(),
     }

@@ -33,14 +33,16 @@ pub(super) fn is_config_map(node: &Node) -> bool {
 }
 
 fn config_files(name: &str, mut objects: Vec<&Node>) -> Result<Vec<File>, Problem> {
+    let mut cause = "no object in the manifest has \"kind: ConfigMap\"; check the spelling, or pass another file";
     objects.retain(|object| is_config_map(object));
     if objects.len() > 1 {
+        cause = "none of the manifest's ConfigMaps has ip-masq in its name; pass the right one alone";
         objects.retain(|map| {
             map.get("metadata").and_then(|m| m.get("name")?.text()).is_some_and(|n| n.contains("ip-masq"))
         });
     }
     let Some(first) = objects.first() else {
-        return Err(Problem::new(0, "the manifest has no ConfigMap named ip-masq-agent; pass the one that has"));
+        return Err(Problem::new(0, cause));
     };
     let mut files = Vec::new();
     let mut other_key = None;

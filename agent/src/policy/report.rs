@@ -33,6 +33,7 @@ impl Problem {
 #[derive(Default)]
 pub(super) struct Report {
     file: String,
+    files: usize,
     errors: Capped<MAX_ERRORS>,
     warnings: Capped<MAX_WARNINGS>,
 }
@@ -41,14 +42,15 @@ impl Report {
     /// Names the file that the next messages are about.
     pub fn enter(&mut self, file: &str) {
         file.clone_into(&mut self.file);
+        self.files += 1;
     }
 
     pub fn error(&mut self, line: usize, message: impl fmt::Display) {
-        self.errors.push(|| locate(&self.file, line, &message));
+        self.errors.push((self.files, line), || locate(&self.file, line, &message));
     }
 
     pub fn warn(&mut self, line: usize, message: impl fmt::Display) {
-        self.warnings.push(|| locate(&self.file, line, &message));
+        self.warnings.push((self.files, line), || locate(&self.file, line, &message));
     }
 
     /// The warnings, unless there was an error.
@@ -63,24 +65,24 @@ impl Report {
 
 #[derive(Default)]
 struct Capped<const MAX: usize> {
-    kept: Vec<String>,
+    /// Messages by the number of their file and their line.
+    kept: Vec<((usize, usize), String)>,
     dropped: usize,
 }
 
 impl<const MAX: usize> Capped<MAX> {
-    fn push(&mut self, message: impl FnOnce() -> String) {
+    fn push(&mut self, place: (usize, usize), message: impl FnOnce() -> String) {
         if self.kept.len() < MAX {
-            self.kept.push(message());
+            self.kept.push((place, message()));
         } else {
             self.dropped += 1;
         }
     }
 
     fn finish(mut self, noun: &str) -> Vec<String> {
-        if self.dropped > 0 {
-            self.kept.push(format!("and {} more {noun}", self.dropped));
-        }
-        self.kept
+        self.kept.sort();
+        let rest = (self.dropped > 0).then(|| format!("and {} more {noun}", self.dropped));
+        self.kept.into_iter().map(|(_, message)| message).chain(rest).collect()
     }
 }
 

@@ -125,7 +125,8 @@ impl Reader<'_> {
             (_, Value::Null) => {}
             (LIMIT, &Value::Integer(limit)) => self.settings.cidr_limit = Some((node.line, limit)),
             (LIMIT, other) => {
-                self.report.error(node.line, format_args!("{key} is {other}; write a whole number, without quotes"));
+                self.report
+                    .error(node.line, format_args!("{key} is {other}; write plain digits, with no quotes or point"));
             }
             (LINK_LOCAL, &Value::Bool(on)) => self.settings.masq_link_local = on,
             (LINK_LOCAL_IPV6, &Value::Bool(on)) => self.settings.masq_link_local_ipv6 = on,

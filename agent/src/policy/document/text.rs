@@ -16,12 +16,18 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Problem> {
         })?),
     };
     let forbidden = |c: char| (c.is_control() && !"\t\n\r\u{85}".contains(c)) || matches!(c, '\u{fffe}' | '\u{ffff}');
-    let Some((at, c)) = text.char_indices().find(|&(_, c)| forbidden(c)) else { return Ok(text) };
+    let Some((at, c)) = text.char_indices().find(|&(_, c)| forbidden(c)) else { return Ok(keep_inner_marks(text)) };
     let message = match c {
         '\0' => format!("there is a NUL character, as in UTF-32 or in UTF-16 with no byte order mark; {CURE}"),
         _ => format!("YAML forbids the control character U+{:04X}; remove it", u32::from(c)),
     };
     Err(Problem::new(last_line(&text.as_bytes()[..at]), message))
+}
+
+/// Joining files leaves a byte order mark at the start of a line. Go makes it part of the key, while libyaml would
+/// take it for indentation, so it gives way to a character that both treat as text.
+fn keep_inner_marks(text: Cow<'_, str>) -> Cow<'_, str> {
+    if text.contains("\n\u{feff}") { text.replace("\n\u{feff}", "\n\u{fffd}").into() } else { text }
 }
 
 fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, Problem> {

@@ -190,16 +190,21 @@ fn key_text(key: &Value, line: usize) -> Result<Rc<str>, Problem> {
 /// Words a syntax error, looking on its lines for the usual invisible causes.
 fn explain(text: &str, error: &SyntaxError) -> Problem {
     let began = error.context.as_ref().map_or(error.line, |(_, line)| *line);
-    let lines = || [error.line, began].into_iter().filter_map(|number| text.lines().nth(number - 1));
+    let lines = || [error.line, began, began - 1].into_iter().filter_map(|n| text.lines().nth(n.checked_sub(1)?));
     let cure = if lines().any(|line| line.trim_start_matches([' ', '-']).starts_with('\t')) {
         "indent with spaces, not tabs"
     } else if lines().any(|line| line.contains('\u{a0}')) {
         "replace the no-break spaces with plain ones"
+    } else if lines().any(|line| line.trim_start().starts_with("```")) {
+        "remove the Markdown fence"
+    } else if lines().any(|line| line.trim_start().starts_with("//")) {
+        "remove the // comment"
     } else if error.problem.contains("node content") && lines().any(|line| line.contains("::")) {
         "quote an IPv6 range that starts with a colon"
     } else {
         "check the indentation, colons and quotes there"
     };
-    let context = error.context.as_ref().map(|(context, line)| format!(" {context} from line {line}"));
+    let context =
+        error.context.as_ref().filter(|_| began != error.line).map(|(what, _)| format!(" {what} from line {began}"));
     Problem::new(error.line, format!("bad YAML: {}{}; {cure}", error.problem, context.unwrap_or_default()))
 }

@@ -65,6 +65,8 @@ fn a_damaged_file_is_refused_with_its_line_and_cure() {
     assert_refused("nonMasqueradeCIDRs:\n  -10.20.0.0/16\n", &["line 2", "not a list"]);
     assert_refused("nonMasqueradeCIDRs: [::/0]\n", &["line 1", "quote"]);
     assert_refused("resyncInterval: {{ .Values.resync }}\n", &["line 1", "template"]);
+    assert_refused(format!("```yaml\n{CLEAN}```\n"), &["line 1", "Markdown fence"]);
+    assert_refused("// ours\n{\"cidrLimit\": 9}", &["// comment"]);
     assert_refused("- 10.20.0.0/16\n", &["holds a list", "nonMasqueradeCIDRs:"]);
     assert_refused(b"a: 1\n# caf\xe9\n", &["line 2", "0xe9", "UTF-8"]);
     assert_refused("a: 1\r\nb: 2\r\n\u{1a}", &["line 3", "U+001A"]);
@@ -118,6 +120,7 @@ fn unknown_keys_warn_and_suggest() {
     assert_warns("non_masquerade_cidrs: []", &["line 1", "did you mean nonMasqueradeCIDRs?"]);
     assert_warns("masqLinkLocalV6: true", &["did you mean masqLinkLocalIPv6?"]);
     assert_warns("config: |\n  cidrLimit: 9\n", &["move cidrLimit"]);
+    assert_warns("cidrLimit: 9\n\u{feff}masqLinkLocal: true", &["line 2", "did you mean masqLinkLocal?"]);
     assert_warns("colour: red", &["\"colour\"", "the keys are"]);
 }
 
