@@ -2,9 +2,7 @@
 
 use std::io;
 
-use rtnetlink::packet_core::DefaultNla;
-
-use super::nfnetlink::{Attributes, Request, commit, text_attribute};
+use super::nfnetlink::{Attributes, Request, commit};
 use super::rule::{Action, Rule, Test};
 use crate::model::net::Family;
 
@@ -59,14 +57,13 @@ impl Table {
         ip_family(self.family)
     }
 
-    fn request(&self, verb: i32, more: impl IntoIterator<Item = DefaultNla>) -> Request {
-        let attributes = [text_attribute(TABLE, &self.name)].into_iter().chain(more).collect();
-        Request { verb, family: self.family, attributes }
+    fn request(&self, verb: i32, more: &[(u16, &[u8])]) -> Request {
+        Request::new(verb, self.family, &[&[(TABLE, terminated(&self.name).as_slice())], more].concat())
     }
 
     /// Whether the table's chains are hooked; none if there is no such table.
     pub fn is_awake(&self) -> io::Result<Option<bool>> {
-        let found = self.request(libc::NFT_MSG_GETTABLE, []).dump(|_, table| {
+        let found = self.request(libc::NFT_MSG_GETTABLE, &[]).dump(|_, table| {
             let flags = table.get(TABLE_FLAGS).int().unwrap_or_default();
             (table.get(TABLE).text() == self.name).then_some(flags & TABLE_DORMANT == 0)
         })?;
@@ -75,35 +72,34 @@ impl Table {
 
     /// One chain's rules. The kernel picks them out, so the cost does not grow with the other chains' rules.
     pub fn rules(&self, chain: &str) -> io::Result<Vec<Rule>> {
-        let request = self.request(libc::NFT_MSG_GETRULE, [text_attribute(RULE_CHAIN, chain)]);
+        let request = self.request(libc::NFT_MSG_GETRULE, &[(RULE_CHAIN, &terminated(chain))]);
         request.dump(|_, rule| Some(decode(rule, self.ip_family())))
     }
 
     /// Deletes the jumps from `caller` to `chain`, and then the chain unless something else still uses it.
     pub fn remove_chain(&self, caller: &str, chain: &str) -> io::Result<()> {
         let delete = |rule: Rule| {
-            let handle = DefaultNla::new(RULE_HANDLE, rule.id.to_be_bytes().into());
-            self.request(libc::NFT_MSG_DELRULE, [text_attribute(RULE_CHAIN, caller), handle])
+            self.request(
+                libc::NFT_MSG_DELRULE,
+                &[(RULE_CHAIN, &terminated(caller)), (RULE_HANDLE, &rule.id.to_be_bytes())],
+            )
         };
-        let jumps: Vec<_> = self.rules(caller)?.into_iter().filter(|rule| rule.jumps_to(chain)).map(delete).collect();
-        if !jumps.is_empty() {
-            commit(&jumps)?;
-        }
+        commit(&self.rules(caller)?.into_iter().filter(|rule| rule.jumps_to(chain)).map(delete).collect::<Vec<_>>())?;
         // A chain's rules go with it.
-        match commit(&[self.request(libc::NFT_MSG_DELCHAIN, [text_attribute(CHAIN_NAME, chain)])]) {
+        match commit(&[self.request(libc::NFT_MSG_DELCHAIN, &[(CHAIN_NAME, &terminated(chain))])]) {
             Err(error) if matches!(error.raw_os_error(), Some(libc::EBUSY | libc::ENOENT)) => Ok(()),
             outcome => outcome,
         }
     }
 
     pub fn delete(&self) -> io::Result<()> {
-        commit(&[self.request(libc::NFT_MSG_DELTABLE, [])])
+        commit(&[self.request(libc::NFT_MSG_DELTABLE, &[])])
     }
 }
 
 /// The chains on one of the IP hooks, `NF_INET_*`.
 pub fn base_chains(hook: i32) -> io::Result<Vec<BaseChain>> {
-    let request = Request { verb: libc::NFT_MSG_GETCHAIN, family: libc::NFPROTO_UNSPEC, attributes: Vec::new() };
+    let request = Request::new(libc::NFT_MSG_GETCHAIN, libc::NFPROTO_UNSPEC, &[]);
     request.dump(|family, chain| {
         let sees_ip = family == libc::NFPROTO_INET || ip_family(family).is_some();
         (sees_ip && chain.get(CHAIN_HOOK).get(HOOK_NUMBER).int() == Some(hook)).then(|| BaseChain {
@@ -112,6 +108,10 @@ pub fn base_chains(hook: i32) -> io::Result<Vec<BaseChain>> {
             drops: chain.get(CHAIN_POLICY).int() == Some(libc::NF_DROP),
         })
     })
+}
+
+fn terminated(name: &str) -> Vec<u8> {
+    [name.as_bytes(), &[0]].concat()
 }
 
 fn ip_family(number: i32) -> Option<Family> {
@@ -129,7 +129,7 @@ fn decode(rule: Attributes<'_>, family: Option<Family>) -> Rule {
     let id = rule.get(RULE_HANDLE).bytes().try_into().map_or(0, u64::from_be_bytes);
     let mut decoded = Rule { tests: Vec::new(), action: Action::Other, id };
     let mut loaded = Loaded::Unknown;
-    for (_, expression) in rule.get(RULE_EXPRESSIONS).each() {
+    for expression in rule.get(RULE_EXPRESSIONS).each() {
         let data = expression.get(EXPRESSION_DATA);
         match expression.get(EXPRESSION_NAME).text().as_str() {
             "counter" => {}

@@ -59,8 +59,3 @@ impl Rule {
         matches!(&self.action, Action::Jump(target) if target == chain)
     }
 }
-
-/// The text of a NUL-terminated field.
-pub fn c_text(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
-}

@@ -6,7 +6,8 @@
 use std::io;
 use std::ops::Range;
 
-use crate::dataplane::foreign::rule::{Action, Rule, Test, c_text};
+use crate::dataplane::foreign::rule::{Action, Rule, Test};
+use crate::dataplane::socket::text;
 use crate::model::net::Family;
 
 pub const HOOKS: usize = 5;
@@ -144,7 +145,7 @@ impl Table {
     /// The name of the chain that this entry starts.
     fn heading(&self, entry: &Entry) -> Option<String> {
         let (name, data) = self.target(entry);
-        name.starts_with(b"ERROR\0").then(|| c_text(data))
+        name.starts_with(b"ERROR\0").then(|| text(data))
     }
 
     fn target(&self, entry: &Entry) -> (&[u8], &[u8]) {
@@ -160,7 +161,7 @@ impl Table {
 
     fn action(&self, entry: &Entry) -> Action {
         match self.verdict(entry) {
-            None => Action::of_target(&c_text(self.target(entry).0)),
+            None => Action::of_target(&text(self.target(entry).0)),
             Some(VERDICT_DROP) => Action::Drop,
             Some(VERDICT_ACCEPT) => Action::Accept,
             Some(VERDICT_RETURN) => Action::Return,
