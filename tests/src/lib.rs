@@ -1,2 +1,4 @@
+pub mod cluster;
+pub mod image;
 pub mod lab;
 pub mod masquerade;

@@ -7,7 +7,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
-use crate::shell::{Run, cargo, say, target_dir, workspace};
+use crate::shell::{self, Run, cargo, say, target_dir, workspace};
 use crate::tools;
 
 const OBJECT: &str = "agent/src/dataplane/fastpath/berth.bpf.o";
@@ -25,6 +25,43 @@ pub fn run() -> Result<()> {
     fs::write(workspace().join(DIGEST), digest(&workspace().join("ebpf"))? + "\n")?;
     say(format!("wrote {OBJECT} ({} bytes) and its digest", object.len()));
     Ok(())
+}
+
+/// Fails if the sources have changed since the committed object was built.
+pub fn check_digest() -> Result<()> {
+    let recorded = fs::read_to_string(workspace().join(DIGEST)).unwrap_or_default();
+    let fresh = recorded.trim() == digest(&workspace().join("ebpf"))?;
+    ensure!(fresh, "{OBJECT} is older than ebpf/: run `cargo xtask ebpf` and commit what it writes");
+    Ok(())
+}
+
+/// Puts the committed object back when dropped.
+pub struct Rebuilt {
+    committed: Option<Vec<u8>>,
+}
+
+/// Builds the object from source and has it stand in for the committed one, whose bytes may differ
+/// with the compiler or the checkout's path.
+pub fn rebuild_in_place() -> Result<Rebuilt> {
+    let (path, object) = (workspace().join(OBJECT), build()?);
+    let committed = fs::read(&path).with_context(|| format!("cannot read {OBJECT}"))?;
+    if committed == object {
+        say("the rebuilt object equals the committed one");
+        return Ok(Rebuilt { committed: None });
+    }
+    say("the rebuilt object differs from the committed one, and replaces it until the tests end");
+    shell::outlive_interrupts()?;
+    let rebuilt = Rebuilt { committed: Some(committed) };
+    fs::write(path, object)?;
+    Ok(rebuilt)
+}
+
+impl Drop for Rebuilt {
+    fn drop(&mut self) {
+        if let Some(Err(error)) = self.committed.take().map(|object| fs::write(workspace().join(OBJECT), object)) {
+            say(format!("cannot put {OBJECT} back: {error}"));
+        }
+    }
 }
 
 /// `cargo SUBCOMMAND` on the eBPF crate, with paths remapped so that the object names none of this machine's.

@@ -1,7 +1,12 @@
 //! Every developer command: `cargo xtask --help` lists them.
 
+mod bench_cluster;
+mod dist;
 mod ebpf;
+mod kernel;
 mod shell;
+mod suites;
+mod test;
 mod tools;
 
 use clap::Parser;
@@ -12,11 +17,23 @@ use clap::Parser;
 enum Task {
     /// Rebuild the committed eBPF object and the digest of its sources.
     Ebpf,
+    /// Build the static binaries and the image into target/dist.
+    Dist(dist::Args),
+    /// Run the lints and the tests, or one stage of them.
+    Test(test::Args),
+    /// Run the datapath tests on Debian's 6.1 kernel in QEMU.
+    TestKernel(kernel::Args),
+    /// Measure what 500 and 5,000 Nodes cost an agent, against a real API server.
+    BenchCluster(bench_cluster::Args),
 }
 
 fn main() -> std::process::ExitCode {
     let outcome = match Task::parse() {
         Task::Ebpf => ebpf::run(),
+        Task::Dist(args) => dist::run(args).map(drop),
+        Task::Test(args) => test::run(args),
+        Task::TestKernel(args) => kernel::run(args),
+        Task::BenchCluster(args) => bench_cluster::run(args),
     };
     match outcome {
         Ok(()) => std::process::ExitCode::SUCCESS,

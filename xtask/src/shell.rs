@@ -1,12 +1,14 @@
 //! Running other programs, and saying so.
 
 use std::env;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, c_int};
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::signal::{SigHandler, Signal, signal};
 
 /// The root of the checkout.
 pub fn workspace() -> &'static Path {
@@ -51,6 +53,18 @@ pub fn as_root(program: impl AsRef<OsStr>, variables: &[(&str, &OsStr)]) -> Comm
     command
 }
 
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// Makes Ctrl-C end the running child and fail every later one, so that destructors run.
+pub fn outlive_interrupts() -> Result<()> {
+    extern "C" fn note(_: c_int) {
+        INTERRUPTED.store(true, Ordering::Relaxed);
+    }
+    // SAFETY: the handler only stores to an atomic, which is safe in a signal handler.
+    unsafe { signal(Signal::SIGINT, SigHandler::Handler(note)) }?;
+    Ok(())
+}
+
 /// Ways to run a command that turn its failure into an error that names it.
 pub trait Run {
     /// Runs it on the caller's terminal.
@@ -67,6 +81,7 @@ impl Run for Command {
     fn read(&mut self) -> Result<String> {
         let words: Vec<_> = [self.get_program()].into_iter().chain(self.get_args()).collect();
         let line = words.join(" ".as_ref()).display().to_string();
+        ensure!(!INTERRUPTED.load(Ordering::Relaxed), "interrupted");
         self.stdin(Stdio::inherit()).stderr(Stdio::inherit());
         let output = self.output().with_context(|| format!("cannot start `{line}`"))?;
         ensure!(output.status.success(), "`{line}` failed with {}", output.status);

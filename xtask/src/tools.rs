@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::shell::{Run, as_root, cargo, rustc_info, say, which};
 
 const BPF_LINKER: &str = "0.13.0";
+const KUBERNETES: &str = "1.34.3";
 const MICROMAMBA: &str = "https://github.com/mamba-org/micromamba-releases/releases/download/2.9.0-0";
 
 /// `$XDG_CACHE_HOME/berth`, by default `~/.cache/berth`.
@@ -20,20 +21,50 @@ pub fn cache() -> Result<PathBuf> {
     Ok(cache)
 }
 
+/// Installs what the namespace tests and the demo run.
+pub fn for_namespace_tests() -> Result<()> {
+    programs(&[
+        ("/usr/lib/cni/ptp", "containernetworking-plugins"),
+        ("bpftool", "bpftool"),
+        ("conntrack", "conntrack"),
+        ("ethtool", "ethtool"),
+        ("ip", "iproute2"),
+        ("iptables", "iptables"),
+        ("nft", "nftables"),
+        ("sysctl", "procps"),
+        ("tcpdump", "tcpdump"),
+    ])
+}
+
+/// Installs what a cluster needs beyond that, and returns the folder of etcd and the Kubernetes programs.
+pub fn for_cluster_tests() -> Result<PathBuf> {
+    programs(&[("busybox", "busybox-static"), ("containerd", "containerd"), ("openssl", "openssl"), ("runc", "runc")])?;
+    let parts = ["server", "node", "client"].map(|part| format!("kubernetes-{part}={KUBERNETES}"));
+    Ok(conda(&format!("kubernetes-{KUBERNETES}"), &[&parts[0], &parts[1], &parts[2], "etcd"])?.join("bin"))
+}
+
+/// Installs the Debian package of each program (or absolute path) that is missing. One that came
+/// from elsewhere will do, such as the containerd of Docker's packages.
+pub fn programs(needs: &[(&str, &str)]) -> Result<()> {
+    let missing = || needs.iter().filter(|(program, _)| which(program).is_none());
+    apt(&missing().map(|(_, package)| *package).collect::<Vec<_>>())?;
+    match missing().next() {
+        Some((program, package)) => bail!("{program} is missing: Debian has it in the package {package}"),
+        None => Ok(()),
+    }
+}
+
 /// Installs those of the Debian packages that are missing.
 pub fn apt(packages: &[&str]) -> Result<()> {
-    if which("dpkg-query").is_none() {
-        say(format!("no apt here: going on as if you had installed the likes of {}", packages.join(" ")));
-        return Ok(());
-    }
     let missing: Vec<_> = packages.iter().copied().filter(|package| !installed(package)).collect();
     if missing.is_empty() {
         return Ok(());
     }
+    ensure!(which("apt-get").is_some(), "there is no apt here: install what Debian calls {}", missing.join(", "));
     say(format!("installing with apt: {}", missing.join(" ")));
     apt_update()?;
     as_root("apt-get", &[("DEBIAN_FRONTEND", "noninteractive".as_ref())])
-        .args(["-o", "DPkg::Lock::Timeout=600", "install", "-y", "-qq", "--no-install-recommends"])
+        .args(["-o", "DPkg::Lock::Timeout=600", "install", "-y", "-qq", "--no-install-recommends", "--no-remove"])
         .args(missing)
         .read()
         .map(drop)
@@ -62,7 +93,7 @@ fn micromamba() -> Result<PathBuf> {
     }
     let program = cache()?.join("micromamba");
     if !program.exists() {
-        apt(&["ca-certificates", "curl"])?;
+        programs(&[("curl", "curl"), ("update-ca-certificates", "ca-certificates")])?;
         let platform = if cfg!(target_arch = "aarch64") { "linux-aarch64" } else { "linux-64" };
         let (url, partial) = (format!("{MICROMAMBA}/micromamba-{platform}"), program.with_extension("partial"));
         say(format!("downloading {url}"));

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
-use std::net::TcpStream;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ExitStatus, Stdio};
 use std::thread;
@@ -12,7 +11,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::scratch::unique_name;
-use super::{Family, Netns, Node, PATIENCE, Pod, Status, binary, spawn_tied, wait_for, wait_some};
+use super::{Family, Netns, Node, Pod, Status, binary, http, spawn_tied, wait_for, wait_some};
 
 /// How to start an agent. Locations travel as `BERTH_*` variables, so a flag overrides them.
 #[derive(Clone)]
@@ -129,15 +128,7 @@ impl Agent {
 
     /// The status code and body of a GET on the agent's default HTTP address.
     pub fn get(&self, path: &str) -> io::Result<(u16, String)> {
-        let mut stream = self.launch.netns.enter(|| TcpStream::connect("127.0.0.1:9742"))?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: 127.0.0.1:9742\r\n\r\n").as_bytes())?;
-        let mut response = String::new();
-        stream.read_to_string(&mut response)?;
-        let parsed = response
-            .split_once("\r\n\r\n")
-            .and_then(|(head, body)| Some((head.split(' ').nth(1)?.parse().ok()?, body.to_owned())));
-        parsed.ok_or_else(|| io::Error::other(format!("not an HTTP response: {response:?}")))
+        http(&self.launch.netns, 9742, "GET", path, None)
     }
 
     fn try_status(&self) -> io::Result<Status> {

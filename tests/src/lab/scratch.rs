@@ -23,7 +23,7 @@ pub(super) fn unique_name() -> String {
 }
 
 /// Entries named by a process that has gone, or by an earlier one that had this one's id.
-fn abandoned(folder: &Path) -> impl Iterator<Item = PathBuf> {
+pub(crate) fn abandoned(folder: &Path) -> impl Iterator<Item = PathBuf> {
     fs::read_dir(folder).into_iter().flatten().flatten().filter_map(|entry| {
         let name = entry.file_name().into_string().ok()?;
         let owner: u32 = name.strip_prefix(PREFIX)?.split_once('-')?.0.parse().ok()?;

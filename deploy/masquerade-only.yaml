@@ -1,0 +1,78 @@
+# berth in place of ip-masq-agent, beside another network plugin: kubectl apply -f deploy/masquerade-only.yaml
+# It reads the ConfigMap kube-system/ip-masq-agent from a volume and never calls the API.
+# Do not run it beside deploy/berth.yaml, which masquerades too.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: berth-masquerade
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: berth-masquerade
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: berth-masquerade
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: 1
+      maxSurge: 0
+  minReadySeconds: 3
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: berth-masquerade
+    spec:
+      automountServiceAccountToken: false
+      hostNetwork: true
+      priorityClassName: system-node-critical
+      terminationGracePeriodSeconds: 10
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      containers:
+        - name: agent
+          image: berth.dev/berth:0.1.0
+          imagePullPolicy: IfNotPresent
+          command: [berth, agent]
+          # ip-masq-agent's flags go here too, such as --enable-ipv6.
+          args:
+            - --masquerade-only
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add: [NET_ADMIN]
+          resources:
+            requests:
+              cpu: 10m
+              memory: 16Mi
+            # nft needs most of this while it loads the longest allowed list of ranges.
+            limits:
+              memory: 256Mi
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, port: 9742, path: /healthz}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, port: 9742, path: /readyz}
+            periodSeconds: 3
+            timeoutSeconds: 3
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: config, mountPath: /etc/config, readOnly: true}
+            - {name: run, mountPath: /run/berth}
+      volumes:
+        - name: config
+          configMap:
+            name: ip-masq-agent
+            optional: true
+            items:
+              - {key: config, path: ip-masq-agent}
+        # Holds the socket that `berth status` uses.
+        - name: run
+          emptyDir: {medium: Memory, sizeLimit: 1Mi}

@@ -1,0 +1,65 @@
+//! An API server that hangs or is away.
+
+use berth_tests::cluster::MadeUpNode;
+use berth_tests::lab::{Echo, Family, Flow, Protocol, source_seen};
+use nix::sys::signal::Signal;
+
+use crate::nodes::{Pair, pods_on_two_nodes_reach_each_other, wait_routed};
+
+/// A new pod reaches the other node, is translated as the ConfigMap said, and goes again.
+fn start_and_stop_a_pod(Pair { own, peer, .. }: &Pair) {
+    let pod = own.node.add_pod();
+    for family in Family::BOTH {
+        let paths = [
+            (Echo::start(&peer.pod, peer.pod.ip(family)), pod.ip(family)),
+            (Echo::start(&own.node.outside, family.exempt()), pod.ip(family)),
+            (Echo::start(&own.node.outside, family.masqueraded()), own.node.ip(family)),
+        ];
+        for (server, source) in paths {
+            assert_eq!(source_seen(&pod, Protocol::Tcp, server.address).unwrap().ip(), source, "{}", server.address);
+        }
+    }
+    own.node.del_pod(&pod);
+    own.agent.wait_status("the pod to go", |status| status.attachment(&pod).is_null());
+}
+
+pub fn pods_start_and_stop_while_the_api_server_hangs(pair: &Pair) {
+    let server = pair.api.api_server.as_ref().expect("the API server runs");
+    server.signal(Signal::SIGSTOP);
+    start_and_stop_a_pod(pair);
+    server.signal(Signal::SIGCONT);
+}
+
+pub fn an_agent_restarts_without_the_api_server_and_removes_nothing(pair: &mut Pair) {
+    let (leaver, joiner) = (MadeUpNode::remote(100), MadeUpNode::remote(200));
+    leaver.create(&pair.api);
+    wait_routed(&pair.own.node, &leaver, true);
+    let routes =
+        |pair: &Pair| pair.own.node.sh("ip route show table all proto 190; ip -6 route show table all proto 190");
+    let before = routes(pair);
+    let server = Echo::start(&pair.peer.pod, pair.peer.pod.ip(Family::V4));
+    let flow = Flow::start(&pair.own.pod, Protocol::Udp, server.address);
+
+    pair.api.api_server = None;
+    start_and_stop_a_pod(pair);
+    pair.own.agent.kill();
+    pair.own.agent.restart();
+    start_and_stop_a_pod(pair);
+    assert_eq!(routes(pair), before);
+
+    // What changes while the agent does not watch must be caught up with.
+    pair.own.agent.signal(Signal::SIGSTOP);
+    pair.api.restart_api_server();
+    pair.api.delete(&leaver.path());
+    joiner.create(&pair.api);
+    pair.own.agent.signal(Signal::SIGCONT);
+    wait_routed(&pair.own.node, &joiner, true);
+    wait_routed(&pair.own.node, &leaver, false);
+    // The other agent ran throughout, so it is resuming a watch that has expired.
+    wait_routed(&pair.peer.node, &joiner, true);
+    wait_routed(&pair.peer.node, &leaver, false);
+
+    flow.advance(100);
+    flow.stop().assert_unbroken();
+    pods_on_two_nodes_reach_each_other(pair);
+}

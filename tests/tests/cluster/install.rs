@@ -1,0 +1,73 @@
+//! The shipped manifest and image, on two dual-stack nodes that had no network plugin.
+
+use berth_tests::cluster::{Cluster, Pod, Proxy, items, node_path, pod_on};
+use berth_tests::lab::{Family, condition};
+use serde_json::{Value, json};
+
+use crate::{checks, policy, reports, traffic};
+
+pub const CONDITIONS: [&str; 2] = ["berth.dev/Allocated", "berth.dev/Programmed"];
+/// The port that Services and hostPorts lead to in a pod.
+pub const PORT: u16 = 8080;
+pub const HOST_PORT: u16 = 8081;
+
+/// A pod on each worker, gated on both conditions and with a hostPort.
+pub struct Installed {
+    pub pods: [Pod; 2],
+    pub cluster: Cluster,
+}
+
+#[test]
+fn the_shipped_manifest_networks_a_cluster() {
+    let cluster = Cluster::start(&[Proxy::Nftables, Proxy::Iptables]);
+    for worker in &cluster.workers {
+        assert_eq!(condition(&cluster.get(&node_path(&worker.name))["status"], "Ready").0, "False");
+    }
+    cluster.install_berth();
+    let ports =
+        ["TCP", "UDP"].map(|protocol| json!({"protocol": protocol, "containerPort": PORT, "hostPort": HOST_PORT}));
+    let mut pods = [gated("one", "node1"), gated("two", "node2")];
+    pods.iter_mut().for_each(|pod| pod["spec"]["containers"][0]["ports"] = json!(ports));
+    let pods = cluster.run_pods(pods.each_ref());
+    checks!(
+        Installed { pods, cluster },
+        [
+            pods_get_addresses_from_their_nodes_pod_cidrs,
+            reports::both_conditions_are_true_on_nodes_and_open_pods_readiness_gates,
+            traffic::pods_reach_each_other_directly,
+            traffic::services_work_under_both_proxy_modes,
+            traffic::host_ports_reach_pods,
+            policy::masquerade_follows_the_config_map_as_it_is_created_edited_and_deleted,
+            policy::a_bad_config_map_raises_an_event_and_changes_nothing,
+            traffic::long_flows_take_the_fast_path,
+            reports::a_failed_add_shows_on_the_pod_until_its_cause_has_gone,
+            traffic::rolling_the_daemon_set_loses_no_packet,
+            traffic::pods_reach_each_other_through_vxlan,
+            the_agents_never_crashed_or_lacked_a_permission,
+        ]
+    );
+}
+
+pub fn gated(name: &str, node: &str) -> Value {
+    let mut pod = pod_on(name, node);
+    pod["spec"]["readinessGates"] = json!(CONDITIONS.map(|kind| json!({"conditionType": kind})));
+    pod
+}
+
+fn pods_get_addresses_from_their_nodes_pod_cidrs(Installed { pods, cluster }: &Installed) {
+    for (pod, worker) in pods.iter().zip(&cluster.workers) {
+        let status = worker.wait_status("the pod's attachment", |status| !pod.attachment(status).is_null());
+        assert_eq!(pod.attachment(&status)["addresses"], json!(Family::BOTH.map(|family| pod.ip(family))));
+        assert!(Family::BOTH.iter().all(|family| worker.block(*family).contains(&pod.ip(*family))), "{status}");
+    }
+}
+
+fn the_agents_never_crashed_or_lacked_a_permission(Installed { cluster, .. }: &Installed) {
+    let agents = cluster.get("/api/v1/namespaces/kube-system/pods");
+    let restarts: Vec<_> =
+        items(&agents).iter().map(|pod| &pod["status"]["containerStatuses"][0]["restartCount"]).collect();
+    assert_eq!(restarts, [0, 0]);
+    let requests = cluster.control_plane.agent_requests();
+    let refused: Vec<_> = requests.iter().filter(|request| request.code == 403).collect();
+    assert!(!requests.is_empty() && refused.is_empty(), "{refused:#?}");
+}

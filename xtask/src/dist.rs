@@ -1,0 +1,94 @@
+//! Builds what is shipped: two static binaries and the image.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use berth_tests::image::{self, Image};
+
+use crate::shell::{Run, cargo, rustc_info, say, target_dir, which};
+use crate::tools;
+
+const IMAGE: &str = concat!("berth.dev/berth:", env!("CARGO_PKG_VERSION"));
+const PROGRAMS: [&str; 2] = ["berth", "berth-cni"];
+
+#[derive(clap::Args, Default)]
+pub struct Args {
+    /// Pack the berth and berth-cni in this folder, static or not, and build nothing.
+    #[arg(long, value_name = "DIR")]
+    bin_dir: Option<PathBuf>,
+}
+
+/// Fills `target/dist` and returns its path.
+pub fn run(args: Args) -> Result<PathBuf> {
+    tools::programs(&[("nft", "nftables"), ("/etc/protocols", "netbase")])?;
+    let built = match args.bin_dir {
+        Some(folder) => folder,
+        None => build()?,
+    };
+    let dist = target_dir().join("dist");
+    fs::create_dir_all(&dist)?;
+    for program in PROGRAMS {
+        // A program that is running can be replaced, but not overwritten.
+        let (source, partial) = (built.join(program), dist.join("partial"));
+        fs::copy(&source, &partial).with_context(|| format!("cannot copy {}", source.display()))?;
+        fs::rename(partial, dist.join(program))?;
+    }
+    pack(&dist)?;
+    for name in PROGRAMS.into_iter().chain(["berth-image.tar"]) {
+        let path = dist.join(name);
+        say(format!("wrote {} ({:.1} MiB)", path.display(), path.metadata()?.len() as f64 / 1_048_576.0));
+    }
+    Ok(dist)
+}
+
+/// The folder of the binaries to test: `$BERTH_BIN_DIR`, or else a fresh `target/dist`.
+pub fn binaries() -> Result<PathBuf> {
+    match std::env::var_os("BERTH_BIN_DIR") {
+        Some(folder) => fs::canonicalize(&folder).with_context(|| format!("BERTH_BIN_DIR is {}", folder.display())),
+        None => run(Args::default()),
+    }
+}
+
+fn build() -> Result<PathBuf> {
+    let host = rustc_info("host")?;
+    say("building static release binaries");
+    // Naming the target keeps crt-static away from procedural macros, which cannot be static.
+    cargo()
+        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static")
+        .args(["build", "--release", "--locked", "--package", "berth", "--bins", "--target", &host])
+        .run()?;
+    let built = target_dir().join(host).join("release");
+    for program in PROGRAMS {
+        let libraries = image::libraries(&built.join(program))?;
+        ensure!(libraries.is_empty(), "{program} is not static: it needs {libraries:?}");
+    }
+    Ok(built)
+}
+
+fn pack(dist: &Path) -> Result<()> {
+    // An ip-masq-agent DaemonSet works with only its image changed, whether or not it names the command.
+    Image::new(IMAGE, &["/ip-masq-agent"])
+        .link("/ip-masq-agent", "usr/bin/berth")
+        .program("/usr/bin/berth", &dist.join("berth"))?
+        .program("/usr/bin/berth-cni", &dist.join("berth-cni"))?
+        .program("/usr/sbin/nft", &which("nft").context("nft is not installed")?)?
+        .file("/etc/protocols", fs::read("/etc/protocols").context("cannot read /etc/protocols")?)
+        .folder("/run")
+        // Runtimes name a pod's namespace as /var/run/netns/NAME.
+        .link("/var/run", "/run")
+        .write(&dist.join("berth-image.tar"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manifests_name_the_image_that_is_built() {
+        for manifest in [include_str!("../../deploy/berth.yaml"), include_str!("../../deploy/masquerade-only.yaml")] {
+            let images: Vec<_> = manifest.lines().filter_map(|line| line.trim().strip_prefix("image: ")).collect();
+            assert_eq!(images, [IMAGE]);
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Every check, in the order that finds faults soonest.
+
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::shell::{Run, as_root, cargo, say, workspace};
+use crate::suites::{self, Suite};
+use crate::{dist, ebpf, tools};
+
+/// Namespace tests mostly wait, so a few can share a core.
+const NAMESPACE_THREADS: &str = "--test-threads=4";
+/// Each cluster takes about a core to start.
+const CLUSTER_THREADS: &str = "--test-threads=2";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// all, lint, unit, namespace, cluster, or the name of one suite in tests/tests.
+    #[arg(default_value = "all")]
+    stage: String,
+    /// Run only the tests whose names contain this.
+    filter: Option<String>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let started = Instant::now();
+    let stage = args.stage.as_str();
+    let known = ["all", "lint", "unit", "namespace"].contains(&stage)
+        || [stage.to_owned(), format!("{stage}.rs")]
+            .iter()
+            .any(|name| workspace().join("tests/tests").join(name).exists());
+    ensure!(known, "no stage `{stage}`: use all, lint, unit, namespace, cluster or a suite in tests/tests");
+    tools::programs(&[("cc", "build-essential")])?;
+    if matches!(stage, "all" | "lint") {
+        lint()?;
+    }
+    if stage != "lint" {
+        let _rebuilt = if stage == "all" { Some(ebpf::rebuild_in_place()?) } else { None };
+        run_suites(&args)?;
+    }
+    say(format!("passed in {} s", started.elapsed().as_secs()));
+    Ok(())
+}
+
+fn lint() -> Result<()> {
+    say("checking the format");
+    cargo().args(["fmt", "--all", "--check"]).run()?;
+    cargo().args(["fmt", "--check"]).current_dir(workspace().join("ebpf")).run()?;
+    say("checking the digest of the eBPF sources");
+    ebpf::check_digest()?;
+    say("running shellcheck");
+    tools::programs(&[("shellcheck", "shellcheck")])?;
+    Command::new("shellcheck").current_dir(workspace()).args([".ci/run", "xtask/src/kernel-init.sh"]).run()?;
+    say("running cargo check and clippy");
+    let everything = ["--workspace", "--all-targets", "--locked"];
+    cargo().arg("check").args(everything).run()?;
+    cargo().arg("clippy").args(everything).args(["--", "-D", "warnings"]).run()?;
+    ebpf::cargo_bpf("clippy")?.args(["--locked", "--", "-D", "warnings"]).run()
+}
+
+fn stage_of(suite: &Suite) -> &'static str {
+    match suite.name.as_str() {
+        _ if !suite.black_box => "unit",
+        "cluster" => "cluster",
+        _ => "namespace",
+    }
+}
+
+/// Goes on after a suite fails, so that one run shows every failure.
+fn run_suites(args: &Args) -> Result<()> {
+    let mut suites = suites::build()?;
+    suites.retain(|suite| ["all", stage_of(suite), &suite.name].contains(&args.stage.as_str()));
+    suites.sort_by_key(|suite| (suite.black_box, stage_of(suite) == "cluster"));
+    let (mut binaries, mut failed) = (None, Vec::new());
+    for suite in &suites {
+        if suite.black_box && binaries.is_none() {
+            tools::for_namespace_tests()?;
+            binaries = Some(dist::binaries()?);
+        }
+        let mut command = match &binaries {
+            None => Command::new(&suite.program),
+            Some(binaries) => {
+                let cluster = stage_of(suite) == "cluster";
+                let kubernetes = cluster.then(tools::for_cluster_tests).transpose()?;
+                let mut variables = vec![("BERTH_BIN_DIR", binaries.as_os_str())];
+                variables.extend(kubernetes.as_ref().map(|folder| ("BERTH_KUBERNETES_DIR", folder.as_os_str())));
+                let mut command = as_root(&suite.program, &variables);
+                command.arg(if cluster { CLUSTER_THREADS } else { NAMESPACE_THREADS });
+                command
+            }
+        };
+        say(format!("running the {} tests in {}", stage_of(suite), suite.name));
+        if command.current_dir(&suite.folder).args(&args.filter).run().is_err() {
+            failed.push(suite.name.as_str());
+        }
+    }
+    ensure!(failed.is_empty(), "tests failed in: {}", failed.join(", "));
+    if matches!(args.stage.as_str(), "all" | "unit") {
+        say("running the examples in doc comments");
+        cargo()
+            .args(["test", "--quiet", "--workspace", "--locked", "--doc"])
+            .args(&args.filter)
+            .run()
+            .context("doc tests")?;
+    }
+    Ok(())
+}
