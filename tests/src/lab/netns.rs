@@ -11,8 +11,8 @@ use std::thread;
 use nix::sched::{CloneFlags, setns};
 use serde_json::Value;
 
-use super::Run;
 use super::scratch::{NETNS_DIR, remove_netns, unique_name};
+use super::{Mac, Run};
 
 /// A named network namespace with loopback up. It is deleted when the last clone is dropped.
 #[derive(Clone, Debug)]
@@ -126,6 +126,15 @@ impl Netns {
     #[track_caller]
     pub fn nft(&self, script: &str) -> String {
         self.command("nft").args(["-f", "-"]).feed(&format!("{script}\n"))
+    }
+
+    /// The Ethernet address of an interface.
+    #[track_caller]
+    pub fn mac(&self, interface: &str) -> Mac {
+        let link = self.json(&format!("ip -j link show dev {interface}"));
+        let bytes =
+            link[0]["address"].as_str().unwrap_or_default().split(':').flat_map(|byte| u8::from_str_radix(byte, 16));
+        bytes.collect::<Vec<_>>().try_into().expect("an Ethernet interface")
     }
 
     /// Reads a sysctl by its path under `/proc/sys/net`, such as `ipv4/ip_forward`.
