@@ -66,8 +66,9 @@ impl Cluster {
             worker.join(&control_plane, *proxy);
         }
         for worker in &workers {
-            control_plane
-                .wait("the kubelet to report", &node_path(&worker.name), |node| node["status"]["addresses"].is_array());
+            control_plane.wait("the kubelet to report", &node_path(&worker.name), |node| {
+                !condition(&node["status"], "Ready").0.is_empty()
+            });
         }
         Self { workers, control_plane }
     }
