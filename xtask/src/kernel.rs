@@ -11,32 +11,40 @@ use anyhow::{Context, Result, ensure};
 use crate::shell::{Run, as_root, say, which};
 use crate::{dist, suites, tools};
 
-const SUITES: [&str; 2] = ["ebpf", "fastpath"];
 const PASSED: &str = "test-kernel: every suite passed";
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Run only the tests whose names contain this.
     filter: Option<String>,
+    /// The suites to run. The machine has cgroup v2, so `cluster` also tries the harness on that.
+    #[arg(long = "suite", value_name = "NAME", default_values = ["ebpf", "fastpath"])]
+    suites: Vec<String>,
 }
 
 pub fn run(args: Args) -> Result<()> {
     ensure!(cfg!(target_arch = "x86_64"), "test-kernel boots an x86-64 machine on this machine's programs");
     tools::for_namespace_tests()?;
-    let needs = [("qemu-system-x86_64", "qemu-system-x86"), ("cpio", "cpio"), ("depmod", "kmod")];
-    tools::programs(&needs)?;
-    tools::programs(&[("busybox", "busybox-static")])?;
+    tools::programs(&[
+        ("qemu-system-x86_64", "qemu-system-x86"),
+        ("busybox", "busybox-static"),
+        ("cpio", "cpio"),
+        ("depmod", "kmod"),
+    ])?;
     let (kernel, release) = debian_kernel()?;
     let binaries = dist::binaries()?;
 
     let built = suites::build()?;
     let mut job = format!("uname -r\nexport BERTH_BIN_DIR={}\nfailed=\n", quote(&binaries));
-    for name in SUITES {
-        let suite = built.iter().find(|suite| suite.black_box && suite.name == name);
+    if args.suites.iter().any(|name| name == "cluster") {
+        job += &format!("export BERTH_KUBERNETES_DIR={}\n", quote(tools::for_cluster_tests()?));
+    }
+    for name in &args.suites {
+        let suite = built.iter().find(|suite| suite.black_box && suite.name == *name);
         let suite = suite.with_context(|| format!("there is no suite `{name}` in tests/tests"))?;
         let filter = args.filter.as_deref().map(quote).unwrap_or_default();
         job += &format!(
-            "cd {} && {} --test-threads=1 {filter} || failed=1\n",
+            "cd {} && {} --test-threads=1 --nocapture {filter} || failed=1\n",
             quote(&suite.folder),
             quote(&suite.program)
         );
@@ -70,7 +78,7 @@ fn quote(word: impl AsRef<Path>) -> String {
 fn qemu(image: &Path, accelerator: &str, seconds: &str, options: &str) -> Command {
     let mut command = as_root("timeout", &[]);
     command.args(["--foreground", seconds, "qemu-system-x86_64", "-accel", accelerator, "-cpu", "max", "-smp", "2"]);
-    command.args(["-m", "3G", "-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"]);
+    command.args(["-m", "4G", "-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"]);
     command.args(["-append", &format!("console=ttyS0 panic=-1 mitigations=off {options}"), "-kernel"]).arg(image);
     command.stdin(Stdio::null()).stdout(Stdio::piped());
     command
