@@ -1,6 +1,8 @@
 //! Every developer command: `cargo xtask --help` lists them.
 
+mod bench;
 mod bench_cluster;
+mod demo;
 mod dist;
 mod ebpf;
 mod kernel;
@@ -15,6 +17,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Show the real agent and plugin at work in throwaway namespaces.
+    Demo,
     /// Rebuild the committed eBPF object and the digest of its sources.
     Ebpf,
     /// Build the static binaries and the image into target/dist.
@@ -23,16 +27,20 @@ enum Task {
     Test(test::Args),
     /// Run the datapath tests on Debian's 6.1 kernel in QEMU.
     TestKernel(kernel::Args),
+    /// Measure forwarding, pod set-up and memory against ptp, host-local and iptables.
+    Bench(bench::Args),
     /// Measure what 500 and 5,000 Nodes cost an agent, against a real API server.
     BenchCluster(bench_cluster::Args),
 }
 
 fn main() -> std::process::ExitCode {
     let outcome = match Task::parse() {
+        Task::Demo => demo::run(),
         Task::Ebpf => ebpf::run(),
         Task::Dist(args) => dist::run(args).map(drop),
         Task::Test(args) => test::run(args),
         Task::TestKernel(args) => kernel::run(args),
+        Task::Bench(args) => bench::run(args),
         Task::BenchCluster(args) => bench_cluster::run(args),
     };
     match outcome {

@@ -11,7 +11,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::scratch::unique_name;
-use super::{Family, Netns, Node, Pod, Status, binary, http, spawn_tied, wait_for, wait_some};
+use super::{Family, Netns, Node, Pod, Status, Traffic, binary, http, spawn_tied, wait_for, wait_some};
 
 /// How to start an agent. Locations travel as `BERTH_*` variables, so a flag overrides them.
 #[derive(Clone)]
@@ -156,6 +156,22 @@ impl Agent {
     #[track_caller]
     pub fn wait_hooked(&self, pod: &Pod) {
         self.wait_status("the pod to be hooked", |status| status.attachment(pod)["fastPath"] == "Hooked");
+    }
+
+    /// Runs `work`, and returns its result with the pod's traffic meanwhile.
+    #[track_caller]
+    pub fn traffic_during<T>(&self, pod: &Pod, work: impl FnOnce() -> T) -> (T, Traffic) {
+        let (before, result) = (self.status(), work());
+        (result, Traffic::between(&before, &self.status(), pod))
+    }
+
+    /// A figure of `/proc/PID/status` in MiB, such as `VmRSS`.
+    #[track_caller]
+    pub fn memory_mib(&self, key: &str) -> f64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).expect("the agent runs");
+        let kib =
+            status.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().nth(1)?.parse::<f64>().ok());
+        kib.expect("the kernel reports that figure") / 1024.0
     }
 
     #[track_caller]

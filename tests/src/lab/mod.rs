@@ -46,5 +46,5 @@ pub use pod::Pod;
 pub use process::{Run, binary, spawn_tied};
 pub use scratch::Scratch;
 pub(crate) use scratch::abandoned;
-pub use status::{Status, condition};
+pub use status::{Status, Traffic, condition};
 pub use wait::{PATIENCE, wait_for, wait_some, wait_within};

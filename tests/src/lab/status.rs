@@ -32,6 +32,32 @@ impl Status {
     }
 }
 
+/// A pod's packets by the path that they took: those that it sent, then those that it received.
+#[derive(Clone, Copy, Debug)]
+pub struct Traffic {
+    pub fast: [u64; 2],
+    pub stack: [u64; 2],
+}
+
+impl Traffic {
+    /// The growth of the pod's counters. A pod that is not hooked has none.
+    pub(super) fn between(before: &Status, after: &Status, pod: &Pod) -> Self {
+        let [fast, stack] = ["fastPackets", "stackPackets"].map(|path| {
+            let read = |status: &Status, way| status.attachment(pod)["traffic"][way][path].as_u64().unwrap_or(0);
+            ["sent", "received"].map(|way| read(after, way).saturating_sub(read(before, way)))
+        });
+        Self { fast, stack }
+    }
+
+    pub fn fast(&self) -> u64 {
+        self.fast.iter().sum()
+    }
+
+    pub fn all(&self) -> u64 {
+        self.fast() + self.stack.iter().sum::<u64>()
+    }
+}
+
 /// The status and reason of a condition of `owner`, or two empty strings if it has none of that kind.
 pub fn condition<'a>(owner: &'a Value, kind: &str) -> (&'a str, &'a str) {
     let entry = find(&owner["conditions"], |entry| entry["type"] == kind);

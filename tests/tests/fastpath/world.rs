@@ -89,20 +89,6 @@ impl World {
         pair
     }
 
-    /// The packets that the pod sent and received during `work`, each as (fast, stack).
-    fn count(&self, pod: &Pod, work: impl FnOnce()) -> [(u64, u64); 2] {
-        let read = || {
-            let status = self.agent.status();
-            let traffic = &status.attachment(pod)["traffic"];
-            ["sent", "received"]
-                .map(|way| ["fastPackets", "stackPackets"].map(|path| traffic[way][path].as_u64().unwrap_or(0)))
-        };
-        let before = read();
-        work();
-        let after = read();
-        [0, 1].map(|way| (after[way][0] - before[way][0], after[way][1] - before[way][1]))
-    }
-
     /// Repeats `work` until most of its packets, both ways, take the fast path. With that off, none may.
     #[track_caller]
     pub fn carries(&self, pod: &Pod, mut work: impl FnMut()) {
@@ -110,14 +96,14 @@ impl World {
             return self.never_carries(pod, work);
         }
         wait_for("the fast path to carry the flow", || {
-            self.count(pod, &mut work).iter().all(|(fast, stack)| fast > stack)
+            let ((), traffic) = self.agent.traffic_during(pod, &mut work);
+            traffic.fast.iter().zip(&traffic.stack).all(|(fast, stack)| fast > stack)
         });
     }
 
     #[track_caller]
     pub fn never_carries(&self, pod: &Pod, work: impl FnOnce()) {
-        let [(sent, _), (received, _)] = self.count(pod, work);
-        assert_eq!((sent, received), (0, 0), "packets took the fast path");
+        assert_eq!(self.agent.traffic_during(pod, work).1.fast, [0, 0], "packets took the fast path");
     }
 
     /// Replaces someone else's rules: one filter chain at `hook`, with a counter named `seen`.

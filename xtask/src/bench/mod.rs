@@ -1,0 +1,73 @@
+//! berth against Debian's ptp and host-local with ip-masq-agent's iptables rules.
+//!
+//! The two take turns within each round, so a figure is the median of ratios between neighbouring samples.
+
+mod chart;
+mod cpu;
+mod forwarding;
+mod host;
+mod report;
+mod setup;
+
+use std::{env, fs};
+
+use anyhow::{Result, ensure};
+
+use crate::shell::{Run, as_root, say, target_dir, workspace};
+use crate::{dist, tools};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Measure only the rows whose names contain this, in any letter case.
+    filter: Option<String>,
+    /// Draw the chart into docs/performance.svg.
+    #[arg(long)]
+    docs: bool,
+    /// Measure, as root, with everything installed and built.
+    #[arg(long, hide = true)]
+    prepared: bool,
+}
+
+/// The user's choice of rows.
+struct Filter(String);
+
+impl Filter {
+    fn wants(&self, name: &str) -> bool {
+        name.to_lowercase().contains(&self.0)
+    }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let filter = Filter(args.filter.unwrap_or_default().to_lowercase());
+    let names: Vec<_> = forwarding::names().chain(setup::NAMES.map(String::from)).collect();
+    ensure!(
+        names.iter().any(|name| filter.wants(name)),
+        "no row matches `{}`; the rows are:\n  {}",
+        filter.0,
+        names.join("\n  ")
+    );
+    let folder = target_dir().join("bench");
+    let table = folder.join("performance.md");
+    let chart = if args.docs { workspace().join("docs") } else { folder.clone() }.join("performance.svg");
+
+    if !args.prepared {
+        tools::for_namespace_tests()?;
+        let binaries = dist::binaries()?;
+        // Made here, so that they do not belong to root.
+        fs::create_dir_all(folder)?;
+        for file in [&table, &chart] {
+            fs::File::options().create(true).append(true).open(file)?;
+        }
+        let mut measure = as_root(env::current_exe()?, &[("BERTH_BIN_DIR", binaries.as_os_str())]);
+        return measure.args(["bench", "--prepared"]).args(env::args_os().skip(2)).run();
+    }
+
+    let mut rows = forwarding::measure(&filter)?;
+    rows.extend(setup::measure(&filter));
+    let markdown = report::markdown(&rows)?;
+    print!("{markdown}");
+    fs::write(&table, markdown)?;
+    fs::write(&chart, chart::svg(&rows))?;
+    say(format!("wrote {} and {}", table.display(), chart.display()));
+    Ok(())
+}

@@ -1,0 +1,109 @@
+//! Figures, their targets, and the table that shows them.
+
+use std::{fmt, fs};
+
+use anyhow::Result;
+
+/// The median and the quartiles.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Spread {
+    pub low: f64,
+    pub median: f64,
+    pub high: f64,
+}
+
+impl Spread {
+    pub fn of(samples: &[f64]) -> Self {
+        let mut sorted = samples.to_vec();
+        sorted.sort_by(f64::total_cmp);
+        let quarter = (sorted.len() - 1) / 4;
+        Self { low: sorted[quarter], median: sorted[sorted.len() / 2], high: sorted[sorted.len() - 1 - quarter] }
+    }
+
+    /// Of the ratios within each round, which a drift of the machine's speed leaves alone.
+    pub fn of_ratios(above: &[f64], below: &[f64]) -> Self {
+        Self::of(&above.iter().zip(below).map(|(above, below)| above / below).collect::<Vec<_>>())
+    }
+}
+
+impl fmt::Display for Spread {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{:.2}x ({:.2} to {:.2})", self.median, self.low, self.high)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Target {
+    /// This many times the baseline's speed.
+    AtLeast(f64),
+    /// This many times berth's own time.
+    AtMost(f64),
+    /// At most this much memory.
+    Mebibytes(f64),
+}
+
+pub struct Row {
+    pub name: String,
+    pub berth: String,
+    pub baseline: String,
+    /// What the target judges.
+    pub result: Spread,
+    /// berth's cost over that of one bare veth pair.
+    pub over_bare: Option<Spread>,
+    pub target: Target,
+}
+
+impl Row {
+    pub fn meets_target(&self) -> bool {
+        match self.target {
+            Target::AtLeast(least) => self.result.median >= least,
+            Target::AtMost(most) | Target::Mebibytes(most) => self.result.median <= most,
+        }
+    }
+
+    fn line(&self) -> String {
+        let (result, target) = match self.target {
+            Target::AtLeast(least) => (self.result.to_string(), format!("at least {least}x")),
+            Target::AtMost(most) => (self.result.to_string(), format!("at most {most}x")),
+            Target::Mebibytes(most) => (format!("{:.1} MiB", self.result.median), format!("at most {most} MiB")),
+        };
+        let missed = if self.meets_target() { "" } else { ": **missed**" };
+        let bare = self.over_bare.map(|ratio| ratio.to_string()).unwrap_or_default();
+        format!("| {} | {} | {} | {result} | {target}{missed} | {bare} |\n", self.name, self.berth, self.baseline)
+    }
+}
+
+pub fn markdown(rows: &[Row]) -> Result<String> {
+    let processors = fs::read_to_string("/proc/cpuinfo")?;
+    let model = processors.lines().find_map(|line| Some(line.strip_prefix("model name")?.split_once(": ")?.1));
+    Ok(format!(
+        "| Measure | berth | Baseline | Result | Target | Cost over a bare veth |\n|---|---|---|---|---|---|\n{}
+Rates are per second of CPU time. Ratios are medians of interleaved rounds, with their quartiles.
+Measured on {} cores of {}, with Linux {}.\n",
+        rows.iter().map(Row::line).collect::<String>(),
+        std::thread::available_parallelism()?,
+        model.unwrap_or(std::env::consts::ARCH),
+        fs::read_to_string("/proc/sys/kernel/osrelease")?.trim(),
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ratios_are_taken_within_rounds_and_an_outlier_does_not_move_them() {
+        let spread = Spread::of_ratios(&[2.0, 30.0, 400.0, 5.0, 900.0], &[1.0, 10.0, 100.0, 1.0, 1.0]);
+        assert_eq!(spread, Spread { low: 3.0, median: 4.0, high: 5.0 });
+    }
+
+    #[test]
+    fn a_miss_is_reported_on_either_side_of_a_target() {
+        let missed = |target| {
+            let (name, berth, baseline) = Default::default();
+            Row { name, berth, baseline, result: Spread::of(&[1.5]), over_bare: None, target }.line().contains("missed")
+        };
+        let targets = [Target::AtLeast(1.4), Target::AtLeast(1.6), Target::AtMost(1.6), Target::AtMost(1.4)];
+        assert_eq!(targets.map(missed), [false, true, false, true]);
+    }
+}
