@@ -1,0 +1,172 @@
+//! `berth agent`: joins the node, its listeners and the cluster.
+
+use std::{io, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+    sync::{mpsc, oneshot},
+};
+use tracing::Level;
+use tracing_subscriber::{filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt};
+
+use super::agent_args::{Args, LogFormat};
+use crate::{
+    cluster::{self, Cluster},
+    cni::install::Installer,
+    dataplane::process,
+    model::{
+        condition::State,
+        peers::View,
+        status::{Drift, Status},
+    },
+    node::{self, Board, Node, Part, server},
+    status::{self, connections::accept_all},
+};
+
+const MAX_SOCKET_CLIENTS: usize = 512;
+const MAX_HTTP_CLIENTS: usize = 64;
+/// Veths are deleted side by side, since each mostly waits.
+const MAX_SLOW_CALLS: usize = 32;
+const INSTALL_POLL: Duration = Duration::from_millis(500);
+
+pub fn run(args: Args) -> Result<()> {
+    process::spare_memory();
+    start_logs(&args);
+    // An agent that had lost a thread would look healthy and do nothing.
+    let report_panic = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report_panic(panic);
+        std::process::abort();
+    }));
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(MAX_SLOW_CALLS).build()?;
+    let outcome = runtime.block_on(async {
+        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        tokio::select! {
+            outcome = serve(args) => outcome,
+            _ = terminate.recv() => Ok(()),
+            _ = interrupt.recv() => Ok(()),
+        }
+    });
+    // Stopping is the same as crashing, which the next start must handle anyway.
+    runtime.shutdown_background();
+    outcome
+}
+
+fn start_logs(args: &Args) {
+    let libraries = if args.log_level == Level::TRACE { Level::DEBUG } else { Level::ERROR };
+    let filter = Targets::new().with_target("berth", args.log_level).with_default(libraries);
+    let registry = tracing_subscriber::registry().with(filter);
+    let layer = fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
+    match args.log_format {
+        LogFormat::Text => registry.with(layer).init(),
+        LogFormat::Json => registry.with(layer.json().flatten_event(true)).init(),
+    }
+}
+
+async fn serve(args: Args) -> Result<()> {
+    let pods = args.pods()?;
+    let cluster = match args.in_cluster() {
+        true => Some(Cluster::new(args.node_name()?, !args.no_node_routes).await?),
+        false => None,
+    };
+    let _claim = process::claim_node()?;
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), masquerade_only = args.masquerade_only, "starting");
+    let (to_cluster, reports) = mpsc::unbounded_channel();
+    let board = Board::new(cluster.is_some().then_some(to_cluster));
+    board.set_pending("start-up", Some("reconciling the store with the kernel".into()));
+
+    // In ip-masq-agent's place there may be no writable folder and no free port, and masquerading needs neither.
+    fn optional<T>(listener: Result<T>, args: &Args) -> Result<Option<T>> {
+        match listener {
+            Err(error) if args.masquerade_only => {
+                tracing::warn!("{error:#}; carrying on without it");
+                Ok(None)
+            }
+            listener => listener.map(Some),
+        }
+    }
+    let http = TcpListener::bind(args.listen).await.with_context(|| format!("cannot listen on {}", args.listen));
+    if let Some(listener) = optional(http, &args)? {
+        let router = status::router(Arc::new(board.clone()));
+        tokio::spawn(accept_all(MAX_HTTP_CLIENTS, listener, move |stream, _| status::serve(router.clone(), stream)));
+    }
+
+    let (started, node) = oneshot::channel();
+    let (masquerade, runtime, shared) = (args.masquerade(), tokio::runtime::Handle::current(), board.clone());
+    node::spawn("start-up", move || Ok(_ = started.send(Node::start(shared, masquerade, pods, runtime))))?;
+    let node = node.await??;
+    if let Some(listener) = optional(server::bind(&args.socket), &args)? {
+        let node = node.clone();
+        let serve = move |stream, reprieve: status::connections::Reprieve| {
+            server::serve(node.clone(), stream, move || reprieve.grant())
+        };
+        tokio::spawn(accept_all(MAX_SOCKET_CLIENTS, listener, serve));
+    }
+    if args.cni_bin_dir.is_some() || args.cni_conf_dir.is_some() {
+        board.set_pending("plugin", Some("not installed yet".into()));
+        let (installer, board) = (Installer::new(args.cni_bin_dir, args.cni_conf_dir, args.socket), board.clone());
+        node::spawn("installer", move || keep_installed(installer, &board))?;
+    }
+    board.set_pending("start-up", None);
+    if let Some(cluster) = cluster {
+        cluster.run(&node, reports).await;
+    }
+    std::future::pending().await
+}
+
+fn keep_installed(mut installer: Installer, board: &Board) -> Result<()> {
+    // The configuration makes the node Ready, so it waits until an ADD can succeed.
+    while !board.is_only_pending("plugin") {
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    let mut was_installed = false;
+    loop {
+        let outcome = installer.ensure().map_err(|error| format!("{error:#}"));
+        for path in outcome.iter().flatten() {
+            match was_installed {
+                true => board.repaired(None, &Drift { kind: "files", what: format!("the file {}", path.display()) }),
+                false => tracing::info!("installed {}", path.display()),
+            }
+        }
+        was_installed |= outcome.is_ok();
+        let failure = outcome.err();
+        board.set_part(
+            Part::Plugin,
+            failure.as_ref().map_or_else(State::in_sync, |why| State::no("PluginMissing", why)),
+        );
+        board.set_pending("plugin", failure);
+        board.set_notices("conflist", installer.rival().into_iter().collect());
+        std::thread::sleep(INSTALL_POLL);
+    }
+}
+
+impl status::Source for Board {
+    fn status(&self) -> Status {
+        Board::status(self)
+    }
+
+    fn stuck(&self) -> Vec<String> {
+        Board::stuck(self)
+    }
+
+    fn pending(&self) -> Vec<String> {
+        Board::pending(self)
+    }
+}
+
+impl cluster::Listener for Node {
+    fn see(&self, view: View) {
+        Node::see(self, view);
+    }
+
+    fn configure(&self, files: Vec<(String, Vec<u8>)>, version: String) {
+        Node::configure(self, files, version);
+    }
+
+    fn trouble(&self, source: &'static str, what: Option<String>) {
+        self.board.set_notices(source, what.into_iter().collect());
+    }
+}

@@ -1,0 +1,55 @@
+//! The `berth` command.
+
+mod agent;
+mod agent_args;
+pub mod check_config;
+pub mod compat;
+pub mod retire;
+mod status;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+
+/// Pod addresses, masquerade and eBPF forwarding for Kubernetes nodes.
+#[derive(Debug, Parser)]
+#[command(name = "berth", bin_name = "berth", version, propagate_version = true)]
+enum Command {
+    /// Run the node agent.
+    Agent(Box<agent_args::Args>),
+    /// Show this node's conditions, blocks and attachments.
+    Status(status::Args),
+    /// Validate a masquerade config offline, and print the effective policy.
+    CheckConfig(check_config::Args),
+    /// Remove ip-masq-agent's iptables chain once berth's table is in force, or roll back.
+    RetireChain(retire::Args),
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum Output {
+    Table,
+    Json,
+}
+
+pub fn main() -> ExitCode {
+    let subcommands: Vec<String> = Command::command().get_subcommands().map(|it| it.get_name().into()).collect();
+    let outcome = match Command::parse_from(compat::normalise(std::env::args_os().collect(), &subcommands)) {
+        Command::Agent(args) => agent::run(*args),
+        Command::Status(args) => status::run(&args),
+        Command::CheckConfig(args) => check_config::run(args),
+        Command::RetireChain(args) => retire::run(args),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader has seen enough, as with `| head`.
+        Err(error)
+            if error.downcast_ref().is_some_and(|it: &std::io::Error| it.kind() == std::io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

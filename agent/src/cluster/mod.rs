@@ -1,0 +1,149 @@
+//! The Kubernetes API: what the agent watches there, and what it reports.
+//!
+//! Nothing here is on a pod's way to its address, so the API server may be away at any time.
+
+mod events;
+mod objects;
+mod report;
+
+use std::{collections::BTreeMap, fmt::Debug, pin::pin};
+
+use anyhow::{Context, Result};
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::{
+    Api, Client, Resource,
+    runtime::{
+        WatchStreamExt,
+        watcher::{self, Event},
+    },
+};
+use objects::{Node, Pod};
+use report::Reporter;
+use serde::de::DeserializeOwned;
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use crate::model::{peers::View, status::Report};
+
+const CONFIG_NAMESPACE: &str = "kube-system";
+const CONFIG_NAME: &str = "ip-masq-agent";
+/// A page is held whole in memory, and a real Node is tens of kilobytes.
+const PAGE: u32 = 100;
+
+/// Takes what the watches learn.
+pub trait Listener {
+    fn see(&self, view: View);
+    /// The config's files, by name; none if the ConfigMap is missing.
+    fn configure(&self, files: Vec<(String, Vec<u8>)>, version: String);
+    /// What is wrong with one use of the API, or None once it works again.
+    fn trouble(&self, source: &'static str, what: Option<String>);
+}
+
+pub struct Cluster {
+    client: Client,
+    node_name: String,
+    /// Whether berth routes between nodes, and so may clear `NetworkUnavailable`.
+    routes: bool,
+}
+
+impl Cluster {
+    /// Reads the client's settings. It sends nothing yet.
+    pub async fn new(node_name: String, routes: bool) -> Result<Self> {
+        let config = kube::Config::infer().await.context(
+            "cannot find the Kubernetes API: run in a pod, set KUBECONFIG, or give --pod-cidr to run without a cluster",
+        )?;
+        Ok(Self { client: Client::try_from(config).context("cannot make a Kubernetes client")?, node_name, routes })
+    }
+
+    /// Runs for ever.
+    pub async fn run(self, listener: &impl Listener, reports: UnboundedReceiver<Report>) {
+        let reporter = Reporter::new(self.client.clone(), &self.node_name, self.routes);
+        let own_pods = watcher::Config::default().fields(&format!("spec.nodeName={}", self.node_name));
+        let pods =
+            watch("Pods", Api::<Pod>::all(self.client.clone()), own_pods, listener, |event| reporter.see_pod(event));
+        tokio::join!(
+            self.watch_nodes(listener, &reporter),
+            self.watch_config(listener),
+            pods,
+            reporter.run(reports, listener)
+        );
+    }
+
+    async fn watch_nodes(&self, listener: &impl Listener, reporter: &Reporter) {
+        let mut listed = BTreeMap::new();
+        let mut is_listed = false;
+        let see_own = |node: Option<&Node>| {
+            listener.see(View::Local(node.map(Node::facts).unwrap_or_default()));
+            reporter.see_node(node);
+        };
+        let each = |event: Event<Node>| match event {
+            Event::Init => (listed, is_listed) = (BTreeMap::new(), false),
+            Event::InitApply(node) | Event::Apply(node) if node.name() == self.node_name => {
+                is_listed = true;
+                see_own(Some(&node));
+            }
+            Event::InitApply(node) => _ = listed.insert(node.name().to_owned(), node.facts()),
+            Event::InitDone => {
+                if !is_listed {
+                    see_own(None);
+                }
+                listener.see(View::Peers(std::mem::take(&mut listed)));
+            }
+            Event::Apply(node) => listener.see(View::Peer(node.name().into(), Some(node.facts()))),
+            Event::Delete(node) if node.name() == self.node_name => see_own(None),
+            Event::Delete(node) => listener.see(View::Peer(node.name().into(), None)),
+        };
+        watch("Nodes", Api::all(self.client.clone()), watcher::Config::default(), listener, each).await;
+    }
+
+    async fn watch_config(&self, listener: &impl Listener) {
+        let mut is_listed = false;
+        let each = |event: Event<ConfigMap>| match event {
+            Event::Init => is_listed = false,
+            Event::InitApply(map) | Event::Apply(map) => {
+                is_listed = true;
+                let (files, misnamed) = objects::config_files(&map);
+                listener.trouble("ConfigMap keys", misnamed);
+                listener.configure(files, map.metadata.resource_version.unwrap_or_default());
+            }
+            Event::InitDone if is_listed => {}
+            Event::InitDone | Event::Delete(_) => {
+                listener.trouble("ConfigMap keys", None);
+                listener.configure(Vec::new(), String::new());
+            }
+        };
+        let config = watcher::Config::default().fields(&format!("metadata.name={CONFIG_NAME}"));
+        watch("the ConfigMap", Api::namespaced(self.client.clone(), CONFIG_NAMESPACE), config, listener, each).await;
+    }
+}
+
+/// Lists and watches for ever, backing off while that fails.
+async fn watch<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static>(
+    what: &'static str,
+    api: Api<K>,
+    config: watcher::Config,
+    listener: &impl Listener,
+    mut each: impl FnMut(Event<K>),
+) {
+    let mut events = pin!(watcher::watcher(api, config.page_size(PAGE)).default_backoff());
+    let mut is_troubled = false;
+    while let Some(event) = events.next().await {
+        match event {
+            Ok(event) => {
+                if !matches!(event, Event::Init) && std::mem::take(&mut is_troubled) {
+                    listener.trouble(what, None);
+                }
+                each(event);
+            }
+            Err(error) => {
+                is_troubled = true;
+                listener.trouble(
+                    what,
+                    Some(format!(
+                        "the watch of {what} was interrupted, and berth works from what it last saw: {error}"
+                    )),
+                );
+            }
+        }
+    }
+}

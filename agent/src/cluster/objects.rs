@@ -1,0 +1,155 @@
+//! The few fields of Nodes and Pods that berth reads. The rest is skipped unparsed.
+
+use std::net::IpAddr;
+
+use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope, api::core::v1::ConfigMap};
+use kube::api::ObjectMeta;
+use serde::{Deserialize, Deserializer};
+
+use crate::model::{
+    list,
+    peers::{NodeFacts, parse_block},
+};
+
+macro_rules! resource {
+    ($kind:ident, $plural:literal, $scope:ty) => {
+        impl k8s_openapi::Resource for $kind {
+            const API_VERSION: &'static str = "v1";
+            const GROUP: &'static str = "";
+            const KIND: &'static str = stringify!($kind);
+            const VERSION: &'static str = "v1";
+            const URL_PATH_SEGMENT: &'static str = $plural;
+            type Scope = $scope;
+        }
+
+        impl k8s_openapi::Metadata for $kind {
+            type Ty = ObjectMeta;
+
+            fn metadata(&self) -> &ObjectMeta {
+                &self.metadata
+            }
+
+            fn metadata_mut(&mut self) -> &mut ObjectMeta {
+                &mut self.metadata
+            }
+        }
+    };
+}
+
+resource!(Node, "nodes", ClusterResourceScope);
+resource!(Pod, "pods", NamespaceResourceScope);
+
+/// A mirror pod names in this annotation the UID that the runtime knows it by.
+pub const MIRROR: &str = "kubernetes.io/config.mirror";
+
+fn slim_metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
+    #[derive(Deserialize)]
+    struct Annotations {
+        #[serde(rename = "kubernetes.io/config.mirror")]
+        mirror: Option<String>,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Slim {
+        name: Option<String>,
+        namespace: Option<String>,
+        uid: Option<String>,
+        resource_version: Option<String>,
+        annotations: Option<Annotations>,
+    }
+    let Slim { name, namespace, uid, resource_version, annotations } = Slim::deserialize(input)?;
+    let annotations = annotations.and_then(|it| it.mirror).map(|uid| [(MIRROR.into(), uid)].into());
+    Ok(ObjectMeta { name, namespace, uid, resource_version, annotations, ..ObjectMeta::default() })
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ObjectCondition {
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub status: String,
+    pub reason: String,
+    pub message: String,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Node {
+    #[serde(deserialize_with = "slim_metadata")]
+    pub metadata: ObjectMeta,
+    #[serde(default)]
+    spec: NodeSpec,
+    #[serde(default)]
+    pub status: NodeStatus,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct NodeSpec {
+    #[serde(rename = "podCIDRs")]
+    pod_cidrs: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct NodeStatus {
+    addresses: Vec<NodeAddress>,
+    pub conditions: Vec<ObjectCondition>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct NodeAddress {
+    #[serde(rename = "type")]
+    kind: String,
+    address: String,
+}
+
+impl Node {
+    pub fn name(&self) -> &str {
+        self.metadata.name.as_deref().unwrap_or_default()
+    }
+
+    pub fn facts(&self) -> NodeFacts {
+        let of_kind = |kind| -> Vec<IpAddr> {
+            self.status.addresses.iter().filter(|it| it.kind == kind).filter_map(|it| it.address.parse().ok()).collect()
+        };
+        // A cloud translates external addresses, so they count only where there is nothing else.
+        let addresses =
+            Some(of_kind("InternalIP")).filter(|it| !it.is_empty()).unwrap_or_else(|| of_kind("ExternalIP"));
+        // The API server takes a block with host bits.
+        let aligned = |text: &String| parse_block(&text.parse::<ipnet::IpNet>().ok()?.trunc().to_string()).ok();
+        NodeFacts { addresses, blocks: self.spec.pod_cidrs.iter().filter_map(aligned).collect() }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Pod {
+    #[serde(deserialize_with = "slim_metadata")]
+    pub metadata: ObjectMeta,
+    #[serde(default)]
+    pub status: PodStatus,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct PodStatus {
+    #[serde(rename = "podIP")]
+    pub pod_ip: String,
+    pub conditions: Vec<ObjectCondition>,
+}
+
+/// The config's files, and a warning if the ConfigMap has keys but none of those.
+pub fn config_files(map: &ConfigMap) -> (Vec<(String, Vec<u8>)>, Option<String>) {
+    let text = map.data.iter().flatten().map(|(key, text)| (key, text.as_bytes()));
+    let all: Vec<_> =
+        text.chain(map.binary_data.iter().flatten().map(|(key, bytes)| (key, bytes.0.as_slice()))).collect();
+    let wanted = all.iter().filter(|(key, _)| *key == "config" || key.starts_with("ip-masq"));
+    let files: Vec<_> = wanted.map(|(key, bytes)| (format!("ConfigMap key {key}"), bytes.to_vec())).collect();
+    let misnamed = (files.is_empty() && !all.is_empty()).then(|| {
+        format!(
+            "the ConfigMap has no key named config, only {}, so the defaults apply",
+            list(all.iter().take(5).map(|it| it.0))
+        )
+    });
+    (files, misnamed)
+}

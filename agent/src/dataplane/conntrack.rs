@@ -1,0 +1,87 @@
+//! Deletes and shortens connection-tracking entries.
+
+use std::net::IpAddr;
+
+use rtnetlink::packet_core::NLA_F_NESTED;
+
+use super::{
+    netfilter::{self, number, value},
+    socket::{Message, Result, attribute, attributes, found},
+};
+use crate::model::net::from_bytes;
+
+const UPDATE: u16 = netfilter::kind(libc::NFNL_SUBSYS_CTNETLINK, 0);
+const GET: u16 = netfilter::kind(libc::NFNL_SUBSYS_CTNETLINK, 1);
+const DELETE: u16 = netfilter::kind(libc::NFNL_SUBSYS_CTNETLINK, 2);
+
+const TUPLE_ORIGINAL: u16 = 1;
+const TUPLE_REPLY: u16 = 2;
+const STATUS: u16 = 3;
+const TIMEOUT: u16 = 7;
+const MARK: u16 = 8;
+const ID: u16 = 12;
+const ZONE: u16 = 18;
+const MARK_MASK: u16 = 21;
+
+/// Sources and destinations.
+pub struct Entry {
+    pub original: [IpAddr; 2],
+    pub reply: [IpAddr; 2],
+    pub answered: bool,
+    pub source_translated: bool,
+}
+
+impl Entry {
+    fn read(message: Message) -> Option<Self> {
+        const TUPLE_IP: u16 = 1;
+        const SEEN_REPLY: u32 = 1 << 1;
+        const SOURCE_NAT: u32 = 1 << 4;
+        let ends = |tuple| {
+            let mut addresses = attributes(attribute(value(message, tuple)?, TUPLE_IP)?).map(|(_, it)| from_bytes(it));
+            Some([addresses.next()??, addresses.next()??])
+        };
+        let status = number(message, STATUS)?;
+        Some(Self {
+            original: ends(TUPLE_ORIGINAL)?,
+            reply: ends(TUPLE_REPLY)?,
+            answered: status & SEEN_REPLY != 0,
+            source_translated: status & SOURCE_NAT != 0,
+        })
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.original.into_iter().chain(self.reply)
+    }
+}
+
+/// A request about the entry that `message` describes.
+fn about(message: Message, extra: (u16, &[u8])) -> Option<Vec<u8>> {
+    let mut attributes = vec![(TUPLE_ORIGINAL | NLA_F_NESTED, value(message, TUPLE_ORIGINAL)?), extra];
+    attributes.extend(value(message, ZONE).map(|zone| (ZONE, zone)));
+    Some(netfilter::body(netfilter::family(message), &attributes))
+}
+
+/// Dumps the table once, then sends the requests that `request` made. Returns their number.
+fn sweep(filter: &[(u16, &[u8])], kind: u16, request: impl FnMut(Message) -> Option<Vec<u8>>) -> Result<usize> {
+    let mut socket = netfilter::open()?;
+    let requests = socket.dump(GET, &netfilter::body(0, filter), request)?;
+    for body in &requests {
+        found(socket.request(kind, 0, body, |_| Some(())))?;
+    }
+    Ok(requests.len())
+}
+
+pub fn delete_where(doomed: impl Fn(&Entry) -> bool) -> Result<usize> {
+    // The id spares a newer connection with the same tuple.
+    sweep(&[], DELETE, |message| {
+        Entry::read(message).filter(&doomed).and_then(|_| about(message, (ID, value(message, ID)?)))
+    })
+}
+
+/// Leaves at most `seconds` to the entries whose mark has `bit`.
+pub fn shorten(bit: u32, seconds: u32) -> Result<usize> {
+    let bit = bit.to_be_bytes();
+    sweep(&[(MARK, &bit), (MARK_MASK, &bit)], UPDATE, |message| {
+        (number(message, TIMEOUT)? > seconds).then(|| about(message, (TIMEOUT, &seconds.to_be_bytes())))?
+    })
+}

@@ -1,0 +1,82 @@
+//! Loads the eBPF programs, and keeps their maps pinned so that they outlive the agent.
+
+mod hooks;
+mod maps;
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use aya::{Ebpf, EbpfLoader, programs::SchedClassifier, util::KernelVersion};
+use berth_ebpf_types::LAYOUT;
+pub use hooks::{Device, Hook, Hooks, is_shaped, unhook};
+pub use maps::Maps;
+use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!("berth.bpf.o");
+
+const PROGRAMS: [&str; 4] = ["berth_from_pod", "berth_from_net", "berth_to_pod", "berth_to_net"];
+const MAPS: [&str; 7] = ["LEASES4", "LEASES6", "NOTES4", "NOTES6", "EPOCH", "RESETS", "TRAFFIC"];
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub bpffs: PathBuf,
+    pub mark: u32,
+    /// A power of two, from 2.
+    pub flows: u32,
+    /// None picks by the kernel's version.
+    pub hook: Option<Hook>,
+}
+
+/// The folder of berth's pins.
+pub fn pins(bpffs: &Path) -> PathBuf {
+    bpffs.join("berth")
+}
+
+pub fn load(settings: &Settings) -> Result<(Hooks, Maps)> {
+    let bpffs = settings.bpffs.display();
+    ensure!(
+        statfs(&settings.bpffs).is_ok_and(|stats| stats.filesystem_type() == BPF_FS_MAGIC),
+        "{bpffs} is not a BPF file system; run `mount -t bpf bpf {bpffs}` on the node"
+    );
+    let root = pins(&settings.bpffs);
+    let maps = root.join(format!("maps-{LAYOUT}-{}", settings.flows));
+    // Leases are only a cache, so maps that do not fit are replaced. The old programs keep theirs until they are swapped.
+    let mut ebpf = load_with(settings, &maps).or_else(|_| {
+        _ = fs::remove_dir_all(&maps);
+        load_with(settings, &maps).context("this kernel cannot run the fast path's programs")
+    })?;
+    for entry in fs::read_dir(&root)?.flatten() {
+        if entry.file_name().to_string_lossy().starts_with("maps-") && entry.path() != maps {
+            fs::remove_dir_all(entry.path())?;
+        }
+    }
+    let has_tcx = || KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(6, 6, 0));
+    let hook = settings.hook.unwrap_or_else(|| if has_tcx() { Hook::Tcx } else { Hook::Clsact });
+    let maps = Maps::take(&mut ebpf, settings.flows)?;
+    Ok((Hooks::new(ebpf, hook, root)?, maps))
+}
+
+fn load_with(settings: &Settings, maps: &Path) -> Result<Ebpf> {
+    fs::create_dir_all(maps).with_context(|| format!("cannot create {}", maps.display()))?;
+    let buckets = settings.flows / 2;
+    let mask = buckets - 1;
+    let mut loader = EbpfLoader::new();
+    // The programs read no kernel structure, so they need no relocation against the kernel's types.
+    loader.btf(None).override_global("MARK", &settings.mark, true).override_global("BUCKET_MASK", &mask, true);
+    loader.map_max_entries("LEASES4", buckets).map_max_entries("LEASES6", buckets);
+    for name in MAPS {
+        loader.map_pin_path(name, maps.join(name));
+    }
+    let mut ebpf = loader.load(OBJECT)?;
+    for name in PROGRAMS {
+        program(&mut ebpf, name)?.load().with_context(|| format!("cannot load {name}"))?;
+    }
+    Ok(ebpf)
+}
+
+fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier> {
+    Ok(ebpf.program_mut(name).with_context(|| format!("the eBPF object lacks {name}"))?.try_into()?)
+}

@@ -1,0 +1,13 @@
+//! The only code that touches the kernel.
+
+pub mod config_files;
+pub mod config_watch;
+pub mod conntrack;
+pub mod fastpath;
+pub mod foreign;
+mod netfilter;
+pub mod netlink;
+pub mod nftables;
+pub mod process;
+pub mod socket;
+pub mod sysctl;

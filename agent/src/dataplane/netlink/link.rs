@@ -1,0 +1,174 @@
+//! Devices, their addresses and their tc filters.
+
+use std::net::IpAddr;
+
+use netlink_packet_route::{
+    RouteNetlinkMessage as Rtm,
+    address::{AddressAttribute, AddressFlags, AddressMessage},
+    link::{AfSpecInet6, AfSpecUnspec, In6AddrGenMode, LinkAttribute, LinkExtentMask, LinkMessage},
+    tc::TcMessage,
+};
+use nix::errno::Errno;
+use rtnetlink::{
+    LinkMessageBuilder, LinkUnspec,
+    packet_core::{NLM_F_CREATE, NLM_F_REPLACE},
+};
+
+use super::{Netlink, address_family};
+use crate::{
+    dataplane::socket::{Message, Result, attribute, attributes, found, text, word},
+    model::net::{Family, Mac, from_bytes},
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Link {
+    pub index: u32,
+    pub name: String,
+    pub alias: String,
+    /// `veth`, `vxlan` and so on; empty for hardware.
+    pub kind: String,
+    /// The kind's own attributes, unparsed.
+    pub(super) settings: Vec<u8>,
+    /// The root qdisc.
+    pub qdisc: String,
+    pub mac: Mac,
+    pub mtu: u32,
+    pub group: u32,
+    pub ethernet: bool,
+    pub up: bool,
+    /// Up, with a carrier that the kernel has acted on.
+    pub running: bool,
+    /// A veth's other end: its index, and the id here of its namespace.
+    pub peer: Option<u32>,
+    pub peer_namespace: Option<i32>,
+}
+
+impl Link {
+    /// Picks out a few attributes. A full parse would cost ten times as much, on every notification,
+    /// and would lose the link over any attribute of a newer kernel that it misread.
+    pub(super) fn read(message: Message) -> Option<Self> {
+        let header = message.payload();
+        let flags = word(header, 8)?;
+        let mut link = Self {
+            index: word(header, 4)?,
+            ethernet: header[2..4] == libc::ARPHRD_ETHER.to_ne_bytes(),
+            up: flags & libc::IFF_UP as u32 != 0,
+            running: flags & libc::IFF_RUNNING as u32 != 0,
+            ..Self::default()
+        };
+        for (kind, value) in attributes(message.attributes(16)) {
+            match kind {
+                libc::IFLA_IFNAME => link.name = text(value),
+                libc::IFLA_IFALIAS => link.alias = text(value),
+                libc::IFLA_QDISC => link.qdisc = text(value),
+                libc::IFLA_ADDRESS => link.mac = Mac(value.try_into().unwrap_or_default()),
+                libc::IFLA_MTU => link.mtu = word(value, 0)?,
+                libc::IFLA_GROUP => link.group = word(value, 0)?,
+                libc::IFLA_LINK => link.peer = word(value, 0),
+                libc::IFLA_LINK_NETNSID => link.peer_namespace = word(value, 0).map(|id| id as i32),
+                libc::IFLA_LINKINFO => {
+                    link.kind = attribute(value, libc::IFLA_INFO_KIND).map(text).unwrap_or_default();
+                    if link.kind == "vxlan" {
+                        link.settings = attribute(value, libc::IFLA_INFO_DATA).unwrap_or_default().into();
+                    }
+                }
+                _ => {}
+            }
+        }
+        Some(link)
+    }
+}
+
+/// A tc filter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Filter {
+    pub priority: u16,
+    /// False for the entry that stands for a whole priority.
+    pub has_handle: bool,
+}
+
+/// Stops IPv6 from making a link-local address, and so from DAD and router solicitations.
+pub(super) fn no_link_local() -> LinkAttribute {
+    LinkAttribute::AfSpecUnspec(vec![AfSpecUnspec::Inet6(vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::None)])])
+}
+
+fn query(link: LinkMessageBuilder<LinkUnspec>) -> Rtm {
+    Rtm::GetLink(link.append_extra_attribute(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats])).build())
+}
+
+impl Netlink {
+    pub fn link(&mut self, name: &str) -> Result<Option<Link>> {
+        Ok(found(self.get(query(LinkUnspec::new_with_name(name)), Link::read))?.flatten())
+    }
+
+    pub fn link_at(&mut self, index: u32) -> Result<Option<Link>> {
+        Ok(found(self.get(query(LinkUnspec::new_with_index(index)), Link::read))?.flatten())
+    }
+
+    pub fn links(&mut self) -> Result<Vec<Link>> {
+        self.dump(query(LinkMessageBuilder::<LinkUnspec>::new()), Link::read)
+    }
+
+    /// Succeeds if there is no such link. Takes tens of milliseconds, spent waiting for RCU.
+    pub fn delete_link(&mut self, name: &str) -> Result<()> {
+        found(self.change(Rtm::DelLink(LinkUnspec::new_with_name(name).build()), 0)).map(drop)
+    }
+
+    pub fn set_group(&mut self, index: u32, group: u32) -> Result<()> {
+        self.set_link(LinkUnspec::new_with_index(index).link_group(group).build())
+    }
+
+    pub(super) fn set_link(&mut self, mut link: LinkMessage) -> Result<()> {
+        match self.change(Rtm::SetLink(link.clone()), 0) {
+            // The kernel, or a link with a tiny MTU, has no IPv6 to configure.
+            Err(error) if error.errno == Errno::EAFNOSUPPORT => {
+                link.attributes.retain(|attribute| *attribute != no_link_local());
+                self.change(Rtm::SetLink(link), 0)
+            }
+            result => result,
+        }
+    }
+
+    /// Device indexes and their addresses, here or in the namespace with the given id.
+    pub fn addresses(&mut self, namespace: Option<i32>) -> Result<Vec<(u32, IpAddr)>> {
+        let mut all = Vec::new();
+        for family in Family::BOTH {
+            let mut request = AddressMessage::default();
+            request.header.family = address_family(family);
+            request.attributes.extend(namespace.map(AddressAttribute::TargetNetNsId));
+            let read = |message: Message| {
+                let value = |kind| attribute(message.attributes(8), kind);
+                let address = from_bytes(value(libc::IFA_LOCAL).or(value(libc::IFA_ADDRESS))?)?;
+                Some((word(message.payload(), 4)?, address)).filter(|_| family.has(address))
+            };
+            match self.dump(Rtm::GetAddress(request), read) {
+                // A kernel without IPv6 hands the request to another family, which refuses it.
+                Err(error) if family == Family::V6 && error.errno != Errno::EAGAIN => {}
+                addresses => all.extend(addresses?),
+            }
+        }
+        Ok(all)
+    }
+
+    pub(super) fn add_address(&mut self, index: u32, address: IpAddr) -> Result<()> {
+        let family = Family::of(address);
+        let mut message = AddressMessage::default();
+        message.header.family = address_family(family);
+        message.header.prefix_len = family.pick(32, 128);
+        message.header.index = index;
+        let flags = family.pick(AddressFlags::empty(), AddressFlags::Nodad | AddressFlags::Noprefixroute);
+        message.attributes =
+            vec![AddressAttribute::Local(address), AddressAttribute::Address(address), AddressAttribute::Flags(flags)];
+        self.change(Rtm::NewAddress(message), NLM_F_CREATE | NLM_F_REPLACE)
+    }
+
+    /// The filters of a device's clsact or ingress qdisc. The latter shows its one list for both directions.
+    pub fn filters(&mut self, index: u32, ingress: bool) -> Result<Vec<Filter>> {
+        let mut request = TcMessage::with_index(index as i32);
+        request.header.parent = if ingress { 0xffff_fff2_u32 } else { 0xffff_fff3 }.into();
+        self.dump(Rtm::GetTrafficFilter(request), |message| {
+            let header = message.payload();
+            Some(Filter { priority: (word(header, 16)? >> 16) as u16, has_handle: word(header, 8)? != 0 })
+        })
+    }
+}

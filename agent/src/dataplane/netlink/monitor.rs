@@ -1,0 +1,145 @@
+//! Turns rtnetlink notifications, from the node and from its pods' namespaces, into batches of changes.
+
+use std::{collections::HashSet, io::IoSliceMut, os::fd::AsRawFd, time::Duration};
+
+use nix::{
+    errno::Errno,
+    sys::socket::{ControlMessageOwned, MsgFlags, recvmsg},
+};
+use rtnetlink::sys;
+
+use super::{
+    FoundRoute, Link,
+    items::{read_neighbour, read_rule},
+};
+use crate::{
+    dataplane::socket::{BUFFER, Message, Result, Socket, attribute, word},
+    model::{
+        attachment::is_host_interface,
+        kernel::{Item, Route},
+    },
+};
+
+/// One operation sends several notifications. Waiting for them keeps this thread out of an ADD's way.
+const GATHER: Duration = Duration::from_millis(10);
+const MAX_READS: usize = 20_000;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Change {
+    Link {
+        index: u32,
+        is_pod: bool,
+    },
+    Address {
+        index: u32,
+        present: bool,
+    },
+    /// A device's qdiscs or filters.
+    Shaping(u32),
+    /// A device's sysctls, or with a negative index the node's.
+    Sysctl(i32),
+    /// One of berth's routes or rules, or anybody's neighbour entry.
+    Item {
+        item: Item,
+        present: bool,
+    },
+    ForeignRoute(Route),
+    /// Something in the namespace with this id.
+    Inside {
+        namespace: i32,
+        address: bool,
+    },
+    /// Notifications were lost.
+    Overflow,
+}
+
+pub struct Monitor {
+    socket: sys::Socket,
+    buffer: Vec<u8>,
+}
+
+impl Monitor {
+    pub fn open() -> Result<Self> {
+        use libc::*;
+        let groups = [
+            [RTNLGRP_LINK, RTNLGRP_NEIGH, RTNLGRP_TC].as_slice(),
+            &[RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV4_RULE, RTNLGRP_IPV4_NETCONF],
+            &[RTNLGRP_IPV6_IFADDR, RTNLGRP_IPV6_ROUTE, RTNLGRP_IPV6_RULE, RTNLGRP_IPV6_NETCONF],
+        ];
+        let socket = Socket::subscribe(sys::protocols::NETLINK_ROUTE, &groups.concat())?;
+        // A veth gives its peer's namespace an id here, so this covers every pod without holding any.
+        socket.set_listen_all_namespaces(true)?;
+        Ok(Self { socket, buffer: vec![0; BUFFER] })
+    }
+
+    /// Blocks until there is a change.
+    pub fn wait(&mut self) -> Result<HashSet<Change>> {
+        let mut changes = HashSet::new();
+        while changes.is_empty() {
+            self.read(MsgFlags::empty(), &mut changes)?;
+        }
+        std::thread::sleep(GATHER);
+        for _ in 0..MAX_READS {
+            if !self.read(MsgFlags::MSG_DONTWAIT, &mut changes)? {
+                break;
+            }
+        }
+        Ok(changes)
+    }
+
+    /// Returns false when there was nothing to read.
+    fn read(&mut self, flags: MsgFlags, changes: &mut HashSet<Change>) -> Result<bool> {
+        let mut control = [0; 64];
+        let mut buffers = [IoSliceMut::new(&mut self.buffer)];
+        let received = match recvmsg::<()>(self.socket.as_raw_fd(), &mut buffers, Some(&mut control), flags) {
+            Err(Errno::EAGAIN | Errno::EINTR) => return Ok(false),
+            Err(Errno::ENOBUFS) => {
+                changes.insert(Change::Overflow);
+                return Ok(true);
+            }
+            received => received?,
+        };
+        let len = received.bytes;
+        let namespace = received.cmsgs()?.find_map(|message| match message {
+            ControlMessageOwned::Unknown(message) => word(&message.data_bytes, 0),
+            _ => None,
+        });
+        for message in Message::all(&self.buffer[..len]) {
+            changes.extend(match namespace {
+                None => change(message),
+                Some(namespace) => {
+                    let address = matches!(message.kind(), libc::RTM_NEWADDR | libc::RTM_DELADDR);
+                    Some(Change::Inside { namespace: namespace as i32, address })
+                }
+            });
+        }
+        Ok(true)
+    }
+}
+
+fn change(message: Message) -> Option<Change> {
+    use libc::*;
+    const NETCONFA_IFINDEX: u16 = 1;
+    let kind = message.kind();
+    let index = word(message.payload(), 4);
+    Some(match kind {
+        RTM_NEWLINK | RTM_DELLINK => {
+            let link = Link::read(message)?;
+            Change::Link { index: link.index, is_pod: is_host_interface(&link.name) }
+        }
+        RTM_NEWADDR | RTM_DELADDR => Change::Address { index: index?, present: kind == RTM_NEWADDR },
+        RTM_NEWQDISC | RTM_DELQDISC | RTM_NEWTFILTER | RTM_DELTFILTER => Change::Shaping(index?),
+        RTM_NEWNETCONF => Change::Sysctl(word(attribute(message.attributes(4), NETCONFA_IFINDEX)?, 0)? as i32),
+        RTM_NEWROUTE | RTM_DELROUTE => match FoundRoute::read(message)? {
+            found if found.ours => Change::Item { item: Item::Route(found.route), present: kind == RTM_NEWROUTE },
+            found if found.route.table == u32::from(RT_TABLE_LOCAL) => return None,
+            found => Change::ForeignRoute(found.route),
+        },
+        RTM_NEWNEIGH | RTM_DELNEIGH => {
+            let (item, permanent) = read_neighbour(message)?;
+            Change::Item { item, present: permanent && kind == RTM_NEWNEIGH }
+        }
+        RTM_NEWRULE | RTM_DELRULE => Change::Item { item: read_rule(message)?, present: kind == RTM_NEWRULE },
+        _ => return None,
+    })
+}

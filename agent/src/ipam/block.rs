@@ -1,0 +1,125 @@
+//! One range of a node's addresses, in two bands.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::{
+    band::Band,
+    record::{Journal, Record, RecordId},
+};
+use crate::model::net::{Family, number};
+
+/// How many of the first usable addresses dynamic allocation takes last, in a range of `size`.
+pub fn static_band_len(size: u128) -> u128 {
+    if size <= 16 { 0 } else { (size / 16).clamp(16, 256) }
+}
+
+#[derive(Debug)]
+pub struct Block {
+    cidr: IpNet,
+    order: u64,
+    /// The dynamic band, then the static one: the order in which they fill.
+    bands: [Band; 2],
+}
+
+impl Block {
+    /// A podCIDR, whose network address and IPv4 broadcast address are never given out.
+    pub(super) fn new(cidr: IpNet, order: u64) -> Self {
+        let span = number(cidr.broadcast()) - number(cidr.network());
+        let usable = span.saturating_sub(Family::of(cidr.addr()).pick(1, 0));
+        let lower = static_band_len(span.saturating_add(1));
+        let first = number(cidr.network()).saturating_add(1);
+        Self { cidr, order, bands: [Band::new(first + lower, usable - lower), Band::new(first, lower)] }
+    }
+
+    pub fn cidr(&self) -> IpNet {
+        self.cidr
+    }
+
+    pub fn family(&self) -> Family {
+        Family::of(self.cidr.addr())
+    }
+
+    pub fn capacity(&self) -> u128 {
+        self.bands.iter().map(Band::capacity).sum()
+    }
+
+    pub fn used(&self) -> u128 {
+        self.bands.iter().map(Band::used).sum()
+    }
+
+    pub fn can_give(&self, address: IpAddr) -> bool {
+        self.family().has(address) && self.bands.iter().any(|band| band.contains(number(address)))
+    }
+
+    pub(super) fn order(&self) -> u64 {
+        self.order
+    }
+
+    pub(super) fn next(&self) -> Option<IpAddr> {
+        self.bands.iter().find_map(Band::next).map(|address| self.family().address(address))
+    }
+
+    fn band(&mut self, address: IpAddr) -> Option<&mut Band> {
+        self.bands.iter_mut().find(|band| band.contains(number(address)))
+    }
+
+    pub(super) fn take(&mut self, address: IpAddr, journal: &mut Journal) {
+        if self.band(address).is_some_and(|band| band.take(number(address))) {
+            journal.delete(RecordId::Released(address));
+        }
+        journal.put(self.record());
+    }
+
+    pub(super) fn release(&mut self, address: IpAddr, order: u64, journal: &mut Journal) {
+        journal.put(Record::Released { address, order });
+        if let Some(forgotten) = self.band(address).and_then(|band| band.release(number(address), order)) {
+            journal.delete(RecordId::Released(self.family().address(forgotten)));
+        }
+    }
+
+    pub(super) fn record(&self) -> Record {
+        Record::Block { cidr: self.cidr, order: self.order, cursors: self.bands.each_ref().map(|band| band.cursor) }
+    }
+
+    pub(super) fn set_cursors(&mut self, cursors: [u64; 2]) {
+        for (band, cursor) in self.bands.iter_mut().zip(cursors) {
+            band.cursor = cursor;
+        }
+    }
+
+    pub(super) fn forget(&self, journal: &mut Journal) {
+        journal.delete(RecordId::Block(self.cidr));
+        for address in self.bands.iter().flat_map(Band::resting) {
+            journal.delete(RecordId::Released(self.family().address(address)));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn capacity_and_the_first_dynamic_address_follow_the_size() {
+        for (cidr, capacity, first) in [
+            ("10.0.0.0/24", 254, Some("10.0.0.17")),
+            ("10.0.0.0/27", 30, Some("10.0.0.17")),
+            ("10.0.0.0/28", 14, Some("10.0.0.1")),
+            ("10.96.0.0/12", (1 << 20) - 2, Some("10.96.1.1")),
+            ("10.0.0.0/31", 0, None),
+            ("10.0.0.0/32", 0, None),
+            ("fd00::/64", u64::MAX.into(), Some("fd00::101")),
+            ("fd00::/126", 3, Some("fd00::1")),
+            ("fd00::/128", 0, None),
+        ] {
+            let block = Block::new(cidr.parse().unwrap(), 0);
+            assert_eq!(
+                (block.capacity(), block.next()),
+                (capacity, first.map(|first| first.parse().unwrap())),
+                "{cidr}"
+            );
+        }
+    }
+}

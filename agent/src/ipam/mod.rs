@@ -1,0 +1,12 @@
+//! Who holds which address. Pure: what must be stored comes out as [`Record`]s.
+
+mod band;
+mod block;
+mod ledger;
+#[cfg(test)]
+mod model_test;
+mod record;
+
+pub use block::{Block, static_band_len};
+pub use ledger::Ledger;
+pub use record::{Journal, Record, RecordId};

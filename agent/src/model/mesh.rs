@@ -1,0 +1,234 @@
+//! All that this node needs in the kernel for its blocks and for the other nodes.
+//! One node's change costs work in proportion to that node alone.
+
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    net::IpAddr,
+};
+
+use ipnet::IpNet;
+
+use super::{
+    kernel::{Element, Item, Neighbour, Route, Set, UNREACHABLE_METRIC},
+    net::{Mac, overlap},
+    peers::{NodeFacts, Underlay, plan},
+    status::PeerCounts,
+};
+
+pub type Member = (Set, Element);
+
+/// What to add (true) and what to remove (false).
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Delta {
+    pub items: BTreeMap<Item, bool>,
+    pub members: BTreeMap<Member, bool>,
+}
+
+/// Notes a change, which cancels an opposite one that is still waiting.
+pub fn note<T: Ord>(changes: &mut BTreeMap<T, bool>, thing: T, add: bool) {
+    if changes.remove(&thing).is_none() {
+        changes.insert(thing, add);
+    }
+}
+
+/// Counts who needs each thing: two Nodes share an address while one replaces the other.
+fn tally<T: Ord + Clone>(counts: &mut BTreeMap<T, u32>, changes: &mut BTreeMap<T, bool>, thing: T, add: bool) {
+    match (counts.entry(thing.clone()), add) {
+        (Entry::Vacant(entry), true) => _ = entry.insert(1),
+        (Entry::Occupied(entry), false) if *entry.get() == 1 => _ = entry.remove(),
+        (Entry::Occupied(mut entry), _) => {
+            return *entry.get_mut() = if add { entry.get() + 1 } else { entry.get() - 1 };
+        }
+        (Entry::Vacant(_), false) => return,
+    }
+    note(changes, thing, add);
+}
+
+#[derive(Debug, Default)]
+pub struct Mesh {
+    blocks: Vec<IpNet>,
+    /// None when something else routes between the nodes.
+    underlay: Option<Underlay>,
+    peers: BTreeMap<String, NodeFacts>,
+    /// Whose each routed block is. None overlap.
+    owners: BTreeMap<IpNet, String>,
+    items: BTreeMap<Item, u32>,
+    members: BTreeMap<Member, u32>,
+    overlapping: BTreeMap<String, String>,
+    unreachable: BTreeMap<String, String>,
+    pub counts: PeerCounts,
+}
+
+impl Mesh {
+    /// Starts again from this node's new circumstances. Returns whether they differ from the old.
+    pub fn rebase(&mut self, blocks: &[IpNet], underlay: Option<Underlay>) -> bool {
+        if (self.blocks.as_slice(), &self.underlay) == (blocks, &underlay) {
+            return false;
+        }
+        let peers = std::mem::take(&mut self.peers);
+        *self = Self { blocks: blocks.into(), underlay, ..Self::default() };
+        for block in blocks {
+            // Packets for free addresses must not follow the default route off the node.
+            self.items.insert(Item::Route(Route::new(*block, UNREACHABLE_METRIC)), 1);
+        }
+        for (name, facts) in peers {
+            self.set(&name, Some(facts), &mut Delta::default());
+        }
+        true
+    }
+
+    pub fn set(&mut self, name: &str, facts: Option<NodeFacts>, delta: &mut Delta) {
+        if self.peers.get(name) == facts.as_ref() {
+            return;
+        }
+        self.replace(name, facts, delta);
+        // The change may have freed a block that another node was refused.
+        for other in self.overlapping.keys().filter(|other| *other != name).cloned().collect::<Vec<_>>() {
+            self.replace(&other, self.peers.get(&other).cloned(), delta);
+        }
+    }
+
+    fn replace(&mut self, name: &str, facts: Option<NodeFacts>, delta: &mut Delta) {
+        if let Some(old) = self.peers.remove(name) {
+            self.count(name, &old, false, delta);
+            for block in &old.blocks {
+                if self.owners.get(block).is_some_and(|owner| owner == name) {
+                    self.owners.remove(block);
+                }
+            }
+        }
+        self.overlapping.remove(name);
+        self.unreachable.remove(name);
+        let Some(facts) = facts else { return };
+        for block in &facts.blocks {
+            match self.rival(block) {
+                Some(rival) => _ = self.overlapping.insert(name.into(), format!("its block {block} overlaps {rival}")),
+                None => _ = self.owners.insert(*block, name.into()),
+            }
+        }
+        self.count(name, &facts, true, delta);
+        self.peers.insert(name.into(), facts);
+    }
+
+    fn rival(&self, block: &IpNet) -> Option<String> {
+        if let Some(own) = self.blocks.iter().find(|own| overlap(own, block)) {
+            return Some(format!("this node's {own}"));
+        }
+        let neighbours = [self.owners.range(..*block).next_back(), self.owners.range(*block..).next()];
+        let (other, owner) = neighbours.into_iter().flatten().find(|(other, _)| overlap(other, block))?;
+        Some(format!("{other} of node {owner}"))
+    }
+
+    fn count(&mut self, name: &str, facts: &NodeFacts, add: bool, delta: &mut Delta) {
+        let mut routed = facts.clone();
+        routed.blocks.retain(|block| self.owners.get(block).is_some_and(|owner| owner == name));
+        let pods = routed.blocks.iter().map(|block| (Set::Pods, Element::from(*block)));
+        for member in pods.chain(routed.addresses.iter().map(|it| (Set::Nodes, Element::Range(*it, *it)))) {
+            tally(&mut self.members, &mut delta.members, member, add);
+        }
+        let Some(underlay) = &self.underlay else { return };
+        let plan = plan(&routed, underlay);
+        if !plan.items.is_empty() {
+            let count = if plan.tunnelled { &mut self.counts.tunnelled } else { &mut self.counts.direct };
+            *count = if add { *count + 1 } else { *count - 1 };
+        }
+        let rules = self.blocks.iter().filter(|_| plan.tunnelled).map(|block| Item::Rule(*block));
+        for item in plan.items.iter().copied().chain(rules) {
+            tally(&mut self.items, &mut delta.items, item, add);
+        }
+        self.unreachable.extend(plan.unreachable.filter(|_| add).map(|why| (name.into(), why)));
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.peers.keys()
+    }
+
+    pub fn items(&self) -> impl Iterator<Item = &Item> {
+        self.items.keys()
+    }
+
+    pub fn wants(&self, item: &Item) -> bool {
+        self.items.contains_key(item)
+    }
+
+    pub fn wants_neighbour(&self, device: u32, address: IpAddr) -> bool {
+        let with = |byte| Item::Neighbour(Neighbour { device, address, mac: Mac([byte; 6]) });
+        self.items.range(with(0)..=with(u8::MAX)).next().is_some()
+    }
+
+    pub fn members(&self, set: Set) -> impl Iterator<Item = Element> {
+        self.members.keys().filter(move |member| member.0 == set).map(|member| member.1.clone())
+    }
+
+    /// Whether a route to `range` could concern a pod range.
+    pub fn covers(&self, range: &IpNet) -> bool {
+        range.prefix_len() > 0 && self.rival(range).is_some()
+    }
+
+    /// Why some node's pods are out of reach.
+    pub fn trouble(&self) -> Option<String> {
+        let (name, why) = self.overlapping.iter().chain(&self.unreachable).next()?;
+        let others = self.overlapping.len() + self.unreachable.len() - 1;
+        Some(format!("node {name}: {why}{}", if others > 0 { format!(" (and {others} more)") } else { String::new() }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::model::peers::TunnelMode;
+
+    fn mesh() -> Mesh {
+        let routes = vec![Route { device: Some(2), ..Route::new("10.0.0.0/30".parse().unwrap(), 0) }];
+        let underlay =
+            Underlay { mode: TunnelMode::Auto, addresses: vec![[10, 0, 0, 1].into()], routes, tunnel: Ok(9) };
+        let mut mesh = Mesh::default();
+        mesh.rebase(&["10.244.0.0/24".parse().unwrap()], Some(underlay));
+        mesh
+    }
+
+    #[test]
+    fn an_overlapping_block_is_reported_and_routed_once_its_rival_has_gone() {
+        let (mut mesh, mut delta) = (mesh(), Delta::default());
+        mesh.set("old", "10.0.0.2=10.244.2.0/23".parse().ok(), &mut delta);
+        mesh.set("new", "10.0.0.3=10.244.3.0/24".parse().ok(), &mut delta);
+        assert_eq!(mesh.trouble().unwrap(), "node new: its block 10.244.3.0/24 overlaps 10.244.2.0/23 of node old");
+        mesh.set("old", None, &mut delta);
+        assert_eq!(mesh.trouble(), None);
+        let added: Vec<_> = delta.items.iter().map(|(item, add)| (item.to_string(), *add)).collect();
+        assert_eq!(added, [("the route to 10.244.3.0/24".into(), true)]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn the_deltas_add_up_to_the_whole_and_nothing_outlasts_its_node(
+            changes in proptest::collection::vec((0..6_u8, proptest::option::of((2..7_u8, 0..6_u8, 22..25_u8))), 0..60),
+        ) {
+            let mut mesh = mesh();
+            let alone: BTreeSet<Item> = mesh.items().copied().collect();
+            let mut kernel = alone.clone();
+            for (node, facts) in changes.into_iter().chain((0..6).map(|node| (node, None))) {
+                let facts = facts.map(|(host, block, len)| NodeFacts {
+                    addresses: vec![[10, 0, 0, host].into()],
+                    blocks: vec![IpNet::new_assert([10, 244, block, 0].into(), len).trunc()],
+                });
+                let mut delta = Delta::default();
+                mesh.set(&node.to_string(), facts, &mut delta);
+                for (item, add) in delta.items {
+                    let changed = if add { kernel.insert(item) } else { kernel.remove(&item) };
+                    prop_assert!(changed);
+                }
+                prop_assert!(kernel.iter().eq(mesh.items()));
+                let blocks: Vec<_> = mesh.owners.keys().chain(&mesh.blocks).collect();
+                prop_assert!(blocks.iter().enumerate().all(|(at, a)| blocks[..at].iter().all(|b| !overlap(a, b))));
+            }
+            prop_assert_eq!((kernel, mesh.members.len(), mesh.counts), (alone, 0, PeerCounts::default()));
+        }
+    }
+}

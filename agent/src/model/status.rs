@@ -1,0 +1,136 @@
+//! The document at `/status`.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use ipnet::IpNet;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    attachment::{Key, PodRef},
+    condition::Conditions,
+};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Status {
+    pub version: String,
+    pub conditions: Conditions,
+    pub blocks: Vec<BlockStatus>,
+    pub attachments: Vec<AttachmentStatus>,
+    pub policy: PolicyStatus,
+    pub fast_path: FastPathStatus,
+    pub peers: PeerCounts,
+    pub repairs: BTreeMap<String, u64>,
+    pub notices: Vec<String>,
+    pub events: Vec<Event>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BlockStatus {
+    pub cidr: IpNet,
+    pub capacity: String,
+    pub used: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AttachmentStatus {
+    #[serde(flatten)]
+    pub key: Key,
+    /// `namespace/name`, or empty.
+    pub pod: String,
+    #[serde(rename = "podUID", default, skip_serializing_if = "String::is_empty")]
+    pub pod_uid: String,
+    pub addresses: Vec<IpAddr>,
+    pub host_interface: String,
+    pub conditions: Conditions,
+    pub fast_path: Hooking,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub traffic: Option<Traffic>,
+}
+
+/// Whether the fast path's programs are on a pod's veth, and if not, why.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Hooking {
+    Hooked,
+    Pending,
+    OptedOut,
+    Shaped,
+    #[serde(other)]
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Traffic {
+    pub sent: Counts,
+    pub received: Counts,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Counts {
+    pub fast_packets: u64,
+    pub fast_bytes: u64,
+    pub stack_packets: u64,
+    pub stack_bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PolicyStatus {
+    pub source: String,
+    pub version: String,
+    pub ranges: usize,
+    pub warnings: Vec<String>,
+    pub writes: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct FastPathStatus {
+    pub hook: String,
+    pub uplinks: Vec<String>,
+    pub map_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PeerCounts {
+    pub direct: usize,
+    pub tunnelled: usize,
+}
+
+/// A failure or a repair.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Event {
+    pub time: Timestamp,
+    pub reason: String,
+    pub message: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub pod: String,
+}
+
+/// What the agent has to tell the cluster.
+#[derive(Clone, Debug)]
+pub enum Report {
+    Node(Conditions),
+    /// The conditions of one of a pod's attachments, or of an ADD that made none.
+    Pod {
+        pod: PodRef,
+        addresses: Vec<IpAddr>,
+        conditions: Conditions,
+    },
+    Warning {
+        pod: Option<PodRef>,
+        reason: &'static str,
+        message: String,
+    },
+}
+
+/// Something in the kernel that is not as berth made it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Drift {
+    /// The key under which its repair is counted.
+    pub kind: &'static str,
+    pub what: String,
+}

@@ -1,0 +1,270 @@
+//! The owner's answers to the plugin: ADD, DEL, CHECK, GC and STATUS.
+
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use ipnet::IpNet;
+
+use super::{
+    fast_path,
+    owner::{Answer, FLUSH_DELAY, Message, Owner, Reply, Task},
+};
+use crate::{
+    dataplane::netlink::{Namespace, Netlink, veth::Veth},
+    model::{
+        attachment::{Attachment, Key},
+        condition::State,
+        list,
+        wire::{Add, Attached, Code, Failure, Request},
+    },
+};
+
+/// How long an ADD waits for what it needs before it answers "try later".
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub(super) enum Waiting {
+    Add {
+        add: Add,
+        reply: Reply,
+        until: Instant,
+    },
+    /// Gives `answer` once none of `keys` is being removed.
+    Removal {
+        keys: Vec<Key>,
+        reply: Reply,
+        answer: Answer,
+    },
+}
+
+/// Why an ADD has no result.
+enum Setback {
+    /// Names what it waits for.
+    NotYet(&'static str),
+    Failed(Failure),
+}
+
+impl From<Failure> for Setback {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+fn kernel(error: impl Into<anyhow::Error>) -> Failure {
+    Code::KERNEL.because(format!("{:#}", error.into()))
+}
+
+impl Owner {
+    pub(super) fn accept(&mut self, request: Request, reply: Reply) {
+        let answer = match request {
+            Request::Add(add) => {
+                return self.waiting.push(Waiting::Add { add, reply, until: Instant::now() + PATIENCE });
+            }
+            Request::Del { key } => {
+                // An ADD that went ahead after its own DEL would never be undone.
+                let overtaken = |waiting: &mut Waiting| matches!(waiting, Waiting::Add { add, .. } if add.key == key);
+                for waiting in self.waiting.extract_if(.., overtaken) {
+                    waiting.answer(Err(Code::TRY_LATER.because("a DEL overtook this ADD")));
+                }
+                return self.remove_then(vec![key], reply, Ok(None));
+            }
+            Request::Gc { valid } => {
+                let valid = BTreeSet::from_iter(valid);
+                let stale = self.keys().into_iter().filter(|key| !valid.contains(key)).collect();
+                return self.remove_then(stale, reply, Ok(None));
+            }
+            Request::Check { key } => self.check(&key).map(Some),
+            Request::Ready | Request::Status => {
+                self.lacks_block().map_or(Ok(None), |cure| Err(Code::UNAVAILABLE.because(cure)))
+            }
+        };
+        _ = reply.send(answer);
+    }
+
+    /// Goes through the waiting requests in the order in which they came.
+    pub(super) fn serve_waiting(&mut self) {
+        for waiting in std::mem::take(&mut self.waiting) {
+            match waiting {
+                Waiting::Removal { ref keys, .. } if keys.iter().any(|key| self.removing.contains(key)) => {
+                    self.waiting.push(waiting);
+                }
+                Waiting::Removal { reply, answer, .. } => _ = reply.send(answer),
+                // The plugin has gone, and nobody would learn of the address.
+                Waiting::Add { reply, .. } if reply.is_closed() => {}
+                Waiting::Add { add, reply, until } => {
+                    let failure = match self.add(&add) {
+                        Ok(attached) => {
+                            _ = reply.send(Ok(Some(attached)));
+                            continue;
+                        }
+                        Err(Setback::NotYet(_)) if Instant::now() < until => {
+                            self.waiting.push(Waiting::Add { add, reply, until });
+                            continue;
+                        }
+                        Err(Setback::NotYet(what)) => Code::TRY_LATER.because(format!("still waiting for {what}")),
+                        Err(Setback::Failed(failure)) => failure,
+                    };
+                    match failure.code {
+                        // The pod has an attachment, and its conditions are that one's.
+                        Code::EXISTS => self.board.warn(add.sandbox.pod.as_ref(), "AddFailed", &failure.message),
+                        _ => self.board.pod_failed(add.sandbox.pod.as_ref(), "AddFailed", &failure.message),
+                    }
+                    // Nothing may be left behind when the runtime hears of the failure.
+                    if self.removing.contains(&add.key) {
+                        self.waiting.push(Waiting::Removal { keys: vec![add.key], reply, answer: Err(failure) });
+                    } else {
+                        _ = reply.send(Err(failure));
+                    }
+                }
+            }
+        }
+    }
+
+    fn add(&mut self, add: &Add) -> Result<Attached, Setback> {
+        let Add { key, sandbox, requested } = add;
+        key.check().map_err(|why| Code::ENVIRONMENT.because(why))?;
+        if self
+            .obey_tombstones()
+            .iter()
+            .any(|it| it.key == *key && !it.attempt.is_empty() && it.attempt == sandbox.attempt)
+        {
+            return Err(Code::TRY_LATER.because("the plugin gave up on this ADD").into());
+        }
+        if self.removing.contains(key) {
+            return Err(Setback::NotYet("the DEL of the same interface"));
+        }
+        let has_veth = self.host.link(&key.host_interface()).map_err(kernel)?.is_some();
+        match self.ledger.get(key) {
+            Some(_) if !has_veth => self.forget(key),
+            // The agent restarted before it could answer, and the plugin asks again.
+            Some(done) if !sandbox.attempt.is_empty() && done.sandbox.attempt == sandbox.attempt => {
+                return self.check(key).map_err(|failure| self.undo(key, failure));
+            }
+            Some(other) => {
+                return Err(Code::EXISTS.because(format!("{other} is attached already; DEL it first")).into());
+            }
+            None if has_veth => {
+                return Err(Code::EXISTS.because(format!("the link {} exists", key.host_interface())).into());
+            }
+            None => {}
+        }
+        let mut namespace = Namespace::open(&sandbox.netns)
+            .map_err(|error| Code::ENVIRONMENT.because(format!("CNI_NETNS: {error:#}")))?;
+        if namespace.has_link(&key.ifname).map_err(kernel)? {
+            return Err(Code::EXISTS.because(format!("{} exists already in {}", key.ifname, sandbox.netns)).into());
+        }
+        if let Some(cure) = self.lacks_block() {
+            return Err(Code::TRY_LATER.because(cure).into());
+        }
+        if !self.has_rules {
+            return Err(Setback::NotYet("the masquerade rules; `berth status` says why they are missing"));
+        }
+        if !self.routing.is_surveyed {
+            return Err(Setback::NotYet("a survey of the addresses in use"));
+        }
+        let addresses = match self.ledger.pick(requested) {
+            Err(failure) if [Code::FULL, Code::TAKEN].contains(&failure.code) && !self.removing.is_empty() => {
+                return Err(Setback::NotYet("DELs that may free an address"));
+            }
+            picked => picked?,
+        };
+        let is_unflushed = |range: &IpNet| addresses.iter().any(|address| range.contains(address));
+        if self.unflushed.iter().chain(&self.flushing).any(is_unflushed) {
+            if self.flushing.is_empty() {
+                self.agenda.soon(Task::Flush);
+            }
+            return Err(Setback::NotYet("the address's old conntrack entries to be deleted"));
+        }
+
+        let attachment =
+            Attachment { key: key.clone(), addresses, mtu: self.routing.pod_mtu(), sandbox: sandbox.clone() };
+        self.ledger.attach(attachment.clone())?;
+        // Durable before the kernel carries it: a crash may then waste an address until the next start, but never double one.
+        if let Err(failure) = self.commit() {
+            self.ledger.detach(key);
+            self.show_allocated();
+            return Err(Code::IO.because(failure).into());
+        }
+        let made = Veth::create(&mut self.host, namespace, &attachment).map(|veth| (veth.describe(), veth.link));
+        let (attached, link) = made.map_err(|error| self.undo(key, kernel(error)))?;
+        self.show(&attachment, Some(State::in_sync()));
+        self.track(&attachment, &link);
+        tracing::info!(addresses = list(&attachment.addresses), "added {attachment}");
+        Ok(attached)
+    }
+
+    fn undo(&mut self, key: &Key, failure: Failure) -> Setback {
+        self.remove(key);
+        failure.into()
+    }
+
+    /// Repairs what it can first, since CRI-O destroys a sandbox whose CHECK fails.
+    fn check(&mut self, key: &Key) -> Result<Attached, Failure> {
+        self.reconcile(key);
+        let unknown = || Code::UNKNOWN_CONTAINER.because(format!("container {key} has no attachment"));
+        let attachment = self.ledger.get(key).filter(|_| !self.removing.contains(key)).ok_or_else(unknown)?;
+        let mut veth = Veth::open(&mut self.host, attachment).map_err(kernel)?.ok_or_else(unknown)?;
+        match veth.drift().map_err(kernel)? {
+            Some(drift) => Err(Code::KERNEL.because(format!("{} is missing or changed", drift.what))),
+            None => Ok(veth.describe()),
+        }
+    }
+
+    fn remove_then(&mut self, keys: Vec<Key>, reply: Reply, answer: Answer) {
+        keys.iter().for_each(|key| self.remove(key));
+        self.waiting.push(Waiting::Removal { keys, reply, answer });
+    }
+
+    /// Starts to delete an attachment's veth, on another thread as that is slow.
+    pub(super) fn remove(&mut self, key: &Key) {
+        if self.ledger.get(key).is_none() || !self.removing.insert(key.clone()) {
+            return;
+        }
+        let (key, owner) = (key.clone(), self.out.owner.clone());
+        self.out.runtime.spawn_blocking(move || {
+            let outcome = Netlink::open().and_then(|mut host| host.delete_link(&key.host_interface()));
+            _ = owner.send(Message::VethDeleted(key, outcome.map_err(Into::into)));
+        });
+    }
+
+    pub(super) fn finish_removal(&mut self, key: &Key, outcome: Result<()>) {
+        self.removing.remove(key);
+        let Err(error) = outcome else { return self.forget(key) };
+        // containerd takes an error that says "not found" for success.
+        let failure = Code::KERNEL
+            .because(format!("cannot delete {}: {error:#}", key.host_interface()).replace("not found", "missing"));
+        self.board.warn(None, "DelFailed", &failure.message);
+        for waiting in self
+            .waiting
+            .extract_if(.., |waiting| matches!(waiting, Waiting::Removal { keys, .. } if keys.contains(key)))
+        {
+            waiting.answer(Err(failure.clone()));
+        }
+    }
+
+    /// Frees an attachment whose veth has gone.
+    pub(super) fn forget(&mut self, key: &Key) {
+        let Some(attachment) = self.ledger.detach(key) else { return };
+        if let Some(live) = self.live.remove(key) {
+            self.by_index.remove(&live.index);
+            self.by_namespace.remove(&(live.namespace.unwrap_or(-1), live.index));
+            _ = self.out.fast_path.send(fast_path::Message::Gone(live.index));
+        }
+        self.board.revoke_leases();
+        self.unflushed.extend(attachment.addresses.iter().copied().map(IpNet::from));
+        self.agenda.after(Task::Flush, FLUSH_DELAY);
+        // If this fails the address is free all the same: the next start would find no veth for it.
+        _ = self.commit();
+        self.board.remove_attachment(key);
+        tracing::info!(addresses = list(&attachment.addresses), "removed {attachment}");
+    }
+}
+
+impl Waiting {
+    fn answer(self, answer: Answer) {
+        let (Self::Add { reply, .. } | Self::Removal { reply, .. }) = self;
+        _ = reply.send(answer);
+    }
+}

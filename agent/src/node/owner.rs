@@ -1,0 +1,315 @@
+//! The one owner of the node's state. It takes one message or one task at a time.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashSet},
+    sync::mpsc::{Receiver, Sender},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use ipnet::IpNet;
+use tokio::sync::oneshot;
+
+use super::{Board, Pods, agenda::Agenda, attach::Waiting, fast_path, keeper, mender::RETRY, routing::Routing};
+use crate::{
+    dataplane::{
+        conntrack,
+        netlink::{Netlink, monitor::Change},
+    },
+    ipam::Ledger,
+    model::{
+        attachment::Key,
+        condition::{ALLOCATED, State},
+        damper::Damper,
+        list,
+        peers::{NodeFacts, View},
+        status::BlockStatus,
+        wire::{Attached, Failure, Request},
+    },
+    policy::Policy,
+    store::{Store, tombstones::Tombstones},
+};
+
+const TICK: Duration = Duration::from_millis(500);
+/// A safety net for changes that send no notification.
+const AUDIT: Duration = Duration::from_secs(300);
+/// Each flush reads the whole conntrack table, so it waits for more DELs unless an ADD needs it.
+pub(super) const FLUSH_DELAY: Duration = Duration::from_millis(250);
+const NO_BLOCK: &str = "this node has no block: run kube-controller-manager with --allocate-node-cidrs and \
+                        --cluster-cidr, or set spec.podCIDRs on the Node, and check that the API server is reachable";
+
+pub type Answer = Result<Option<Attached>, Failure>;
+pub type Reply = oneshot::Sender<Answer>;
+
+pub enum Message {
+    Request(Request, Reply),
+    View(View),
+    Changes(HashSet<Change>),
+    /// Whether the masquerade rules are in force.
+    Rules(bool),
+    GoodPolicy(Policy),
+    VethDeleted(Key, Result<()>),
+    Flushed,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Task {
+    /// Survey the host, then check what depends on it.
+    Host,
+    /// Compare every route between nodes with the kernel's.
+    Routes,
+    Attachment(Key),
+    Flush,
+    Tick,
+    Audit,
+}
+
+pub struct Outboxes {
+    pub owner: Sender<Message>,
+    pub keeper: Sender<keeper::Message>,
+    pub fast_path: Sender<fast_path::Message>,
+    pub runtime: tokio::runtime::Handle,
+}
+
+/// Where an attachment's veth was last seen.
+#[derive(Default)]
+pub(super) struct Live {
+    pub index: u32,
+    pub namespace: Option<i32>,
+    pub damper: Damper,
+}
+
+pub struct Owner {
+    pub(super) board: Board,
+    pub(super) out: Outboxes,
+    pub(super) agenda: Agenda<Task>,
+    pub(super) host: Netlink,
+    pub(super) store: Store,
+    pub(super) tombstones: Tombstones,
+    pub(super) ledger: Ledger,
+    pub(super) routing: Routing,
+    pub(super) live: BTreeMap<Key, Live>,
+    pub(super) by_index: BTreeMap<u32, Key>,
+    pub(super) by_namespace: BTreeSet<(i32, u32)>,
+    /// Attachments whose veth is being deleted. They keep their addresses until it has gone.
+    pub(super) removing: BTreeSet<Key>,
+    pub(super) waiting: Vec<Waiting>,
+    /// Free addresses that may still have conntrack entries, and those being flushed now.
+    pub(super) unflushed: Vec<IpNet>,
+    pub(super) flushing: Vec<IpNet>,
+    pub(super) has_rules: bool,
+    store_failure: Option<String>,
+}
+
+impl Owner {
+    pub fn open(pods: &Pods, board: Board, out: Outboxes) -> Result<Self> {
+        let opened = Store::open(&pods.state_dir)?;
+        if let Some(what) = opened.set_aside {
+            board.warn(None, "StoreDamaged", &what);
+            board.set_notices("store", vec![format!("{what}; live attachments were recovered from the kernel")]);
+        }
+        Ok(Self {
+            routing: Routing::new(pods, board.clone(), out.keeper.clone()),
+            board,
+            out,
+            agenda: Agenda::new(),
+            host: Netlink::open().context("cannot open a netlink socket")?,
+            store: opened.store,
+            tombstones: Tombstones::beside(&pods.socket),
+            ledger: Ledger::restore(&opened.records),
+            live: BTreeMap::new(),
+            by_index: BTreeMap::new(),
+            by_namespace: BTreeSet::new(),
+            removing: BTreeSet::new(),
+            waiting: Vec::new(),
+            unflushed: Vec::new(),
+            flushing: Vec::new(),
+            has_rules: false,
+            store_failure: None,
+        })
+    }
+
+    /// Brings the store and the kernel into agreement. No ADD is served before this ends.
+    pub fn start(&mut self, view: Vec<View>) -> Result<()> {
+        self.recover().context("cannot read the node's links")?;
+        // A crash may have come between a DEL and its flush.
+        self.unflushed = self.blocks();
+        let known = view.iter().find_map(|view| if let View::Local(facts) = view { Some(facts.clone()) } else { None });
+        let facts = match known.or_else(|| self.store.recall("node")) {
+            Some(facts) => facts,
+            None => self.routing.facts_from_kernel(&mut self.host)?,
+        };
+        self.set_local(facts)?;
+        view.into_iter().for_each(|view| self.see(view));
+        for key in self.keys() {
+            self.reconcile(&key);
+        }
+        self.obey_tombstones();
+        self.agenda.soon(Task::Flush);
+        self.agenda.after(Task::Tick, TICK);
+        self.agenda.after(Task::Audit, AUDIT);
+        Ok(())
+    }
+
+    pub fn stored_policy(&self) -> Option<Policy> {
+        self.store.recall("policy")
+    }
+
+    pub fn run(mut self, inbox: &Receiver<Message>) -> Result<()> {
+        loop {
+            // One of each in turn, so that neither a resync nor a burst of ADDs holds up the other.
+            if let Some(message) = self.agenda.receive(inbox) {
+                self.handle(message);
+            }
+            if let Some(task) = self.agenda.take_due() {
+                self.perform(task);
+            }
+            self.serve_waiting();
+        }
+    }
+
+    fn handle(&mut self, message: Message) {
+        match message {
+            Message::Request(request, reply) => self.accept(request, reply),
+            Message::View(view) => self.see(view),
+            Message::Changes(changes) => changes.into_iter().for_each(|change| self.notice(change)),
+            Message::Rules(in_force) => self.has_rules = in_force,
+            Message::GoodPolicy(policy) => self.remember("policy", &policy),
+            Message::VethDeleted(key, outcome) => self.finish_removal(&key, outcome),
+            Message::Flushed => {
+                self.flushing.clear();
+                self.agenda.after(Task::Flush, FLUSH_DELAY);
+            }
+        }
+    }
+
+    fn perform(&mut self, task: Task) {
+        match task {
+            Task::Host => {
+                if let Err(error) = self.survey() {
+                    tracing::warn!("cannot survey the host, and will try again: {error:#}");
+                    self.agenda.after(Task::Host, RETRY);
+                }
+            }
+            Task::Routes => {
+                if let Err(due) = self.routing.resync(&mut self.host) {
+                    self.agenda.at(Task::Routes, due);
+                }
+            }
+            Task::Attachment(key) => self.reconcile(&key),
+            Task::Flush => self.flush(),
+            Task::Tick => {
+                self.board.beat("owner");
+                self.obey_tombstones();
+                self.routing.keep_sysctls();
+                _ = self.commit();
+                self.agenda.after(Task::Tick, TICK);
+            }
+            Task::Audit => {
+                self.check_everything();
+                self.agenda.after(Task::Audit, AUDIT);
+            }
+        }
+    }
+
+    pub(super) fn check_everything(&mut self) {
+        self.agenda.soon(Task::Host);
+        self.agenda.soon(Task::Routes);
+        self.keys().into_iter().for_each(|key| self.agenda.soon(Task::Attachment(key)));
+    }
+
+    pub(super) fn keys(&self) -> Vec<Key> {
+        self.ledger.attachments().map(|attachment| attachment.key.clone()).collect()
+    }
+
+    fn blocks(&self) -> Vec<IpNet> {
+        self.ledger.blocks().iter().map(|block| block.cidr()).collect()
+    }
+
+    fn see(&mut self, view: View) {
+        let outcome = match view {
+            View::Local(facts) if facts == self.routing.local => Ok(()),
+            View::Local(facts) => self.set_local(facts).map_err(|_| Task::Host),
+            View::Peers(peers) => self.routing.set_peers(&mut self.host, peers).map_err(|_| Task::Routes),
+            View::Peer(name, facts) => self.routing.set_peer(&mut self.host, &name, facts).map_err(|_| Task::Routes),
+        };
+        if let Err(task) = outcome {
+            self.agenda.after(task, RETRY);
+        }
+    }
+
+    fn set_local(&mut self, facts: NodeFacts) -> Result<()> {
+        self.remember("node", &facts);
+        self.unflushed.extend(self.ledger.set_blocks(&facts.blocks));
+        self.agenda.soon(Task::Flush);
+        self.routing.local = facts;
+        self.ledger.attachments().for_each(|attachment| self.show(attachment, None));
+        self.survey()
+    }
+
+    fn survey(&mut self) -> Result<()> {
+        let blocks = self.blocks();
+        let retry = self.routing.survey(&mut self.host, &blocks)?;
+        retry.into_iter().for_each(|(task, due)| self.agenda.at(task, due));
+        let freed = self.ledger.set_foreign(self.routing.survey.held.clone());
+        self.unflushed.extend(freed.into_iter().map(IpNet::from));
+        self.agenda.after(Task::Flush, FLUSH_DELAY);
+        _ = self.out.fast_path.send(fast_path::Message::Uplinks(self.routing.uplinks()));
+        _ = self.commit();
+        Ok(())
+    }
+
+    fn remember<T: serde::Serialize + serde::de::DeserializeOwned + PartialEq>(&self, name: &str, value: &T) {
+        if let Err(error) = self.store.note(name, value) {
+            self.board.warn(None, "StoreFailed", &error.to_string());
+        }
+    }
+
+    /// Stores the ledger's changes and publishes its counts. After a failure they wait for the next call.
+    pub(super) fn commit(&mut self) -> Result<(), String> {
+        self.store_failure = self.store.commit(&mut self.ledger.journal).err().map(|error| error.to_string());
+        self.show_allocated();
+        self.store_failure.clone().map_or(Ok(()), Err)
+    }
+
+    pub(super) fn lacks_block(&self) -> Option<&'static str> {
+        self.ledger.blocks().is_empty().then_some(NO_BLOCK)
+    }
+
+    pub(super) fn show_allocated(&self) {
+        let state = match (self.lacks_block(), &self.store_failure, self.ledger.pick(&[])) {
+            (Some(cure), ..) => State::no("NoBlock", cure),
+            (_, Some(failure), _) => State::no("StoreFailed", failure),
+            (.., Err(full)) => State::no("BlockFull", full.message),
+            _ => State::yes("AddressesFree", list(self.blocks())),
+        };
+        let blocks = self.ledger.blocks().iter().map(|block| BlockStatus {
+            cidr: block.cidr(),
+            capacity: block.capacity().to_string(),
+            used: block.used().to_string(),
+        });
+        self.board.edit(|status| status.blocks = blocks.collect());
+        self.board.set_condition(ALLOCATED, &state);
+        self.board.set_pending("block", self.lacks_block().map(Into::into));
+    }
+
+    /// Deletes the conntrack entries of free addresses, which would swallow their next holder's packets.
+    fn flush(&mut self) {
+        if self.unflushed.is_empty() || !self.flushing.is_empty() {
+            return;
+        }
+        self.flushing = IpNet::aggregate(&std::mem::take(&mut self.unflushed));
+        let ranges = self.flushing.clone();
+        let taken: HashSet<_> =
+            self.ledger.taken().filter(|it| ranges.iter().any(|range| range.contains(it))).collect();
+        let (board, owner) = (self.board.clone(), self.out.owner.clone());
+        self.out.runtime.spawn_blocking(move || {
+            let is_free = |address| ranges.iter().any(|range| range.contains(&address)) && !taken.contains(&address);
+            if let Err(error) = conntrack::delete_where(|entry| entry.addresses().any(is_free)) {
+                board.warn(None, "FlushFailed", &format!("cannot delete freed addresses' conntrack entries: {error}"));
+            }
+            board.revoke_leases();
+            _ = owner.send(Message::Flushed);
+        });
+    }
+}

@@ -1,0 +1,72 @@
+//! The agent's socket, for the plugin and the CLI.
+
+use std::{
+    fs::{self, DirBuilder, Permissions},
+    os::unix::fs::{DirBuilderExt, FileTypeExt, PermissionsExt},
+    path::Path,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    net::{UnixListener, UnixStream},
+    time::timeout,
+};
+
+use super::Node;
+use crate::model::wire::{Code, Failure, MAX_REQUEST, Request, Response};
+
+/// How long a client may take to send its request, and to take the answer.
+const CLIENT_PATIENCE: Duration = Duration::from_secs(5);
+
+pub fn bind(path: &Path) -> Result<UnixListener> {
+    let bind = || -> Result<UnixListener> {
+        DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(Path::new("/")))?;
+        if let Ok(old) = fs::symlink_metadata(path) {
+            ensure!(old.file_type().is_socket(), "something else is there");
+            ensure!(std::os::unix::net::UnixStream::connect(path).is_err(), "another berth agent is listening there");
+            fs::remove_file(path)?;
+        }
+        let listener = UnixListener::bind(path)?;
+        fs::set_permissions(path, Permissions::from_mode(0o600))?;
+        Ok(listener)
+    };
+    bind().with_context(|| format!("cannot listen on {}", path.display()))
+}
+
+/// Answers one request. `heard` is called once it has arrived, when the client can no longer be stuck.
+pub async fn serve(node: Node, mut stream: UnixStream, heard: impl FnOnce()) {
+    let request = timeout(CLIENT_PATIENCE, read(&mut stream)).await;
+    let request = request.unwrap_or_else(|_| Err(Code::TRY_LATER.because("the request took too long to arrive")));
+    heard();
+    let answer = match request {
+        Ok(Request::Status) => serde_json::to_vec(&Response::Ok(node.board.status())),
+        Ok(request) => serde_json::to_vec(&Response::from(node.ask(request).await)),
+        Err(failure) => serde_json::to_vec(&Response::<()>::Error(failure)),
+    };
+    if let Ok(mut answer) = answer {
+        answer.push(b'\n');
+        _ = timeout(CLIENT_PATIENCE, stream.write_all(&answer)).await;
+    }
+}
+
+async fn read(stream: &mut UnixStream) -> Result<Request, Failure> {
+    // The file's mode says the same, but only from a moment after it was made.
+    let caller = stream.peer_cred().map_err(|error| Code::IO.because(error.to_string()))?.uid();
+    if caller != 0 && caller != nix::unistd::geteuid().as_raw() {
+        return Err(Code::ENVIRONMENT.because("only root may use the agent's socket"));
+    }
+    let mut line = Vec::new();
+    let mut reader = BufReader::with_capacity(2048, stream.take(MAX_REQUEST as u64 + 1));
+    reader.read_until(b'\n', &mut line).await.map_err(|error| Code::IO.because(error.to_string()))?;
+    if line.len() > MAX_REQUEST {
+        return Err(Code::DECODING.because("the request is over the limit of 1 MiB"));
+    }
+    serde_json::from_slice(&line).map_err(|error| {
+        Code::DECODING.because(format!(
+            "the agent cannot understand the request: {}",
+            crate::model::clip(&error.to_string(), 200)
+        ))
+    })
+}
