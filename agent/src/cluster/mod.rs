@@ -6,7 +6,7 @@ mod events;
 mod objects;
 mod report;
 
-use std::{collections::BTreeMap, fmt::Debug, pin::pin};
+use std::{collections::BTreeMap, fmt::Debug, pin::pin, time::Duration};
 
 use anyhow::{Context, Result};
 use futures::StreamExt;
@@ -29,6 +29,8 @@ const CONFIG_NAMESPACE: &str = "kube-system";
 const CONFIG_NAME: &str = "ip-masq-agent";
 /// A page is held whole in memory, and a real Node is tens of kilobytes.
 const PAGE: u32 = 100;
+/// A watch resumes without an event. One that has not failed again for this long has done so.
+const QUIET: Duration = Duration::from_secs(70);
 
 /// Takes what the watches learn.
 pub trait Listener {
@@ -127,23 +129,25 @@ async fn watch<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static>(
 ) {
     let mut events = pin!(watcher::watcher(api, config.page_size(PAGE)).default_backoff());
     let mut is_troubled = false;
-    while let Some(event) = events.next().await {
-        match event {
-            Ok(event) => {
-                if !matches!(event, Event::Init) && std::mem::take(&mut is_troubled) {
-                    listener.trouble(what, None);
-                }
+    loop {
+        let trouble = match tokio::time::timeout(QUIET, events.next()).await {
+            Ok(None) => return,
+            Ok(Some(Err(error))) => {
+                Some(format!("the watch of {what} was interrupted, and berth works from what it last saw: {error}"))
+            }
+            // It comes before each attempt to list, so it shows nothing.
+            Ok(Some(Ok(Event::Init))) => {
+                each(Event::Init);
+                continue;
+            }
+            Ok(Some(Ok(event))) => {
                 each(event);
+                None
             }
-            Err(error) => {
-                is_troubled = true;
-                listener.trouble(
-                    what,
-                    Some(format!(
-                        "the watch of {what} was interrupted, and berth works from what it last saw: {error}"
-                    )),
-                );
-            }
+            Err(_) => None,
+        };
+        if std::mem::replace(&mut is_troubled, trouble.is_some()) || is_troubled {
+            listener.trouble(what, trouble);
         }
     }
 }

@@ -118,7 +118,9 @@ impl Node {
     }
 
     fn tell_owner(&self, message: owner::Message) {
-        _ = self.owner.as_ref().map(|owner| owner.send(message));
+        if let Some(owner) = &self.owner {
+            _ = owner.send(message);
+        }
     }
 
     async fn ask(&self, request: Request) -> owner::Answer {
