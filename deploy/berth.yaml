@@ -25,7 +25,7 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status, pods/status]
     verbs: [patch]
-  - apiGroups: ["", events.k8s.io]
+  - apiGroups: [""]
     resources: [events]
     verbs: [create]
 ---

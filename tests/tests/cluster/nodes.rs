@@ -133,6 +133,7 @@ fn heartbeats_cost_no_kernel_write_and_no_api_write(pair: &Pair) {
     let mut object = pod_on(&own.pod.name, &own.object.name);
     object["spec"]["nodeName"] = json!(own.object.name);
     let pod = api.create_pod(&object);
+    api.patch(&format!("{pod}/status"), &json!({"status": {"podIP": own.pod.ip(Family::V4)}}));
     for path in [&pod, &own.object.path(), &peer.object.path()] {
         api.wait("the conditions", path, |object| condition(&object["status"], "berth.dev/Programmed").0 == "True");
     }
