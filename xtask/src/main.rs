@@ -2,6 +2,7 @@
 
 mod bench;
 mod bench_cluster;
+mod bench_masquerade;
 mod demo;
 mod dist;
 mod ebpf;
@@ -31,6 +32,8 @@ enum Task {
     Bench(bench::Args),
     /// Measure what 500 and 5,000 Nodes cost an agent, against a real API server.
     BenchCluster(bench_cluster::Args),
+    /// Measure how fast masquerade-only mode applies and repairs a policy, and what it costs.
+    BenchMasquerade,
 }
 
 fn main() -> std::process::ExitCode {
@@ -42,6 +45,7 @@ fn main() -> std::process::ExitCode {
         Task::TestKernel(args) => kernel::run(args),
         Task::Bench(args) => bench::run(args),
         Task::BenchCluster(args) => bench_cluster::run(args),
+        Task::BenchMasquerade => bench_masquerade::run(),
     };
     match outcome {
         Ok(()) => std::process::ExitCode::SUCCESS,

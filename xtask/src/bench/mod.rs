@@ -3,10 +3,10 @@
 //! The two take turns within each round, so a figure is the median of ratios between neighbouring samples.
 
 mod chart;
-mod cpu;
+pub mod cpu;
 mod forwarding;
 mod host;
-mod report;
+pub mod report;
 mod setup;
 
 use std::{env, fs};

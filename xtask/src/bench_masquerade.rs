@@ -1,0 +1,151 @@
+//! Measures `--masquerade-only` against its targets, with real packets in namespaces.
+
+use std::net::{IpAddr, Ipv4Addr, TcpListener};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Result, ensure};
+use berth_tests::lab::{Family, Node, PATIENCE, Protocol};
+use berth_tests::masquerade::{Mode, Site};
+
+use crate::bench::cpu::Meter;
+use crate::bench::report::Spread;
+use crate::shell::{Run, as_root, say};
+use crate::{dist, tools};
+
+const LONG_LIST: u32 = 10_000;
+const SAMPLES: usize = 9;
+const PAIRS: usize = 61;
+const CONNECTIONS: u32 = 300;
+/// What ip-masq-agent v2.12 holds resident when idle.
+const OLD_AGENT_MIB: f64 = 11.3;
+
+struct Figure {
+    what: &'static str,
+    unit: &'static str,
+    samples: Vec<f64>,
+    limit: f64,
+}
+
+pub fn run() -> Result<()> {
+    if !nix::unistd::geteuid().is_root() || env::var_os("BERTH_BIN_DIR").is_none() {
+        tools::for_namespace_tests()?;
+        let binaries = dist::binaries()?;
+        return as_root(env::current_exe()?, &[("BERTH_BIN_DIR", binaries.as_os_str())]).arg("bench-masquerade").run();
+    }
+    say("measuring, which takes under a minute");
+    let figure = |what, unit, limit, samples| Figure { what, unit, samples, limit };
+    let figures = [
+        figure("A file edit is in force", "ms", 100.0, edits(3)?),
+        figure("Flushed rules are back", "ms", 500.0, flushes()?),
+        figure("10,000 ranges are in force", "ms", 1000.0, edits(LONG_LIST)?),
+        figure("A new connection, 10,000 ranges over 3", "times", 1.05, connection_ratios()?),
+        figure("Resident when idle", "MiB", OLD_AGENT_MIB, idle_memory()?),
+    ];
+    println!("| Measure | Median | Quartiles | Target | |\n|---|---|---|---|---|");
+    for Figure { what, unit, samples, limit } in figures {
+        let Spread { low, median, high } = Spread::of(&samples);
+        let (digits, outcome) = (if unit == "times" { 3 } else { 1 }, if median < limit { "met" } else { "missed" });
+        println!(
+            "| {what} | {median:.digits$} {unit} | {low:.digits$} to {high:.digits$} | under {limit} | {outcome} |"
+        );
+    }
+    Ok(())
+}
+
+/// The start of one of many ranges that do not touch.
+fn nth_range(index: u32) -> Ipv4Addr {
+    Ipv4Addr::from_bits(Ipv4Addr::new(10, 0, 0, 0).to_bits() + (index << 8))
+}
+
+/// `count` ranges, none of which is in the config of another `serial`.
+fn config(count: u32, serial: u32) -> String {
+    let ranges =
+        (0..count).map(|index| format!("  - {}/29\n", Ipv4Addr::from_bits(nth_range(index).to_bits() + 16 * serial)));
+    format!("nonMasqueradeCIDRs:\n{}", ranges.collect::<String>())
+}
+
+fn start(ranges: u32) -> Site {
+    let node = Node::new();
+    node.write_config(config(ranges, 0));
+    let site = Site::on(node, Mode::Only, |launch| launch);
+    // The first packet waits for ARP.
+    site.masquerades(Family::V4.masqueraded());
+    site
+}
+
+/// Milliseconds from the start of `change` until a new connection gets the verdict.
+fn time_until(site: &Site, destination: IpAddr, masquerade: bool, change: impl FnOnce()) -> Result<f64> {
+    let start = Instant::now();
+    change();
+    while site.masquerades(destination) != masquerade {
+        ensure!(start.elapsed() < PATIENCE, "the verdict for {destination} never changed");
+        thread::sleep(Duration::from_millis(1));
+    }
+    let taken = start.elapsed();
+    // The next sample must not queue behind this one's read-back.
+    site.agent.wait_condition("Programmed", "True", "InSync");
+    thread::sleep(taken + Duration::from_millis(100));
+    Ok(taken.as_secs_f64() * 1e3)
+}
+
+/// Each edit replaces every range.
+fn edits(ranges: u32) -> Result<Vec<f64>> {
+    let site = start(ranges);
+    let edit = |serial| {
+        let (text, last) = (config(ranges, serial), Ipv4Addr::from_bits(nth_range(ranges - 1).to_bits() + 16 * serial));
+        ensure!(site.masquerades(last.into()), "{last} was exempt before the edit");
+        time_until(&site, last.into(), false, || site.node.write_config(text))
+    };
+    (1..=SAMPLES as u32).map(edit).collect()
+}
+
+/// There are fewer samples than the repairs after which the agent backs off. The time includes the flush itself.
+fn flushes() -> Result<Vec<f64>> {
+    let site = start(3);
+    (0..SAMPLES)
+        .map(|_| time_until(&site, Family::V4.masqueraded(), true, || drop(site.node.nft("flush ruleset"))))
+        .collect()
+}
+
+/// Alternates between two nodes, so that a change in the machine's load reaches both alike.
+fn connection_ratios() -> Result<Vec<f64>> {
+    let (short, long) = (start(3), start(LONG_LIST));
+    let meter = Meter::new([short.agent.pid(), long.agent.pid()].into_iter())?;
+    let pair = |round| {
+        let order = if round % 2 == 0 { [&short, &long] } else { [&long, &short] };
+        let (first, second) = (connection_cost(&meter, order[0])?, connection_cost(&meter, order[1])?);
+        Ok(if round % 2 == 0 { second / first } else { first / second })
+    };
+    (0..PAIRS).map(pair).collect()
+}
+
+/// CPU seconds for masqueraded TCP connections. One thread drives both ends, so the kernel's work is on its clock.
+fn connection_cost(meter: &Meter, site: &Site) -> Result<f64> {
+    let listener = site.node.outside.enter(|| TcpListener::bind((Family::V4.masqueraded(), 0)))?;
+    let (server, expected) = (listener.local_addr()?, site.node.ip(Family::V4));
+    let clients = (0..CONNECTIONS).map(|_| Protocol::Tcp.socket(&site.pod, server)).collect::<Result<Vec<_>, _>>()?;
+    clients.iter().try_for_each(|client| client.set_linger(Some(Duration::ZERO)))?;
+    meter.cost(|| {
+        clients.into_iter().try_for_each(|client| {
+            client.connect(&server.into())?;
+            let (_accepted, source) = listener.accept()?;
+            ensure!(source.ip() == expected, "a connection was not masqueraded");
+            // The client's reset ends both sides at once.
+            drop(client);
+            Ok(())
+        })
+    })
+}
+
+/// Each sample is a new agent that has been through a reload and a repair, and then left alone.
+fn idle_memory() -> Result<Vec<f64>> {
+    let sample = |_| {
+        let site = start(3);
+        site.apply(&config(3, 1));
+        time_until(&site, Family::V4.masqueraded(), true, || drop(site.node.nft("flush ruleset")))?;
+        thread::sleep(Duration::from_secs(2));
+        Ok(site.agent.memory_mib("VmRSS"))
+    };
+    (0..3).map(sample).collect()
+}
