@@ -17,10 +17,11 @@ const BAD: &str = "nonMasqueradeCIDRs:\n- 203.0.113.0/24\n- 198.18.0.1/16\n";
 
 fn the_last_good_policy_stays_and_is_still_repaired(mode: Mode) {
     let site = Site::new(mode);
+    let good = site.agent.status()["policy"]["version"].clone();
     site.node.write_config(BAD);
     let status = site.agent.wait_condition("PolicyValid", "False", "Invalid");
     assert_mentions(status.message("PolicyValid"), &["ip-masq-agent, line 3", "198.18.0.1/16", "198.18.0.0/16"]);
-    assert_eq!(status["policy"]["source"], "retained");
+    assert_eq!(status["policy"]["version"], good);
     assert_eq!(site.agent.get("/readyz").unwrap().0, 200);
     assert!(site.has_usual_policy());
 

@@ -9,7 +9,7 @@ fn notices(status: &Status) -> Vec<&str> {
 
 #[test]
 fn each_dropping_chain_is_named_with_a_cure_that_works() {
-    let site = Site::with_flags(Mode::Full, &["--resync-interval=1"]);
+    let site = Site::new(Mode::Full);
     let programs = ["iptables-nft", "ip6tables-nft", "iptables-legacy", "ip6tables-legacy"];
     let shell =
         |script: &str| site.node.sh(&format!("export XTABLES_LOCKFILE={}/lock; {script}", site.node.dir.display()));

@@ -9,8 +9,6 @@ use crate::support::{Churn, also_exempting, assert_mentions, ip, refusal};
 
 const BACKENDS: [&str; 2] = ["nft", "legacy"];
 const CHAIN: &str = "IP-MASQ-AGENT";
-/// The legacy backend sends no notifications.
-const QUICK_RESYNC: &str = "--resync-interval=1";
 
 in_both_modes!(a_chain_that_disagrees_turns_programmed_false_until_it_is_retired);
 
@@ -59,7 +57,7 @@ fn retired(node: &Node, flags: &[&str]) -> String {
 }
 
 fn a_chain_that_disagrees_turns_programmed_false_until_it_is_retired(mode: Mode) {
-    let site = Site::with_flags(mode, &["--masq-chain=IP-MASQ", QUICK_RESYNC]);
+    let site = Site::with_flags(mode, &["--masq-chain=IP-MASQ"]);
     site.apply(&also_exempting("198.18.0.0/16, fd01::/16"));
     for backend in BACKENDS {
         for family in Family::BOTH {

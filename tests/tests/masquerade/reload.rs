@@ -1,10 +1,12 @@
-//! Changes to the config. Each config has a resync interval of an hour, so only an event can apply the next.
+//! Changes to the config. The resync interval is an hour unless a test says otherwise, so only an event can apply one.
 
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::symlink;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
-use berth_tests::lab::{Family, Node, POLICY};
+use berth_tests::lab::{Family, Node, POLICY, wait_within};
 use berth_tests::masquerade::{Mode, Site};
 
 use crate::support::{Churn, also_exempting, generation, ip};
@@ -83,15 +85,18 @@ fn every_way_that_an_editor_saves_is_noticed() {
 
 #[test]
 fn a_file_that_is_still_being_written_does_not_take_effect() {
-    let mut site = start(Node::new());
-    Churn::during(&mut site, |site, churn| {
-        // An empty file means the defaults, under which the exempt IPv6 server would be masqueraded.
-        let mut file = fs::File::create(site.node.config()).unwrap();
-        (0..20).for_each(|_| churn.advance());
-        std::io::Write::write_all(&mut file, numbered(1).as_bytes()).unwrap();
-        drop(file);
-        wait_numbered(site, 1);
-    });
+    let site = start(Node::new());
+    let started = Instant::now();
+    let mut file = fs::File::create(site.node.config()).unwrap();
+    // So far this is a valid config that exempts nothing.
+    file.write_all(b"nonMasqueradeCIDRs:\n").unwrap();
+    while started.elapsed() < Duration::from_millis(400) {
+        // The agent waits two seconds for a writer, so a stall of the machine proves nothing.
+        assert!(site.has_usual_policy() || started.elapsed() >= Duration::from_secs(2));
+    }
+    file.write_all(b"- 198.18.1.0/24\n").unwrap();
+    drop(file);
+    wait_numbered(&site, 1);
 }
 
 #[test]
@@ -119,6 +124,18 @@ fn the_ip_masq_files_of_a_folder_are_merged() {
     assert!(site.has_usual_policy() && site.masquerades(ip("169.254.77.7")));
     fs::remove_file(beside("ip-masq-extra")).unwrap();
     site.wait_verdict(ip("198.18.1.1"), true);
+}
+
+#[test]
+fn a_change_that_raises_no_event_is_found_at_the_next_resync() {
+    let site = Site::new(Mode::Only);
+    site.apply(&format!("{POLICY}resyncInterval: 1s"));
+    // A write through a hard link elsewhere is not reported to a watch on the folder.
+    let elsewhere = site.node.dir.join("run/link");
+    fs::hard_link(site.node.config(), &elsewhere).unwrap();
+    fs::write(elsewhere, numbered(1)).unwrap();
+    let applied = || (!site.masquerades(ip("198.18.1.1"))).then_some(());
+    wait_within(Duration::from_secs(50), "a resync sooner than the default one", applied);
 }
 
 fn no_connection_has_the_wrong_source_across_reloads_and_restarts(mode: Mode) {
