@@ -1,10 +1,11 @@
 //! Flattens nested prefixes into the disjoint intervals that an nftables set needs.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 
 use super::Policy;
+use crate::model::net::{Family, number};
 
 impl Policy {
     /// Every exempt destination, as inclusive ranges: sorted, IPv4 first, neither overlapping nor adjacent.
@@ -15,17 +16,10 @@ impl Policy {
         prefixes.sort_unstable_by_key(|&(net, hole)| (net.network(), net.prefix_len(), hole));
         let (v4, v6) = prefixes.split_at(prefixes.partition_point(|(net, _)| net.addr().is_ipv4()));
 
-        let as_v4 = |bits: u128| IpAddr::from(Ipv4Addr::from_bits(bits as u32));
-        let as_v6 = |bits: u128| IpAddr::from(Ipv6Addr::from_bits(bits));
-        let v4 = flatten(v4).into_iter().map(|(first, last)| (as_v4(first), as_v4(last)));
-        v4.chain(flatten(v6).into_iter().map(|(first, last)| (as_v6(first), as_v6(last)))).collect()
-    }
-}
-
-fn bits(address: IpAddr) -> u128 {
-    match address {
-        IpAddr::V4(address) => address.to_bits().into(),
-        IpAddr::V6(address) => address.to_bits(),
+        let ranges = |family: Family, prefixes| {
+            flatten(prefixes).into_iter().map(move |(first, last)| (family.address(first), family.address(last)))
+        };
+        ranges(Family::V4, v4).chain(ranges(Family::V6, v6)).collect()
     }
 }
 
@@ -34,14 +28,14 @@ fn flatten(prefixes: &[(IpNet, bool)]) -> Vec<(u128, u128)> {
     let mut sweep = Sweep { next: Some(0), exempt: Vec::new() };
     let mut open: Vec<(u128, bool)> = Vec::new();
     for &(net, hole) in prefixes {
-        let first = bits(net.network());
+        let first = number(net.network());
         while let Some((last, hole)) = open.pop_if(|(last, _)| *last < first) {
             sweep.decide_through(last, hole);
         }
         if let Some(before) = first.checked_sub(1) {
             sweep.decide_through(before, open.last().is_none_or(|&(_, hole)| hole));
         }
-        open.push((bits(net.broadcast()), hole));
+        open.push((number(net.broadcast()), hole));
     }
     for (last, hole) in open.into_iter().rev() {
         sweep.decide_through(last, hole);

@@ -4,10 +4,8 @@ use anyhow::{Context, Result};
 
 use super::rule::{Action, Rule, Test};
 use super::{Backend, OWN_TABLE, legacy, nft};
+use crate::model::attachment::VETH_PREFIX;
 use crate::model::net::Family;
-
-/// How the names of pods' host interfaces start.
-const POD_LINKS: &str = "berth";
 
 /// One message, with the cure, for each chain that drops by default and has no rules that let pods through.
 pub fn dropping_chains() -> Result<Vec<String>> {
@@ -35,7 +33,7 @@ fn in_nftables() -> std::io::Result<Vec<String>> {
             family => {
                 let family = family.map_or("inet", |family| family.pick("ip", "ip6"));
                 let chain = format!("{family} {} {}", table.name.escape_debug(), name.escape_debug());
-                let [from, to] = ["iifname", "oifname"].map(|side| format!("add rule {chain} {side} \"{POD_LINKS}*\" accept"));
+                let [from, to] = ["iifname", "oifname"].map(|side| format!("add rule {chain} {side} \"{VETH_PREFIX}*\" accept"));
                 format!("the nftables chain {chain} drops forwarded packets by default; let pods through with `nft '{from}; {to}'`")
             }
         });
@@ -45,12 +43,12 @@ fn in_nftables() -> std::io::Result<Vec<String>> {
 
 fn iptables_message(backend: Backend, family: Family) -> String {
     let program = backend.program(family);
-    let [from, to] = ["-i", "-o"].map(|side| format!("{program} -A FORWARD {side} {POD_LINKS}+ -j ACCEPT"));
+    let [from, to] = ["-i", "-o"].map(|side| format!("{program} -A FORWARD {side} {VETH_PREFIX}+ -j ACCEPT"));
     format!("the chain FORWARD of {program} has the policy DROP; let pods through with `{from}; {to}`")
 }
 
 /// Whether the cure has been applied.
 fn admits_pods(rules: &[Rule]) -> bool {
     let accepts = |test: Test| rules.iter().any(|rule| rule.action == Action::Accept && rule.tests == [test.clone()]);
-    accepts(Test::In(POD_LINKS.into())) && accepts(Test::Out(POD_LINKS.into()))
+    accepts(Test::In(VETH_PREFIX.into())) && accepts(Test::Out(VETH_PREFIX.into()))
 }

@@ -6,14 +6,9 @@ use ipnet::{IpAdd, IpNet, IpSub};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
-use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::policy::{Policy, files_in_manifest};
-
-fn seeded(cases: u32) -> ProptestConfig {
-    ProptestConfig { cases, rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..ProptestConfig::default() }
-}
 
 /// Prefixes near a few addresses, so that they often nest, touch, and reach the ends of the address space.
 fn prefix() -> impl Strategy<Value = IpNet> {
@@ -104,7 +99,7 @@ fn damaged_file() -> impl Strategy<Value = Vec<u8>> {
 }
 
 proptest! {
-    #![proptest_config(seeded(500))]
+    #![proptest_config(crate::seeded())]
 
     #[test]
     fn ranges_agree_with_the_verdict_on_both_sides_of_every_edge(policy in policy()) {
@@ -137,7 +132,7 @@ proptest! {
 }
 
 proptest! {
-    #![proptest_config(seeded(10_000))]
+    #![proptest_config(ProptestConfig { cases: 10_000, ..crate::seeded() })]
 
     #[test]
     fn a_damaged_file_gives_a_policy_or_one_short_line(bytes in damaged_file()) {
