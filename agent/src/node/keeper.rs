@@ -245,7 +245,7 @@ impl Keeper {
             return;
         }
         if !self.is_stale && !self.is_suspect && self.write_changes().is_ok() {
-            return;
+            return self.source.announce();
         }
         let (state, retry) = match self.write_whole() {
             Ok(None) => (State::in_sync(), None),
@@ -254,7 +254,10 @@ impl Keeper {
         };
         match retry {
             Some(due) => self.agenda.at(Task::Write, due),
-            None => self.look_for_rivals(),
+            None => {
+                self.source.announce();
+                self.look_for_rivals();
+            }
         }
         self.show(state);
         process::release_memory();

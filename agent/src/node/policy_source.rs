@@ -11,6 +11,7 @@ use crate::{
         condition::{POLICY_VALID, State},
         digest, hex,
         kernel::{Element, Set},
+        status::PolicyStatus,
     },
     policy::{self, Options, Policy},
 };
@@ -30,6 +31,8 @@ pub struct PolicySource {
     seen: Option<[u8; 6]>,
     /// The files that had content at the last reading.
     filled: BTreeSet<String>,
+    /// What status must not show before the kernel has the rules.
+    unannounced: Option<PolicyStatus>,
 }
 
 /// What reading the files came to.
@@ -42,7 +45,8 @@ pub enum Reading {
 
 impl PolicySource {
     pub fn new(board: Board, options: Options, file: Option<PathBuf>, retained: Option<Policy>) -> Self {
-        let mut source = Self { board, options, file, policy: None, seen: None, filled: BTreeSet::new() };
+        let mut source =
+            Self { board, options, file, policy: None, seen: None, filled: BTreeSet::new(), unannounced: None };
         let defaults = Policy::defaults(&options);
         match retained {
             Some(policy) if policy.exempt_ranges() == defaults.exempt_ranges() && policy.snat.is_empty() => {
@@ -104,12 +108,16 @@ impl PolicySource {
 
     fn adopt(&mut self, policy: Policy, source: &str, version: String, warnings: Vec<String>) {
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        self.board.edit(|status| {
-            let shown = &mut status.policy;
-            (shown.source, shown.version, shown.warnings) = (source.into(), version, warnings);
-            shown.ranges = policy.non_masquerade.len() + policy.masquerade.len();
-        });
+        let ranges = policy.non_masquerade.len() + policy.masquerade.len();
+        self.unannounced = Some(PolicyStatus { source: source.into(), version, ranges, warnings, writes: 0 });
         self.policy = Some(policy);
+    }
+
+    /// Shows the policy, now that it is in force.
+    pub fn announce(&mut self) {
+        if let Some(shown) = self.unannounced.take() {
+            self.board.edit(|status| status.policy = PolicyStatus { writes: status.policy.writes, ..shown });
+        }
     }
 }
 
