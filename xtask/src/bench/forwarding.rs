@@ -122,9 +122,9 @@ impl Work {
     /// Enough for a sample of some 40 ms.
     fn repeats(self) -> u32 {
         match self {
-            Self::RoundTrips(_) => 5000,
-            Self::Bulk => 2000,
-            Self::Connections => 600,
+            Self::RoundTrips(_) => 3000,
+            Self::Bulk => 1200,
+            Self::Connections => 400,
         }
     }
 
