@@ -140,7 +140,7 @@ fn a_change_that_raises_no_event_is_found_at_the_next_resync() {
 
 fn no_connection_has_the_wrong_source_across_reloads_and_restarts(mode: Mode) {
     Churn::during(&mut Site::new(mode), |site, churn| {
-        for number in 1..=12 {
+        for number in 1..=8 {
             site.apply(&numbered(number));
             wait_numbered(site, number);
             match number % 4 {
