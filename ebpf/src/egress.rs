@@ -48,11 +48,10 @@ fn learn<const N: usize, F: Family<N>, const POD: bool>(skb: Skb, packet: &Packe
     // SAFETY: the value belongs to this CPU.
     let slot = unsafe { &mut (*F::notes().get_ptr_mut(0)?).slots[tag as usize % SLOTS] };
     // Headers alone cannot tell two datagrams apart, and the kernel reuses a packet's address.
-    let same_packet = tag != 0
-        && slot.tag == tag
-        && slot.skb == skb.address()
-        && slot.key.device == skb.ingress_ifindex() | (packet.key.device & UDP);
-    if !same_packet {
+    let may_be_noted =
+        tag != 0 && slot.tag == tag && slot.key.device == skb.ingress_ifindex() | (packet.key.device & UDP);
+    // IPv6 copies a packet to make room for a tunnel's header. Without NAT, the tuple names the flow.
+    if !may_be_noted || (slot.skb != skb.address() && !slot.key.same_flow(&packet.key)) {
         return None;
     }
     slot.tag = 0;

@@ -7,6 +7,7 @@ pub mod fastpath;
 pub mod foreign;
 mod netfilter;
 pub mod netlink;
+mod nfnetlink;
 pub mod nftables;
 pub mod process;
 pub mod socket;

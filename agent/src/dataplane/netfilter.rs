@@ -19,12 +19,15 @@ pub const fn kind(subsystem: i32, message: i32) -> u16 {
 }
 
 pub fn body(family: u8, attributes: &[(u16, &[u8])]) -> Vec<u8> {
+    [[family, 0, 0, 0].as_slice(), &nest(attributes)].concat()
+}
+
+pub fn nest(attributes: &[(u16, &[u8])]) -> Vec<u8> {
     let attributes: Vec<DefaultNla> =
         attributes.iter().map(|(kind, value)| DefaultNla::new(*kind, value.to_vec())).collect();
-    let mut body = vec![0; HEADER + attributes.as_slice().buffer_len()];
-    body[0] = family;
-    attributes.as_slice().emit(&mut body[HEADER..]);
-    body
+    let mut bytes = vec![0; attributes.as_slice().buffer_len()];
+    attributes.as_slice().emit(&mut bytes);
+    bytes
 }
 
 pub fn family(message: Message) -> u8 {

@@ -277,11 +277,9 @@ impl Keeper {
         if changes.is_empty() {
             return Ok(());
         }
-        let with =
-            |wanted| changes.iter().filter(|(_, add)| **add == wanted).map(|(it, _)| it.clone()).collect::<Vec<_>>();
         self.is_stale = true;
         let before = nftables::generation()?;
-        nftables::write_elements(&with(true), &with(false))?;
+        nftables::write_elements(&changes)?;
         self.count_write();
         // If nobody else committed meanwhile, the notifications to come are of this write.
         let after = nftables::generation()?;

@@ -4,7 +4,6 @@
 
 mod forward;
 mod legacy;
-mod nfnetlink;
 mod nft;
 mod old_chain;
 mod own;

@@ -2,8 +2,8 @@
 
 use std::io;
 
-use super::nfnetlink::{Attributes, Request, commit};
 use super::rule::{Action, Rule, Test};
+use crate::dataplane::nfnetlink::{Attributes, Request, commit};
 use crate::model::net::Family;
 
 // Attribute numbers from linux/netfilter/nf_tables.h. Every kind of object names its table with 1.

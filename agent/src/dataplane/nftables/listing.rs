@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::{
     Members, Rules,
-    rules::{Chain, set_name},
+    rules::{Chain, has_intervals, set_name},
     script::members_of,
 };
 use crate::model::{
@@ -89,7 +89,7 @@ impl SetHead {
         Self {
             name: set_name(set, family),
             kind: if set == Set::Uplinks { "ifname" } else { family.pick("ipv4_addr", "ipv6_addr") },
-            flags: (!matches!(set, Set::Nodes | Set::Uplinks)).then_some(["interval"]),
+            flags: has_intervals(set).then_some(["interval"]),
         }
     }
 }

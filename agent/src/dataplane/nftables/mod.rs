@@ -1,5 +1,6 @@
 //! berth's one nftables table: writes it in single transactions, and reads it back.
 
+mod elements;
 mod listing;
 pub mod monitor;
 mod rules;
@@ -13,6 +14,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
+pub use elements::write_elements;
 pub use listing::Listing;
 use nftables::helper::{DEFAULT_ARGS, DEFAULT_NFT, NftablesError, apply_ruleset_raw, get_current_ruleset_raw};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -60,10 +62,6 @@ pub fn write(rules: &Rules, members: &Members, present: Option<&Listing>) -> Res
         }
         None => run(&script::whole(rules, members, None)),
     }
-}
-
-pub fn write_elements(added: &[(Set, Element)], removed: &[(Set, Element)]) -> Result<()> {
-    run(&script::elements(added, removed))
 }
 
 fn run(script: &str) -> Result<()> {

@@ -48,6 +48,10 @@ pub fn reset_bit(mark: u32) -> u32 {
     mark.rotate_left(1)
 }
 
+pub(super) fn has_intervals(set: Set) -> bool {
+    !matches!(set, Set::Nodes | Set::Uplinks)
+}
+
 pub(super) fn set_name(set: Set, family: Family) -> String {
     let stem = match set {
         Set::Exempt => "exempt",

@@ -25,7 +25,7 @@ impl Script {
         self.0.push(json!({verb: {kind: object}}).to_string());
     }
 
-    fn elements<'a>(&mut self, verb: &str, name: &str, elements: impl Iterator<Item = &'a Element>) {
+    fn add_elements<'a>(&mut self, name: &str, elements: impl Iterator<Item = &'a Element>) {
         let mut list = String::new();
         for element in elements {
             let comma = if list.is_empty() { "" } else { "," };
@@ -37,7 +37,7 @@ impl Script {
         }
         if !list.is_empty() {
             let set = format!(r#""family":"inet","table":"{TABLE}","name":"{name}""#);
-            self.0.push(format!(r#"{{"{verb}":{{"element":{{{set},"elem":[{list}]}}}}}}"#));
+            self.0.push(format!(r#"{{"add":{{"element":{{{set},"elem":[{list}]}}}}}}"#));
         }
     }
 
@@ -46,7 +46,7 @@ impl Script {
     }
 }
 
-pub(super) fn family_of(element: &Element) -> Family {
+fn family_of(element: &Element) -> Family {
     match element {
         Element::Range(first, _) => Family::of(*first),
         Element::Name(_) => Family::V4,
@@ -86,7 +86,7 @@ pub fn whole(rules: &Rules, members: &Members, present: Option<&Listing>) -> Str
             Some(_) => script.command("flush", "set", json!({"name": name})),
             None => script.command("add", "set", json!(SetHead::of(set, family))),
         }
-        script.elements("add", &name, members_of(members, set, family));
+        script.add_elements(&name, members_of(members, set, family));
     }
     for chain in &chains {
         script.command("add", "chain", json!(ChainHead::of(chain)));
@@ -98,16 +98,6 @@ pub fn whole(rules: &Rules, members: &Members, present: Option<&Listing>) -> Str
                 "rule",
                 json!({"chain": chain.name, "expr": rule.statements, "comment": rule.comment}),
             );
-        }
-    }
-    script.finish()
-}
-
-pub fn elements(added: &[(Set, Element)], removed: &[(Set, Element)]) -> String {
-    let mut script = Script::default();
-    for (verb, changes) in [("delete", removed), ("add", added)] {
-        for run in changes.chunk_by(|a, b| (a.0, family_of(&a.1)) == (b.0, family_of(&b.1))) {
-            script.elements(verb, &set_name(run[0].0, family_of(&run[0].1)), run.iter().map(|(_, element)| element));
         }
     }
     script.finish()

@@ -1,10 +1,9 @@
-//! nftables requests over netlink.
-//!
-//! `nft` cannot serve here: it loads far more of a ruleset than it lists, and hides iptables' targets.
+//! nftables requests over netlink, for where `nft` cannot serve: it loads far more of a ruleset
+//! than it lists or changes, and hides iptables' targets.
 
 use std::io;
 
-use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_REQUEST};
+use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_REQUEST};
 use rtnetlink::sys::{Socket, protocols::NETLINK_NETFILTER};
 
 use crate::dataplane::netfilter;
@@ -39,6 +38,7 @@ impl<'a> Attributes<'a> {
 
 pub struct Request {
     kind: u16,
+    flags: u16,
     body: Vec<u8>,
 }
 
@@ -46,8 +46,13 @@ impl Request {
     pub fn new(verb: i32, family: i32, attributes: &[(u16, &[u8])]) -> Self {
         Self {
             kind: netfilter::kind(libc::NFNL_SUBSYS_NFTABLES, verb),
+            flags: 0,
             body: netfilter::body(family as u8, attributes),
         }
+    }
+
+    pub fn creating(self) -> Self {
+        Self { flags: NLM_F_CREATE, ..self }
     }
 
     /// Lists objects, keeping what `pick` makes of each one's family and attributes.
@@ -59,7 +64,7 @@ impl Request {
 
     fn framed(&self, flags: u16) -> Vec<u8> {
         let length = (HEADER + self.body.len()) as u32;
-        let flags = NLM_F_REQUEST | flags;
+        let flags = NLM_F_REQUEST | self.flags | flags;
         [&length.to_ne_bytes()[..], &self.kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], &self.body].concat()
     }
 }
@@ -67,7 +72,8 @@ impl Request {
 /// Makes all the changes or none.
 pub fn commit(changes: &[Request]) -> io::Result<()> {
     let Some((last, others)) = changes.split_last() else { return Ok(()) };
-    let bracket = |kind| Request { kind: kind as u16, body: vec![0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8] }.framed(0);
+    let bracket =
+        |kind| Request { kind: kind as u16, flags: 0, body: vec![0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8] }.framed(0);
     let mut batch = bracket(libc::NFNL_MSG_BATCH_BEGIN);
     batch.extend(others.iter().flat_map(|change| change.framed(0)));
     // Errors come in order, after the commit, so the first answer tells the outcome.

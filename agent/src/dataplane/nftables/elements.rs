@@ -1,0 +1,63 @@
+//! Adds and removes single elements at a cost that does not grow with their sets.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use anyhow::{Context, Result, bail, ensure};
+use rtnetlink::packet_core::NLA_F_NESTED;
+
+use super::{
+    TABLE,
+    rules::{has_intervals, set_name},
+};
+use crate::{
+    dataplane::{
+        netfilter::nest,
+        nfnetlink::{Request, commit},
+    },
+    model::{
+        kernel::Element,
+        mesh::Member,
+        net::{Family, number},
+    },
+};
+
+/// A transaction must fit the socket's send buffer.
+const MAX_CHANGES: usize = 500;
+
+/// One transaction. True adds, and false removes. After an error, write the whole table.
+pub fn write_elements(changes: &BTreeMap<Member, bool>) -> Result<()> {
+    ensure!(changes.len() <= MAX_CHANGES, "too many changes for one batch");
+    // Removals first, as a new range may overlap an old one.
+    let in_order = [false, true].into_iter().flat_map(|wanted| changes.iter().filter(move |(_, add)| **add == wanted));
+    Ok(commit(&in_order.map(|(member, add)| request(member, *add)).collect::<Result<Vec<_>>>()?)?)
+}
+
+fn request((set, element): &Member, add: bool) -> Result<Request> {
+    const TABLE_NAME: u16 = 1;
+    const SET_NAME: u16 = 2;
+    const ELEMENTS: u16 = 3 | NLA_F_NESTED;
+    let Element::Range(first, last) = element else { bail!("only addresses change one at a time") };
+    let family = Family::of(*first);
+    let mut entries = entry(*first, 0);
+    // The kernel keeps a range as its first address and the one after its last.
+    if has_intervals(*set) {
+        let end = number(*last).checked_add(1).map(|end| family.address(end)).filter(|end| end > last);
+        entries.extend(entry(end.context("the range has no address after it")?, libc::NFT_SET_ELEM_INTERVAL_END));
+    }
+    let [table, set] = [TABLE, &set_name(*set, family)].map(|name| format!("{name}\0"));
+    let attributes = [(TABLE_NAME, table.as_bytes()), (SET_NAME, set.as_bytes()), (ELEMENTS, &entries)];
+    Ok(match add {
+        true => Request::new(libc::NFT_MSG_NEWSETELEM, libc::NFPROTO_INET, &attributes).creating(),
+        false => Request::new(libc::NFT_MSG_DELSETELEM, libc::NFPROTO_INET, &attributes),
+    })
+}
+
+fn entry(address: IpAddr, flags: i32) -> Vec<u8> {
+    const ENTRY: u16 = 1 | NLA_F_NESTED;
+    const KEY: u16 = 1 | NLA_F_NESTED;
+    const VALUE: u16 = 1;
+    const FLAGS: u16 = 3;
+    let bytes = number(address).to_be_bytes();
+    let key = nest(&[(VALUE, &bytes[Family::of(address).pick(12, 0)..])]);
+    nest(&[(ENTRY, &nest(&[(KEY, &key), (FLAGS, &flags.to_be_bytes())]))])
+}
