@@ -202,6 +202,8 @@ impl Args {
                 anyhow::bail!("--pod-cidr {block} overlaps {other}");
             }
         }
+        let has_ipv6 = self.pod_cidr.iter().any(|block| block.addr().is_ipv6());
+        ensure!(!has_ipv6 || self.mtu.is_none_or(|mtu| mtu >= 1280), "--mtu must be at least 1280 for an IPv6 block");
         let local = NodeFacts { addresses: self.node_address.clone(), blocks: self.pod_cidr.clone() };
         let peers = self.peer.iter().map(|peer| (crate::model::list(&peer.addresses), peer.clone())).collect();
         let tunnel_mode = match self.tunnel {

@@ -130,7 +130,9 @@ fn add(environment: &Environment, config: &Value) -> Result<Add, Failure> {
         let (name, value) = pair.split_once('=').ok_or_else(not_a_pair)?;
         arguments.insert(name, value);
     }
-    let argument = |name| arguments.get(name).map(|value| clip(value, 253).to_owned()).filter(|it| !it.is_empty());
+    let argument = |name| {
+        arguments.get(name).map(|value| clip(value, 253).replace(char::is_control, " ")).filter(|it| !it.is_empty())
+    };
     let uid = argument("K8S_POD_UID").unwrap_or_default();
     let pod = argument("K8S_POD_NAMESPACE").zip(argument("K8S_POD_NAME")).map(|(namespace, name)| PodRef {
         namespace,

@@ -13,7 +13,10 @@ use super::{
     owner::{Answer, FLUSH_DELAY, Message, Owner, Reply, Task},
 };
 use crate::{
-    dataplane::netlink::{Namespace, Netlink, veth::Veth},
+    dataplane::netlink::{
+        Namespace, Netlink,
+        veth::{self, Veth},
+    },
     model::{
         attachment::{Attachment, Key},
         condition::State,
@@ -135,7 +138,7 @@ impl Owner {
         if self.removing.contains(key) {
             return Err(Setback::NotYet("the DEL of the same interface"));
         }
-        let has_veth = self.host.link(&key.host_interface()).map_err(kernel)?.is_some();
+        let has_veth = self.has_veth(key).map_err(kernel)?;
         match self.ledger.get(key) {
             Some(_) if !has_veth => self.forget(key),
             // The agent restarted before it could answer, and the plugin asks again.
@@ -222,10 +225,15 @@ impl Owner {
         if self.ledger.get(key).is_none() || !self.removing.insert(key.clone()) {
             return;
         }
-        let (key, owner) = (key.clone(), self.out.owner.clone());
+        let (key, index, owner) = (key.clone(), self.index_of(key), self.out.owner.clone());
         self.out.runtime.spawn_blocking(move || {
-            let outcome = Netlink::open().and_then(|mut host| host.delete_link(&key.host_interface()));
-            _ = owner.send(Message::VethDeleted(key, outcome.map_err(Into::into)));
+            let delete = || -> Result<()> {
+                let mut host = Netlink::open()?;
+                veth::reclaim(&mut host, &key, index)?;
+                Ok(host.delete_link(&key.host_interface())?)
+            };
+            let outcome = delete();
+            _ = owner.send(Message::VethDeleted(key, outcome));
         });
     }
 

@@ -10,7 +10,11 @@ use super::{
     owner::{Owner, Task},
 };
 use crate::{
-    dataplane::netlink::{Link, monitor::Change, veth::Veth},
+    dataplane::netlink::{
+        Link,
+        monitor::Change,
+        veth::{self, Veth},
+    },
     ipam::Ledger,
     model::{
         alias,
@@ -41,6 +45,15 @@ impl Owner {
     /// Takes the kernel's word for which attachments are live.
     pub(super) fn recover(&mut self) -> Result<()> {
         let mut links = self.host.links()?;
+        for link in &mut links {
+            if let Some(recorded) =
+                alias::decode(&link.alias, link.mtu).filter(|_| link.kind == "veth" && !is_host_interface(&link.name))
+                && self.host.link(&recorded.key.host_interface())?.is_none()
+            {
+                veth::reclaim(&mut self.host, &recorded.key, Some(link.index))?;
+                link.name = recorded.key.host_interface();
+            }
+        }
         links.retain(|link| is_host_interface(&link.name) && link.kind == "veth");
         let stored: std::collections::BTreeMap<String, &Attachment> =
             self.ledger.attachments().map(|attachment| (attachment.key.host_interface(), attachment)).collect();
@@ -106,19 +119,29 @@ impl Owner {
                 self.track(&attachment, &link);
                 mended.err()
             }
-            Ok(None) => return self.collect(&attachment, is_known),
+            Ok(None) if matches!(self.has_veth(key), Ok(false)) => return self.collect(&attachment, is_known),
+            Ok(None) => return self.agenda.after(Task::Attachment(key.clone()), SETTLE),
             Err(error) => {
                 outcome = State::refused(&error);
                 Some(Instant::now() + RETRY)
             }
         };
         if let Some(due) = retry {
-            if matches!(self.host.link(&key.host_interface()), Ok(None)) {
+            if matches!(self.has_veth(key), Ok(false)) {
                 return self.collect(&attachment, is_known);
             }
             self.agenda.at(Task::Attachment(key.clone()), due);
         }
         self.show(&attachment, Some(outcome));
+    }
+
+    pub(super) fn has_veth(&mut self, key: &Key) -> Result<bool> {
+        let index = self.index_of(key);
+        veth::reclaim(&mut self.host, key, index)
+    }
+
+    pub(super) fn index_of(&self, key: &Key) -> Option<u32> {
+        self.live.get(key).map(|live| live.index).filter(|index| *index != 0)
     }
 
     fn collect(&mut self, attachment: &Attachment, tell: bool) {

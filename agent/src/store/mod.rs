@@ -78,7 +78,15 @@ impl Store {
             }
             Ok(transaction.commit()?)
         };
-        write().map_err(|error| self.cannot_write(&error))?;
+        if let Err(error) = write() {
+            // SQLite opens a file read-only if it must, and would not notice the disk's recovery.
+            if self.connection.is_readonly("main").unwrap_or(false)
+                && let Ok((connection, _)) = load(&self.path)
+            {
+                self.connection = connection;
+            }
+            return Err(self.cannot_write(&error));
+        }
         journal.0.clear();
         Ok(())
     }

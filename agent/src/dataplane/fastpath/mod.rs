@@ -9,8 +9,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use aya::{Ebpf, EbpfLoader, programs::SchedClassifier, util::KernelVersion};
-use berth_ebpf_types::LAYOUT;
+use aya::{
+    Ebpf, EbpfLoader,
+    maps::{MapInfo, MapType},
+    programs::SchedClassifier,
+    util::KernelVersion,
+};
+use berth_ebpf_types::{Bucket, LAYOUT, Notes, Traffic, V4, V6};
 pub use hooks::{Device, Hook, Hooks, is_shaped, unhook};
 pub use maps::Maps;
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
@@ -18,7 +23,9 @@ use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 static OBJECT: &[u8] = aya::include_bytes_aligned!("berth.bpf.o");
 
 const PROGRAMS: [&str; 4] = ["berth_from_pod", "berth_from_net", "berth_to_pod", "berth_to_net"];
-const MAPS: [&str; 7] = ["LEASES4", "LEASES6", "NOTES4", "NOTES6", "EPOCH", "RESETS", "TRAFFIC"];
+
+/// The most pods whose traffic is counted.
+const MAX_COUNTED: u32 = 16_384;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -66,15 +73,37 @@ fn load_with(settings: &Settings, maps: &Path) -> Result<Ebpf> {
     let mut loader = EbpfLoader::new();
     // The programs read no kernel structure, so they need no relocation against the kernel's types.
     loader.btf(None).override_global("MARK", &settings.mark, true).override_global("BUCKET_MASK", &mask, true);
-    loader.map_max_entries("LEASES4", buckets).map_max_entries("LEASES6", buckets);
-    for name in MAPS {
-        loader.map_pin_path(name, maps.join(name));
+    loader
+        .map_max_entries("LEASES4", buckets)
+        .map_max_entries("LEASES6", buckets)
+        .map_max_entries("TRAFFIC", MAX_COUNTED);
+    for (name, kind, value_size, entries) in shapes(buckets) {
+        let pin = maps.join(name);
+        // aya takes any pin on trust, and so does the verifier where the value is large enough.
+        if let Ok(map) = MapInfo::from_pin(&pin) {
+            let found = (map.map_type()?, map.key_size(), map.value_size() as usize, map.max_entries());
+            ensure!(found == (kind, 4, value_size, entries), "the pinned map {name} has another shape");
+        }
+        loader.map_pin_path(name, pin);
     }
     let mut ebpf = loader.load(OBJECT)?;
     for name in PROGRAMS {
         program(&mut ebpf, name)?.load().with_context(|| format!("cannot load {name}"))?;
     }
     Ok(ebpf)
+}
+
+/// Each map's name, type, value size and number of entries.
+fn shapes(buckets: u32) -> [(&'static str, MapType, usize, u32); 7] {
+    [
+        ("LEASES4", MapType::Array, size_of::<Bucket<V4>>(), buckets),
+        ("LEASES6", MapType::Array, size_of::<Bucket<V6>>(), buckets),
+        ("NOTES4", MapType::PerCpuArray, size_of::<Notes<V4>>(), 1),
+        ("NOTES6", MapType::PerCpuArray, size_of::<Notes<V6>>(), 1),
+        ("EPOCH", MapType::Array, size_of::<u64>(), 1),
+        ("RESETS", MapType::PerCpuArray, size_of::<u64>(), 1),
+        ("TRAFFIC", MapType::PerCpuHash, size_of::<Traffic>(), MAX_COUNTED),
+    ]
 }
 
 fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier> {

@@ -20,10 +20,10 @@ use rtnetlink::{
 
 use super::{Link, Namespace, Netlink, link::no_link_local};
 use crate::{
-    dataplane::sysctl,
+    dataplane::{socket::found, sysctl},
     model::{
         alias,
-        attachment::Attachment,
+        attachment::{Attachment, Key},
         kernel::{Item, MAIN_TABLE, Neighbour, POD_METRIC, Route},
         net::{Family, Mac},
         status::Drift,
@@ -85,6 +85,20 @@ impl Namespace {
     pub fn has_link(&mut self, name: &str) -> Result<bool> {
         Ok(self.netlink.link(name)?.is_some())
     }
+}
+
+/// Whether the attachment's veth exists. If it was renamed at `index`, it gets its name back,
+/// by which the rules know it, and is left down for a repair.
+pub fn reclaim(host: &mut Netlink, key: &Key, index: Option<u32>) -> Result<bool> {
+    let name = key.host_interface();
+    if host.link(&name)?.is_some() {
+        return Ok(true);
+    }
+    let Some(link) = index.map(|index| host.link_at(index)).transpose()?.flatten() else { return Ok(false) };
+    for change in [LinkUnspec::new_with_index(link.index).down(), LinkUnspec::new_with_index(link.index).name(name)] {
+        found(host.set_link(change.build())).with_context(|| format!("cannot take back the name of {}", link.name))?;
+    }
+    Ok(true)
 }
 
 impl<'a> Veth<'a> {
