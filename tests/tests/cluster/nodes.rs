@@ -151,6 +151,12 @@ fn heartbeats_cost_no_kernel_write_and_no_api_write(pair: &Pair) {
         marker.create(api);
         wait_routed(&own.node, &marker, true);
         own.agent.wait_status("the marker", |status| status["peers"]["tunnelled"] == known + 1);
+        wait_for("the marker in the rules", || {
+            let rules = own.node.sh("nft list table inet berth");
+            marker.blocks.iter().all(|block| rules.contains(&block.to_string()))
+        });
+        // A dry run queues behind the agent's transaction, which announces itself last.
+        own.node.sh("nft --check add table inet barrier");
         kernel.take()
     };
     own.agent.wait_status("the resident", |status| status["peers"]["tunnelled"] == 1);
