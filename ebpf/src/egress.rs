@@ -1,6 +1,6 @@
 //! Learns a lease from a packet that the stack has forwarded and nftables has marked.
 
-use berth_ebpf_types::{INTO_POD, LEASE_NS, Lease, RECEIVED, SLOTS, STACK, TAG_DONE, Tuple, UDP, V4, V6};
+use berth_ebpf_types::{ALWAYS_FITS, INTO_POD, LEASE_NS, Lease, RECEIVED, SLOTS, STACK, TAG_DONE, Tuple, UDP, V4, V6};
 
 use crate::{
     family::{Family, Ipv4, Ipv6},
@@ -68,7 +68,7 @@ fn learn<const N: usize, F: Family<N>, const POD: bool>(skb: Skb, packet: &Packe
         key: slot.key,
         to: Tuple { device: skb.ifindex() | if POD { INTO_POD } else { 0 }, ..packet.key },
         macs: [frame.get(0), frame.get(4), frame.get(8)],
-        max_len: slot.wire_len,
+        max_len: slot.wire_len.max(ALWAYS_FITS),
         class: slot.class,
         expires: slot.arrived + LEASE_NS,
         priority: skb.priority(),

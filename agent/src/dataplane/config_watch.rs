@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use notify::{
-    Event, EventKind, RecommendedWatcher, RecursiveMode, Watcher,
+    Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher,
     event::{AccessKind, AccessMode, ModifyKind},
 };
 
@@ -45,7 +45,9 @@ impl ConfigWatch {
             Ok(Event { kind: EventKind::Modify(ModifyKind::Data(_)), .. }) => tell(Touch::Writing),
             _ => tell(Touch::Done),
         };
-        let watcher = notify::recommended_watcher(handler).context("cannot watch files")?;
+        // Every open in a watched folder would otherwise wake the agent.
+        let config = Config::default().with_event_kinds(EventKindMask::CORE | EventKindMask::ACCESS_CLOSE);
+        let watcher = RecommendedWatcher::new(handler, config).context("cannot watch files")?;
         Ok(Self { watcher, path, watched: BTreeSet::new() })
     }
 

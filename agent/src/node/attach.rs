@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     dataplane::netlink::{
-        Namespace, Netlink,
+        Link, Namespace, Netlink,
         veth::{self, Veth},
     },
     model::{
@@ -28,11 +28,21 @@ use crate::{
 /// How long an ADD waits for what it needs before it answers "try later".
 const PATIENCE: Duration = Duration::from_secs(10);
 
+const SECOND_LOOK: Duration = Duration::from_millis(300);
+const OVERTAKEN: &str = "a DEL overtook this ADD";
+
 pub(super) enum Waiting {
     Add {
         add: Add,
         reply: Reply,
         until: Instant,
+    },
+    /// The veth is built, and the answer waits for the disk.
+    Sync {
+        key: Key,
+        reply: Reply,
+        attached: Attached,
+        link: Link,
     },
     /// Gives `answer` once none of `keys` is being removed.
     Removal {
@@ -69,7 +79,7 @@ impl Owner {
                 // An ADD that went ahead after its own DEL would never be undone.
                 let overtaken = |waiting: &mut Waiting| matches!(waiting, Waiting::Add { add, .. } if add.key == key);
                 for waiting in self.waiting.extract_if(.., overtaken) {
-                    waiting.answer(Err(Code::TRY_LATER.because("a DEL overtook this ADD")));
+                    waiting.answer(Err(Code::TRY_LATER.because(OVERTAKEN)));
                 }
                 return self.remove_then(vec![key], reply, Ok(None));
             }
@@ -94,12 +104,17 @@ impl Owner {
                     self.waiting.push(waiting);
                 }
                 Waiting::Removal { reply, answer, .. } => _ = reply.send(answer),
+                Waiting::Sync { .. } => self.waiting.push(waiting),
                 // The plugin has gone, and nobody would learn of the address.
                 Waiting::Add { reply, .. } if reply.is_closed() => {}
                 Waiting::Add { add, reply, until } => {
                     let failure = match self.add(&add) {
-                        Ok(attached) => {
+                        Ok((attached, None)) => {
                             _ = reply.send(Ok(Some(attached)));
+                            continue;
+                        }
+                        Ok((attached, Some(link))) => {
+                            self.waiting.push(Waiting::Sync { key: add.key, reply, attached, link });
                             continue;
                         }
                         Err(Setback::NotYet(_)) if Instant::now() < until => {
@@ -125,7 +140,8 @@ impl Owner {
         }
     }
 
-    fn add(&mut self, add: &Add) -> Result<Attached, Setback> {
+    /// Also returns the veth if it is new, when [`Self::finish_add`] is to follow.
+    fn add(&mut self, add: &Add) -> Result<(Attached, Option<Link>), Setback> {
         let Add { key, sandbox, requested } = add;
         key.check().map_err(|why| Code::ENVIRONMENT.because(why))?;
         if self
@@ -135,15 +151,15 @@ impl Owner {
         {
             return Err(Code::TRY_LATER.because("the plugin gave up on this ADD").into());
         }
-        if self.removing.contains(key) {
-            return Err(Setback::NotYet("the DEL of the same interface"));
+        if self.removing.contains(key) || self.syncing.contains(key) {
+            return Err(Setback::NotYet("an earlier call for the same interface"));
         }
         let has_veth = self.has_veth(key).map_err(kernel)?;
         match self.ledger.get(key) {
             Some(_) if !has_veth => self.forget(key),
             // The agent restarted before it could answer, and the plugin asks again.
             Some(done) if !sandbox.attempt.is_empty() && done.sandbox.attempt == sandbox.attempt => {
-                return self.check(key).map_err(|failure| self.undo(key, failure));
+                return self.check(key).map(|attached| (attached, None)).map_err(|failure| self.undo(key, failure));
             }
             Some(other) => {
                 return Err(Code::EXISTS.because(format!("{other} is attached already; DEL it first")).into());
@@ -184,18 +200,45 @@ impl Owner {
         let attachment =
             Attachment { key: key.clone(), addresses, mtu: self.routing.pod_mtu(), sandbox: sandbox.clone() };
         self.ledger.attach(attachment.clone())?;
-        // Durable before the kernel carries it: a crash may then waste an address until the next start, but never double one.
-        if let Err(failure) = self.commit() {
+        // Written before the kernel carries it: a crash may then waste an address until the next start, but never double one.
+        if let Err(failure) = self.write() {
             self.ledger.detach(key);
             self.show_allocated();
             return Err(Code::IO.because(failure).into());
         }
+        // The disk works while the veth is built. A power cut meanwhile would take the veth too.
+        let (sync, owner, synced) = (self.store.syncer(), self.out.owner.clone(), key.clone());
+        self.syncing.insert(key.clone());
+        self.out.runtime.spawn_blocking(move || _ = owner.send(Message::Synced(synced, sync())));
         let made = Veth::create(&mut self.host, namespace, &attachment).map(|veth| (veth.describe(), veth.link));
         let (attached, link) = made.map_err(|error| self.undo(key, kernel(error)))?;
+        Ok((attached, Some(link)))
+    }
+
+    pub(super) fn finish_add(&mut self, key: &Key, synced: Result<()>) {
+        self.syncing.remove(key);
+        let is_it = |waiting: &mut Waiting| matches!(waiting, Waiting::Sync { key: its, .. } if its == key);
+        let Some(Waiting::Sync { reply, attached, link, .. }) = self.waiting.extract_if(.., is_it).next() else {
+            return;
+        };
+        let Some(attachment) = self.ledger.get(key).filter(|_| !self.removing.contains(key)).cloned() else {
+            _ = reply.send(Err(Code::TRY_LATER.because(OVERTAKEN)));
+            return;
+        };
+        if let Err(error) = synced {
+            let failure = Code::IO.because(error.to_string());
+            _ = self.note_store(Err(error));
+            self.board.pod_failed(attachment.sandbox.pod.as_ref(), "AddFailed", &failure.message);
+            return self.remove_then(vec![key.clone()], reply, Err(failure));
+        }
         self.show(&attachment, Some(State::in_sync()));
+        _ = reply.send(Ok(Some(attached)));
+        // Whatever was done to the veth while the disk worked sent its notifications to nobody.
+        let second_look = Instant::now() + SECOND_LOOK;
+        self.live.entry(key.clone()).or_default().quiet_until = Some(second_look);
+        self.agenda.at(Task::Attachment(key.clone()), second_look);
         self.track(&attachment, &link);
         tracing::info!(addresses = list(&attachment.addresses), "added {attachment}");
-        Ok(attached)
     }
 
     fn undo(&mut self, key: &Key, failure: Failure) -> Setback {
@@ -264,7 +307,7 @@ impl Owner {
         self.unflushed.extend(attachment.addresses.iter().copied().map(IpNet::from));
         self.agenda.after(Task::Flush, FLUSH_DELAY);
         // If this fails the address is free all the same: the next start would find no veth for it.
-        _ = self.commit();
+        _ = self.write();
         self.board.remove_attachment(key);
         tracing::info!(addresses = list(&attachment.addresses), "removed {attachment}");
     }
@@ -272,7 +315,7 @@ impl Owner {
 
 impl Waiting {
     fn answer(self, answer: Answer) {
-        let (Self::Add { reply, .. } | Self::Removal { reply, .. }) = self;
+        let (Self::Add { reply, .. } | Self::Sync { reply, .. } | Self::Removal { reply, .. }) = self;
         _ = reply.send(answer);
     }
 }

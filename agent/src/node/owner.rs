@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
     sync::mpsc::{Receiver, Sender},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
@@ -49,6 +49,8 @@ pub enum Message {
     Rules(bool),
     GoodPolicy(Policy),
     VethDeleted(Key, Result<()>),
+    /// The outcome of making an ADD durable.
+    Synced(Key, Result<()>),
     Flushed,
 }
 
@@ -77,6 +79,8 @@ pub(super) struct Live {
     pub index: u32,
     pub namespace: Option<i32>,
     pub damper: Damper,
+    /// Until then its notifications are mostly of its own making, and one look serves for all.
+    pub quiet_until: Option<Instant>,
 }
 
 pub struct Owner {
@@ -93,6 +97,8 @@ pub struct Owner {
     pub(super) by_namespace: BTreeSet<(i32, u32)>,
     /// Attachments whose veth is being deleted. They keep their addresses until it has gone.
     pub(super) removing: BTreeSet<Key>,
+    /// Attachments whose ADD waits for the disk.
+    pub(super) syncing: BTreeSet<Key>,
     pub(super) waiting: Vec<Waiting>,
     /// Free addresses that may still have conntrack entries, and those being flushed now.
     pub(super) unflushed: Vec<IpNet>,
@@ -121,6 +127,7 @@ impl Owner {
             by_index: BTreeMap::new(),
             by_namespace: BTreeSet::new(),
             removing: BTreeSet::new(),
+            syncing: BTreeSet::new(),
             waiting: Vec::new(),
             unflushed: Vec::new(),
             flushing: Vec::new(),
@@ -176,6 +183,7 @@ impl Owner {
             Message::Rules(in_force) => self.has_rules = in_force,
             Message::GoodPolicy(policy) => self.remember("policy", &policy),
             Message::VethDeleted(key, outcome) => self.finish_removal(&key, outcome),
+            Message::Synced(key, outcome) => self.finish_add(&key, outcome),
             Message::Flushed => {
                 self.flushing.clear();
                 self.agenda.after(Task::Flush, FLUSH_DELAY);
@@ -267,7 +275,18 @@ impl Owner {
 
     /// Stores the ledger's changes and publishes its counts. After a failure they wait for the next call.
     pub(super) fn commit(&mut self) -> Result<(), String> {
-        self.store_failure = self.store.commit(&mut self.ledger.journal).err().map(|error| error.to_string());
+        let outcome = self.store.commit(&mut self.ledger.journal);
+        self.note_store(outcome)
+    }
+
+    /// As [`Self::commit`], without waiting for the disk.
+    pub(super) fn write(&mut self) -> Result<(), String> {
+        let outcome = self.store.write(&mut self.ledger.journal);
+        self.note_store(outcome)
+    }
+
+    pub(super) fn note_store(&mut self, outcome: Result<()>) -> Result<(), String> {
+        self.store_failure = outcome.err().map(|error| error.to_string());
         self.show_allocated();
         self.store_failure.clone().map_or(Ok(()), Err)
     }

@@ -166,7 +166,10 @@ impl Owner {
 
     /// Returns whether the device is a pod's.
     fn check_device(&mut self, index: u32) -> bool {
-        self.by_index.get(&index).inspect(|key| self.agenda.soon(Task::Attachment((*key).clone()))).is_some()
+        let Some(key) = self.by_index.get(&index) else { return false };
+        let not_before = self.live.get(key).and_then(|live| live.quiet_until).unwrap_or_else(Instant::now);
+        self.agenda.at(Task::Attachment(key.clone()), not_before.max(Instant::now()));
+        true
     }
 
     /// Schedules a look at whatever the change may concern.

@@ -24,6 +24,7 @@ const FILE: &str = "state.db";
 pub struct Store {
     connection: Connection,
     path: PathBuf,
+    must_reopen: bool,
     _lock: File,
 }
 
@@ -56,7 +57,11 @@ impl Store {
             loaded => loaded,
         }
         .with_context(|| format!("cannot open the store {}", path.display()))?;
-        Ok(Opened { store: Self { connection, path, _lock: lock }, records, set_aside })
+        // The log may be new, or hold what a crashed agent had not synced. A bad disk shows at the first write.
+        _ = lock.sync_all();
+        let store = Self { connection, path, must_reopen: false, _lock: lock };
+        _ = store.syncer()();
+        Ok(Opened { store, records, set_aside })
     }
 
     /// Writes the journal durably, all or nothing, and then clears it.
@@ -64,7 +69,30 @@ impl Store {
         if journal.0.is_empty() {
             return Ok(());
         }
+        self.write(journal).and_then(|()| self.syncer()())
+    }
+
+    /// Makes all that was written before it is called durable. It may run on any thread.
+    pub fn syncer(&self) -> impl FnOnce() -> Result<()> + Send + use<> {
+        let path = self.path.clone();
+        move || {
+            let synced = File::open(sibling(&path, "-wal")).and_then(|log| log.sync_data());
+            synced.map_err(|error| cannot_write(&path, &error.into()))
+        }
+    }
+
+    /// As [`Self::commit`], but it outlasts only a crash of the agent until [`Self::syncer`] has run.
+    pub fn write(&mut self, journal: &mut Journal) -> Result<()> {
+        if journal.0.is_empty() {
+            return Ok(());
+        }
         let mut write = || -> Result<()> {
+            if self.must_reopen {
+                // Closed first, or the new connection would share its read-only mapping.
+                self.connection = Connection::open_in_memory()?;
+                self.connection = load(&self.path)?.0;
+                self.must_reopen = false;
+            }
             let transaction = self.connection.transaction()?;
             for (id, record) in &journal.0 {
                 let (kind, key) = row_of(id);
@@ -80,12 +108,8 @@ impl Store {
         };
         if let Err(error) = write() {
             // SQLite opens a file read-only if it must, and would not notice the disk's recovery.
-            if self.connection.is_readonly("main").unwrap_or(false)
-                && let Ok((connection, _)) = load(&self.path)
-            {
-                self.connection = connection;
-            }
-            return Err(self.cannot_write(&error));
+            self.must_reopen |= self.connection.is_readonly("main").unwrap_or(false);
+            return Err(cannot_write(&self.path, &error));
         }
         journal.0.clear();
         Ok(())
@@ -102,12 +126,17 @@ impl Store {
         if self.recall::<T>(name).as_ref() == Some(value) {
             return Ok(());
         }
-        put(&self.connection, "note", name, value).map_err(|error| self.cannot_write(&error))
+        put(&self.connection, "note", name, value).map_err(|error| cannot_write(&self.path, &error))?;
+        self.syncer()()
     }
+}
 
-    fn cannot_write(&self, error: &anyhow::Error) -> anyhow::Error {
-        anyhow!("cannot write the store {}: {error}; check that its disk is writable and has room", self.path.display())
-    }
+fn cannot_write(path: &Path, error: &anyhow::Error) -> anyhow::Error {
+    anyhow!("cannot write the store {}: {error}; check that its disk is writable and has room", path.display())
+}
+
+fn sibling(path: &Path, suffix: &str) -> PathBuf {
+    [path.as_os_str(), suffix.as_ref()].join("".as_ref()).into()
 }
 
 fn put(connection: &Connection, kind: &str, key: &str, value: &impl Serialize) -> Result<()> {
@@ -133,7 +162,8 @@ fn load(path: &Path) -> Result<(Connection, Vec<Record>)> {
              or move the file away and berth will recover the live attachments from the kernel"
         );
     }
-    connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -256;")?;
+    // NORMAL leaves it to `Store::syncer` to sync the log, so that the owner need not wait for the disk.
+    connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -256;")?;
     // A short log is soon overwritten in place, and such a write syncs faster than one that grows the file.
     connection.execute_batch("PRAGMA wal_autocheckpoint = 256;")?;
     if format <= 0 {
@@ -169,8 +199,8 @@ fn move_aside(path: &Path) -> Result<PathBuf> {
     let kept = path.with_added_extension(format!("damaged-{}", jiff::Timestamp::now().as_millisecond()));
     // The log goes first: left behind by a crash, it would be replayed into the new store.
     for suffix in ["-wal", "-shm", ""] {
-        let [from, to] = [path, &kept].map(|path| [path.as_os_str(), suffix.as_ref()].join("".as_ref()));
-        if Path::new(&from).exists() {
+        let [from, to] = [path, &kept].map(|path| sibling(path, suffix));
+        if from.exists() {
             fs::rename(from, to)?;
         }
     }

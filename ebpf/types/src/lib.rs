@@ -16,6 +16,10 @@ pub const V6: usize = 4;
 /// Under half a second even when the coarse clock lags by a tick.
 pub const LEASE_NS: u64 = 480_000_000;
 
+/// Every lease covers packets of this size, so that a request and its reply need no lease of their
+/// own after an acknowledgement's. It is the least path MTU that Linux accepts.
+pub const ALWAYS_FITS: u16 = 552;
+
 /// Set in a key's `device` for UDP, clear for TCP. Interface indexes leave the bit free.
 pub const UDP: u32 = 1 << 31;
 /// Set in a translation's `device` when it is a pod's veth.
@@ -76,7 +80,7 @@ pub struct Lease<const N: usize> {
     pub to: Tuple<N>,
     /// The outgoing frame's destination and source MACs.
     pub macs: [u32; 3],
-    /// The size on the wire, from the IP header on, that the stack was seen to forward.
+    /// The size on the wire, from the IP header on, that the stack was seen to forward, or [`ALWAYS_FITS`].
     pub max_len: u16,
     /// See [`class`].
     pub class: u16,

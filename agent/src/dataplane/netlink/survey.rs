@@ -51,7 +51,7 @@ impl Survey {
                 }
                 // A veth that leads to one address is another plugin's pod.
                 let leads_to_a_pod = link.kind == "veth" && is_host(&to) && via.is_none();
-                if link.ethernet && !leads_to_a_pod {
+                if link.ethernet && link.mtu >= berth_ebpf_types::ALWAYS_FITS.into() && !leads_to_a_pod {
                     survey.uplinks.insert(link.index);
                 }
             }

@@ -75,7 +75,7 @@ impl Rules {
     }
 
     pub(super) fn chains(&self) -> Vec<Chain> {
-        let masquerade = rule("", [json!({"goto": {"target": "translate"}})]);
+        let masquerade = rule("", [goto("translate")]);
         let leak = rule("", [json!({"drop": null})]);
         let mut forward = vec![rule("NAT skips invalid packets", [ct_state("invalid"), jump("invalid")])];
         let mut chains = vec![
@@ -100,6 +100,7 @@ impl Rules {
             if let Some(mark) = offload {
                 forward.extend(offload_candidates(mark));
                 input.extend(note_resets(mark));
+                chains.push(Chain { name: "flags", hook: None, rules: flag_rules(mark) });
                 chains.push(Chain { name: "offload", hook: None, rules: offload_rules(mark, tunnel_port) });
                 chains.push(base("output", ("filter", "output", 300), note_resets(mark).into()));
             }
@@ -114,7 +115,7 @@ impl Rules {
 
     /// Rules that apply `action` to the packets that leave under the node's address.
     fn outbound(&self, purpose: &str, action: &Rule) -> Vec<Rule> {
-        let spare = |why, condition| rule(why, [condition, json!({"return": null})]);
+        let spare = |why, condition| rule(why, [condition, stop()]);
         let act = |condition: Option<Value>| rule(purpose, condition.into_iter().chain(action.statements.clone()));
         let mut rules = Vec::new();
         for (set, family) in self.sets() {
@@ -182,44 +183,52 @@ fn guard_tunnel(port: u16, sender: [Value; 1]) -> Rule {
     rule("only nodes may use the tunnel", tunnel.into_iter().chain(sender).chain([counter(), json!({"drop": null})]))
 }
 
-/// A veth joins the link group once it has the programs, so a new pod needs no transaction.
-fn offload_candidates(mark: u32) -> Vec<Rule> {
-    let hooked = |end| test("==", meta(end), BERTH_ID);
-    let go = || json!({"goto": {"target": "offload"}});
-    let to_uplink = test("==", meta("oifname"), "@uplinks");
-    let mut rules = Vec::from(note_resets(mark));
-    rules.push(rule("to a hooked pod", [ct_state("established"), hooked("oifgroup"), go()]));
-    rules.push(rule("from a hooked pod", [ct_state("established"), hooked("iifgroup"), to_uplink, go()]));
-    rules
-}
-
 const FIN: u32 = 0x01;
 const SYN: u32 = 0x02;
 const RST: u32 = 0x04;
 
+/// A veth joins the link group once it has the programs, so a new pod needs no transaction.
+fn offload_candidates(mark: u32) -> Vec<Rule> {
+    let hooked = |end| test("==", meta(end), BERTH_ID);
+    let to_uplink = test("==", meta("oifname"), "@uplinks");
+    let outlive_reset = change(ct("mark"), "&", !reset_bit(mark));
+    // Most packets of a short connection leave by the first two rules.
+    vec![
+        rule("conntrack must see these", [has_flag(FIN | SYN | RST), goto("flags")]),
+        rule("the connection is closing", [has_bits(ct("mark"), mark), outlive_reset, stop()]),
+        rule("to a hooked pod", [hooked("oifgroup"), ct_state("established"), goto("offload")]),
+        rule("from a hooked pod", [hooked("iifgroup"), to_uplink, ct_state("established"), goto("offload")]),
+    ]
+}
+
+fn flag_rules(mark: u32) -> Vec<Rule> {
+    let both = mark | reset_bit(mark);
+    vec![
+        rule("a tuple that is used again starts afresh", [has_flag(SYN), change(ct("mark"), "&", !both), stop()]),
+        rule("the connection was reset", [has_flag(RST), change(ct("mark"), "|", both), stop()]),
+        rule("the connection is closing", [change(ct("mark"), "|", mark)]),
+    ]
+}
+
 fn offload_rules(mark: u32, tunnel_port: Option<u16>) -> Vec<Rule> {
     const SEQUENCE_ADJUSTED: u32 = 1 << 6;
     const HELPED: u32 = 1 << 13;
-    let bar = |why, conditions: Vec<Value>| rule(why, conditions.into_iter().chain([json!({"return": null})]));
+    let bar = |why, condition| rule(why, [condition, stop()]);
+    let allow = |protocol| rule("allow a lease", [is_protocol(protocol), change(meta("mark"), "|", mark), stop()]);
     let mut rules = vec![
-        bar("a closing connection stays with conntrack", vec![has_flag(FIN | RST), change(ct("mark"), "|", mark)]),
-        bar("a tuple that is used again starts afresh", vec![has_flag(SYN), change(ct("mark"), "&", !mark)]),
-        bar("the connection is closing", vec![has_bits(ct("mark"), mark)]),
-        bar("a helper reads or edits the payload", vec![has_bits(ct("status"), SEQUENCE_ADJUSTED | HELPED)]),
-        bar("decrypted by IPsec", vec![test("==", meta("ipsec"), true)]),
-        bar("bound for IPsec", vec![test("==", json!({"rt": {"key": "ipsec"}}), true)]),
+        bar("a helper reads or edits the payload", has_bits(ct("status"), SEQUENCE_ADJUSTED | HELPED)),
+        bar("decrypted by IPsec", test("==", meta("ipsec"), true)),
+        bar("bound for IPsec", test("==", json!({"rt": {"key": "ipsec"}}), true)),
+        allow("tcp"),
     ];
-    rules.extend(
-        tunnel_port.map(|port| bar("the tunnel's guard must see it", vec![test("==", field("udp", "dport"), port)])),
-    );
-    for protocol in ["tcp", "udp"] {
-        rules.push(bar("allow a lease", vec![is_protocol(protocol), change(meta("mark"), "|", mark)]));
-    }
+    rules
+        .extend(tunnel_port.map(|port| bar("the tunnel's guard must see it", test("==", field("udp", "dport"), port))));
+    rules.push(allow("udp"));
     rules
 }
 
 /// conntrack cannot tell a true RST from a stray one once it has missed packets, and keeps the
-/// entry for days. The agent shortens the entries that are marked here.
+/// entry for days. The agent shortens the entries that are marked here and in `flags`.
 fn note_resets(mark: u32) -> [Rule; 2] {
     let bit = reset_bit(mark);
     [
@@ -288,6 +297,14 @@ fn change(key: Value, op: &str, bits: u32) -> Value {
 
 fn jump(chain: &str) -> Value {
     json!({"jump": {"target": chain}})
+}
+
+fn goto(chain: &str) -> Value {
+    json!({"goto": {"target": chain}})
+}
+
+fn stop() -> Value {
+    json!({"return": null})
 }
 
 fn counter() -> Value {
