@@ -3,6 +3,7 @@
 mod bench;
 mod bench_cluster;
 mod bench_masquerade;
+mod chaos;
 mod demo;
 mod dist;
 mod ebpf;
@@ -28,6 +29,8 @@ enum Task {
     Test(test::Args),
     /// Run the datapath tests on Debian's 6.1 kernel in QEMU.
     TestKernel(kernel::Args),
+    /// Put the real binaries through random calls, damage and kills under live traffic.
+    Chaos(chaos::Args),
     /// Measure forwarding, pod set-up and memory against ptp, host-local and iptables.
     Bench(bench::Args),
     /// Measure what 500 and 5,000 Nodes cost an agent, against a real API server.
@@ -43,6 +46,7 @@ fn main() -> std::process::ExitCode {
         Task::Dist(args) => dist::run(args).map(drop),
         Task::Test(args) => test::run(args),
         Task::TestKernel(args) => kernel::run(args),
+        Task::Chaos(args) => chaos::run(args),
         Task::Bench(args) => bench::run(args),
         Task::BenchCluster(args) => bench_cluster::run(args),
         Task::BenchMasquerade => bench_masquerade::run(),
