@@ -14,7 +14,7 @@ use crate::{
     model::{
         attachment::{Attachment, Key, PodRef},
         clip,
-        condition::{ALLOCATED, Conditions, PROGRAMMED, State},
+        condition::{ALLOCATED, Conditions, FAST_PATH, PROGRAMMED, State},
         status::{AttachmentStatus, Drift, Event, Hooking, Report, Status},
     },
 };
@@ -30,6 +30,7 @@ pub enum Part {
     Sysctls,
     Tunnel,
     Routes,
+    Programs,
     Plugin,
     Peers,
     OldChain,
@@ -132,6 +133,13 @@ impl Board {
 
     pub(super) fn set_condition(&self, kind: &str, state: &State) {
         self.lock().set_condition(kind, state);
+    }
+
+    /// Programs that went missing are drift. Those that cannot run cost only speed, and leave `Programmed` alone.
+    pub(super) fn set_fast_path(&self, state: &State) {
+        let is_drift = ["Drifted", "Contested"].contains(&state.reason);
+        self.set_part(Part::Programs, if is_drift { state.clone() } else { State::in_sync() });
+        self.set_condition(FAST_PATH, state);
     }
 
     pub fn set_part(&self, part: Part, state: State) {

@@ -28,7 +28,7 @@ use crate::{
     },
     model::{
         attachment::Key,
-        condition::{FAST_PATH, State},
+        condition::State,
         damper::Damper,
         kernel::{BERTH_ID, Element, Set},
         status::{Drift, Hooking},
@@ -99,7 +99,7 @@ impl Worker {
             Some(Err(error)) => Err(State::no("Unsupported", format!("nftables carries all traffic: {error:#}"))),
             Some(Ok((hooks, maps))) => Ok((hooks, Arc::new(maps))),
         };
-        board.set_condition(FAST_PATH, loaded.as_ref().err().unwrap_or(&State::no("Starting", "")));
+        board.set_fast_path(loaded.as_ref().err().unwrap_or(&State::no("Starting", "")));
         board.set_pending("fast path", Some("not attached yet".into()));
         if let Ok((hooks, maps)) = &loaded {
             board.set_maps(maps.clone());
@@ -262,7 +262,7 @@ impl Worker {
             Ok(drift.iter().cloned().collect())
         };
         let mut show = |state: State| match state.reason {
-            "Drifted" => board.set_condition(FAST_PATH, &state),
+            "Drifted" => board.set_fast_path(&state),
             _ => faults.extend((!state.holds).then_some((link.index, state))),
         };
         match (Mender { board, damper, pod: None, show: &mut show }).mend(drift.as_ref(), attach) {
@@ -277,7 +277,7 @@ impl Worker {
 
     fn show(&self) {
         if self.loaded.is_some() {
-            self.board.set_condition(FAST_PATH, self.faults.values().next().unwrap_or(&State::yes("Attached", "")));
+            self.board.set_fast_path(self.faults.values().next().unwrap_or(&State::yes("Attached", "")));
         }
     }
 
