@@ -18,6 +18,9 @@ mount -t sysfs sysfs /new/sys
 mount -t bpf bpf /new/sys/fs/bpf
 mount -t cgroup2 cgroup2 /new/sys/fs/cgroup
 mount -t devtmpfs devtmpfs /new/dev
+# nft reads its rules from /dev/stdin.
+ln -s /proc/self/fd /new/dev/fd
+ln -s fd/0 /new/dev/stdin
 mount -t tmpfs tmpfs /new/run
 # /tmp may hold the checkout, so scratch files go elsewhere.
 mkdir -p /new/scratch /new/usr/lib/modules

@@ -15,6 +15,7 @@ use rtnetlink::{
 pub const HEADER: usize = 16;
 /// The kernel fills at most 32 KiB at a time.
 pub const BUFFER: usize = 64 << 10;
+const SMALL_BUFFER: usize = 8 << 10;
 const DUMP_TRIES: usize = 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -129,6 +130,11 @@ impl Socket {
         inner.set_ext_ack(true)?;
         inner.set_netlink_get_strict_chk(true)?;
         Ok(Self { inner, sequence: 0, buffer: Vec::with_capacity(BUFFER) })
+    }
+
+    /// For small answers only. The kernel clears as much for each dump as the last read had room for.
+    pub fn with_small_buffer(self) -> Self {
+        Self { buffer: Vec::with_capacity(SMALL_BUFFER), ..self }
     }
 
     /// A socket for the notifications of `groups`.

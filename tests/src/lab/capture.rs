@@ -93,7 +93,11 @@ impl Capture {
     /// Sends a whole Ethernet frame out of the interface.
     #[track_caller]
     pub fn inject(&self, frame: &[u8]) {
-        self.socket.send(frame).expect("the frame can be sent");
+        // A veth with a receive thread refuses frames while that thread's queue is full.
+        super::wait_for("room for the frame", || match self.socket.send(frame) {
+            Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => false,
+            sent => sent.expect("the frame can be sent") == frame.len(),
+        });
     }
 
     /// Every IP packet so far.

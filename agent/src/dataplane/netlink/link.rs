@@ -20,6 +20,12 @@ use crate::{
     model::net::{Family, Mac, from_bytes},
 };
 
+// The attributes that hold a device's sysctls, and places in them.
+const INET_CONF: u16 = 1;
+const INET6_CONF: u16 = 2;
+const FORWARDING: usize = 0;
+const DISABLE_IPV6: usize = 26;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Link {
     pub index: u32,
@@ -38,6 +44,9 @@ pub struct Link {
     pub up: bool,
     /// Up, with a carrier that the kernel has acted on.
     pub running: bool,
+    /// Its `ipv4/conf/forwarding` is on, and its `ipv6/conf/disable_ipv6` is off.
+    pub forwards_ipv4: bool,
+    pub has_ipv6: bool,
     /// A veth's other end: its index, and the id here of its namespace.
     pub peer: Option<u32>,
     pub peer_namespace: Option<i32>,
@@ -66,6 +75,13 @@ impl Link {
                 libc::IFLA_GROUP => link.group = word(value, 0)?,
                 libc::IFLA_LINK => link.peer = word(value, 0),
                 libc::IFLA_LINK_NETNSID => link.peer_namespace = word(value, 0).map(|id| id as i32),
+                libc::IFLA_AF_SPEC => {
+                    let setting = |family: i32, list, index: usize| {
+                        word(attribute(attribute(value, family as u16)?, list)?, index * 4)
+                    };
+                    link.forwards_ipv4 = setting(libc::AF_INET, INET_CONF, FORWARDING).is_some_and(|on| on != 0);
+                    link.has_ipv6 = setting(libc::AF_INET6, INET6_CONF, DISABLE_IPV6) == Some(0);
+                }
                 libc::IFLA_LINKINFO => {
                     link.kind = attribute(value, libc::IFLA_INFO_KIND).map(text).unwrap_or_default();
                     if link.kind == "vxlan" {

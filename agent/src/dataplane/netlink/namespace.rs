@@ -43,7 +43,7 @@ impl Namespace {
         }
         let netlink =
             inside(&file, Netlink::open).with_context(|| format!("{shown:?} is not a network namespace"))??;
-        Ok(Self { file, netlink })
+        Ok(Self { file, netlink: Netlink(netlink.0.with_small_buffer()) })
     }
 
     pub(super) fn enter<T>(&self, work: impl FnOnce() -> T) -> Result<T> {

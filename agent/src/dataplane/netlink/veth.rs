@@ -252,10 +252,7 @@ impl<'a> Veth<'a> {
                     recorded.is_some_and(|it| it.key == *key && it.addresses == self.attachment.addresses);
                 self.link.up && self.link.mac == key.host_mac() && self.link.mtu == *mtu && is_recorded
             }
-            (Step::Sysctl(family), _) => {
-                let (name, value) = host_sysctl(family);
-                sysctl::read(&sysctl::of_device(family, &self.link.name, name))? == value
-            }
+            (Step::Sysctl(family), _) => family.pick(self.link.forwards_ipv4, self.link.has_ipv6),
             (Step::HostNeighbour(address), _) => self.host.has_neighbour(&self.host_neighbour(address))?,
             (Step::HostRoute(address), _) => self.host.route_to(address)?.is_some_and(|found| {
                 // Policy routing may decide for the node's own packets, which says nothing of ours.
@@ -280,12 +277,14 @@ impl<'a> Veth<'a> {
         let Attachment { key, mtu, .. } = self.attachment;
         match (step, &mut self.inside) {
             (Step::HostLink, _) => {
-                let mut link = LinkUnspec::new_with_index(self.link.index).up().alias(alias::encode(self.attachment));
+                let mut link = LinkUnspec::new_with_index(self.link.index).alias(alias::encode(self.attachment));
                 // Setting even the same MAC would flush the neighbours.
                 if self.link.mac != key.host_mac() {
                     link = link.address(key.host_mac().0.into());
                 }
                 self.host.set_link(link.mtu(*mtu).append_extra_attribute(no_link_local()).build())?;
+                // Last, since every change to a link that is up makes IPv6 walk all the node's routes.
+                self.host.set_link(LinkUnspec::new_with_index(self.link.index).up().build())?;
             }
             (Step::Sysctl(family), _) => {
                 let (name, value) = host_sysctl(family);
