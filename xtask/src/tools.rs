@@ -32,7 +32,6 @@ pub fn for_namespace_tests() -> Result<()> {
         ("iptables", "iptables"),
         ("nft", "nftables"),
         ("sysctl", "procps"),
-        ("tcpdump", "tcpdump"),
     ])
 }
 
