@@ -210,7 +210,8 @@ impl Owner {
         let (sync, owner, synced) = (self.store.syncer(), self.out.owner.clone(), key.clone());
         self.syncing.insert(key.clone());
         self.out.runtime.spawn_blocking(move || _ = owner.send(Message::Synced(synced, sync())));
-        let made = Veth::create(&mut self.host, namespace, &attachment).map(|veth| (veth.describe(), veth.link));
+        let made = Veth::create(&mut self.host, namespace, &attachment, self.uses_clsact)
+            .map(|veth| (veth.describe(), veth.link));
         let (attached, link) = made.map_err(|error| self.undo(key, kernel(error)))?;
         Ok((attached, Some(link)))
     }

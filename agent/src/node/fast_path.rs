@@ -127,6 +127,10 @@ impl Worker {
         self.loaded.as_ref().map(|_| self.mark)
     }
 
+    pub fn hook(&self) -> Option<Hook> {
+        self.loaded.as_ref().map(|(hooks, _)| hooks.hook)
+    }
+
     /// The inbox must already name every device that the node had at the start.
     pub fn run(mut self, inbox: &Receiver<Message>) -> Result<()> {
         inbox.try_iter().for_each(|message| self.handle(message));

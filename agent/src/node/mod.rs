@@ -92,6 +92,7 @@ impl Node {
             owner::Outboxes { owner: to_owner.clone(), keeper: to_keeper.clone(), fast_path: to_fast_path, runtime };
         let mut owner = owner::Owner::open(&pods, board.clone(), outboxes)?;
         let fast_path = fast_path::Worker::load(&pods, board, to_keeper)?;
+        owner.uses_clsact = fast_path.hook() == Some(fastpath::Hook::Clsact);
         owner.start(pods.view)?;
 
         let has_tunnel = pods.tunnel_mode.is_some_and(|mode| mode != TunnelMode::Never);

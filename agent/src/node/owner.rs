@@ -104,6 +104,8 @@ pub struct Owner {
     pub(super) unflushed: Vec<IpNet>,
     pub(super) flushing: Vec<IpNet>,
     pub(super) has_rules: bool,
+    /// Whether the fast path will need a clsact qdisc on new veths.
+    pub(super) uses_clsact: bool,
     store_failure: Option<String>,
 }
 
@@ -132,6 +134,7 @@ impl Owner {
             unflushed: Vec::new(),
             flushing: Vec::new(),
             has_rules: false,
+            uses_clsact: false,
             store_failure: None,
         })
     }

@@ -6,7 +6,7 @@ use netlink_packet_route::{
     RouteNetlinkMessage as Rtm,
     address::{AddressAttribute, AddressFlags, AddressMessage},
     link::{AfSpecInet6, AfSpecUnspec, In6AddrGenMode, LinkAttribute, LinkExtentMask, LinkMessage},
-    tc::TcMessage,
+    tc::{TcAttribute, TcMessage},
 };
 use nix::errno::Errno;
 use rtnetlink::{
@@ -176,6 +176,13 @@ impl Netlink {
         message.attributes =
             vec![AddressAttribute::Local(address), AddressAttribute::Address(address), AddressAttribute::Flags(flags)];
         self.change(Rtm::NewAddress(message), NLM_F_CREATE | NLM_F_REPLACE)
+    }
+
+    pub(super) fn add_clsact(&mut self, index: u32) -> Result<()> {
+        let mut qdisc = TcMessage::with_index(index as i32);
+        (qdisc.header.parent, qdisc.header.handle) = (0xffff_fff1_u32.into(), 0xffff_0000_u32.into());
+        qdisc.attributes.push(TcAttribute::Kind("clsact".into()));
+        self.change(Rtm::NewQueueDiscipline(qdisc), NLM_F_CREATE)
     }
 
     /// The filters of a device's clsact or ingress qdisc. The latter shows its one list for both directions.

@@ -103,7 +103,12 @@ pub fn reclaim(host: &mut Netlink, key: &Key, index: Option<u32>) -> Result<bool
 
 impl<'a> Veth<'a> {
     /// Builds the veth and reads it back. After an error the caller must delete it.
-    pub fn create(host: &'a mut Netlink, mut namespace: Namespace, attachment: &'a Attachment) -> Result<Self> {
+    pub fn create(
+        host: &'a mut Netlink,
+        mut namespace: Namespace,
+        attachment: &'a Attachment,
+        clsact: bool,
+    ) -> Result<Self> {
         let key = &attachment.key;
         let name = key.host_interface();
         let peer = end(LinkUnspec::new_with_name(&key.ifname), key.pod_mac(), attachment.mtu)
@@ -112,6 +117,10 @@ impl<'a> Veth<'a> {
             .set_info_data(InfoData::Veth(InfoVeth::Peer(peer.build())));
         host.change(Rtm::NewLink(pair.build()), NLM_F_CREATE | NLM_F_EXCL).context("cannot create the veth")?;
         let link = host.link(&name)?.context("the veth vanished")?;
+        // Now, because a device that is up drops packets while it gets the qdisc.
+        if clsact && attachment.sandbox.barred().is_none() {
+            host.add_clsact(link.index).context("cannot add a clsact qdisc")?;
+        }
         let pod_link =
             Link { index: link.peer.context("the veth has no peer")?, mac: key.pod_mac(), ..Link::default() };
         // On its own, because one message would raise the link first.
