@@ -107,6 +107,9 @@ impl World {
 
     fn count(&mut self, operation: &'static str) {
         *self.report.operations.entry(operation).or_default() += 1;
+        if self.report.total().is_multiple_of(500) {
+            eprintln!("{} operations, {} kills", self.report.total(), self.report.kills);
+        }
     }
 
     fn calm_until(&mut self, operations: usize) {
