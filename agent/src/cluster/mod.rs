@@ -51,9 +51,11 @@ pub struct Cluster {
 impl Cluster {
     /// Reads the client's settings. It sends nothing yet.
     pub async fn new(node_name: String, routes: bool) -> Result<Self> {
-        let config = kube::Config::infer().await.context(
+        let mut config = kube::Config::infer().await.context(
             "cannot find the Kubernetes API: run in a pod, set KUBECONFIG, or give --pod-cidr to run without a cluster",
         )?;
+        // Watches and writes back off by themselves and say so in the status. The client's retries would hide a throttle for minutes.
+        config.default_retry = false;
         Ok(Self { client: Client::try_from(config).context("cannot make a Kubernetes client")?, node_name, routes })
     }
 

@@ -1,8 +1,13 @@
-//! An API server that hangs or is away.
+//! An API server that hangs, throttles or is away.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
 
 use berth_tests::cluster::MadeUpNode;
-use berth_tests::lab::{Echo, Family, Flow, Protocol, source_seen};
+use berth_tests::lab::{Echo, Family, Flow, Protocol, source_seen, wait_for};
 use nix::sys::signal::Signal;
+use serde_json::{Value, json};
 
 use crate::nodes::{Pair, pods_on_two_nodes_reach_each_other, wait_routed};
 
@@ -34,8 +39,6 @@ pub fn an_agent_restarts_without_the_api_server_and_removes_nothing(pair: &mut P
     let (leaver, joiner) = (MadeUpNode::remote(100), MadeUpNode::remote(200));
     leaver.create(&pair.api);
     wait_routed(&pair.own.node, &leaver, true);
-    let routes =
-        |pair: &Pair| pair.own.node.sh("ip route show table all proto 190; ip -6 route show table all proto 190");
     let before = routes(pair);
     let server = Echo::start(&pair.peer.pod, pair.peer.pod.ip(Family::V4));
     let flow = Flow::start(&pair.own.pod, Protocol::Udp, server.address);
@@ -62,4 +65,41 @@ pub fn an_agent_restarts_without_the_api_server_and_removes_nothing(pair: &mut P
     flow.advance(100);
     flow.stop().assert_unbroken();
     pods_on_two_nodes_reach_each_other(pair);
+}
+
+/// The real server always lets one request through, so a stand-in does the throttling.
+pub fn a_throttled_agent_serves_pods_says_so_and_removes_nothing(pair: &mut Pair) {
+    let listener = pair.own.node.enter(|| TcpListener::bind("127.0.0.1:0")).unwrap();
+    listener.set_nonblocking(true).unwrap();
+    let kubeconfig = pair.own.node.state_dir().join("throttled.conf");
+    let config = json!({
+        "current-context": "c",
+        "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())}}],
+        "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+    });
+    fs::write(&kubeconfig, config.to_string()).unwrap();
+    let before = routes(pair);
+
+    pair.own.agent.kill();
+    pair.own.agent = pair.api.agent(&pair.own.node, "own").env("KUBECONFIG", kubeconfig.to_str().unwrap()).start();
+    wait_for("the status to name the throttle", || {
+        if let Ok((mut stream, _)) = listener.accept() {
+            BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
+            let body =
+                json!({"kind": "Status", "status": "Failure", "reason": "TooManyRequests", "code": 429}).to_string();
+            let head = format!("HTTP/1.1 429 Too Many Requests\r\nConnection: close\r\nContent-Length: {}", body.len());
+            _ = write!(stream, "{head}\r\n\r\n{body}");
+        }
+        let notices = pair.own.agent.status()["notices"].as_array().unwrap().clone();
+        notices.iter().filter_map(Value::as_str).any(|it| it.contains("Nodes") && it.contains("TooManyRequests"))
+    });
+    start_and_stop_a_pod(pair);
+    assert_eq!(routes(pair), before);
+
+    pair.own.agent.kill();
+    pair.own.agent = pair.api.agent(&pair.own.node, "own").start();
+}
+
+fn routes(pair: &Pair) -> String {
+    pair.own.node.sh("ip route show table all proto 190; ip -6 route show table all proto 190")
 }

@@ -43,6 +43,7 @@ fn agents_follow_the_api_and_outlast_it() {
             heartbeats_cost_no_kernel_write_and_no_api_write,
             a_node_that_moves_behind_a_router_is_reached_through_vxlan,
             api_faults::pods_start_and_stop_while_the_api_server_hangs,
+            api_faults::a_throttled_agent_serves_pods_says_so_and_removes_nothing,
             api_faults::an_agent_restarts_without_the_api_server_and_removes_nothing,
             a_node_that_comes_back_with_another_block_gives_it_to_new_pods,
             a_node_without_a_block_says_so_until_it_gets_one,
