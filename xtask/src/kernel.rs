@@ -35,7 +35,8 @@ pub fn run(args: Args) -> Result<()> {
     let binaries = dist::binaries()?;
 
     let built = suites::build()?;
-    let mut job = format!("uname -r\nexport BERTH_BIN_DIR={}\nfailed=\n", quote(&binaries));
+    // No udev runs to load these on demand.
+    let mut job = format!("uname -r\nmodprobe -a tun nf_nat_ftp\nexport BERTH_BIN_DIR={}\nfailed=\n", quote(&binaries));
     if args.suites.iter().any(|name| name == "cluster") {
         job += &format!("export BERTH_KUBERNETES_DIR={}\n", quote(tools::for_cluster_tests()?));
     }
@@ -44,7 +45,7 @@ pub fn run(args: Args) -> Result<()> {
         let suite = suite.with_context(|| format!("there is no suite `{name}` in tests/tests"))?;
         let filter = args.filter.as_deref().map(quote).unwrap_or_default();
         job += &format!(
-            "cd {} && {} --test-threads=1 --nocapture {filter} || failed=1\n",
+            "cd {} && {} --test-threads=2 {filter} || failed=1\n",
             quote(&suite.folder),
             quote(&suite.program)
         );
@@ -77,7 +78,9 @@ fn quote(word: impl AsRef<Path>) -> String {
 /// A machine with no network device, which ends on a panic or after `seconds`.
 fn qemu(image: &Path, accelerator: &str, seconds: &str, options: &str) -> Command {
     let mut command = as_root("timeout", &[]);
-    command.args(["--foreground", seconds, "qemu-system-x86_64", "-accel", accelerator, "-cpu", "max", "-smp", "2"]);
+    // Emulated vector instructions are slower than the plain code that libraries use without them.
+    let cpu = if accelerator == "kvm" { "host" } else { "qemu64" };
+    command.args(["--foreground", seconds, "qemu-system-x86_64", "-accel", accelerator, "-cpu", cpu, "-smp", "2"]);
     command.args(["-m", "4G", "-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"]);
     command.args(["-append", &format!("console=ttyS0 panic=-1 mitigations=off {options}"), "-kernel"]).arg(image);
     command.stdin(Stdio::null()).stdout(Stdio::piped());
