@@ -162,7 +162,10 @@ fn add(environment: &Environment, config: &Value) -> Result<Add, Failure> {
     };
     let rate = |name| field(config, &["runtimeConfig", "bandwidth", name]).and_then(Value::as_f64).unwrap_or(0.0);
     let shaped = rate("ingressRate") > 0.0 || rate("egressRate") > 0.0;
-    Ok(Add { key, sandbox: Sandbox { netns, pod, opted_out, shaped, attempt: String::new() }, requested })
+    let names = |name| annotation(name).and_then(Value::as_str).unwrap_or_default().trim();
+    let names_claims = names("v1.multus-cni.io/default-network").contains("ipam-claim-reference")
+        || ["berth.dev/claim", "berth.dev/class", "k8s.ovn.org/primary-udn-ipamclaim"].map(names) != [""; 3];
+    Ok(Add { key, sandbox: Sandbox { netns, pod, opted_out, shaped, attempt: String::new() }, requested, names_claims })
 }
 
 /// From a list or comma-separated text. A prefix length is allowed, and means nothing on a routed veth.

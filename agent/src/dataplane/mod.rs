@@ -1,5 +1,6 @@
 //! The only code that touches the kernel.
 
+pub mod announce;
 pub mod config_files;
 pub mod config_watch;
 pub mod conntrack;

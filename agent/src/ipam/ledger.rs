@@ -88,7 +88,8 @@ impl Ledger {
 
     /// An address of `attachment` whose block the node no longer has.
     pub fn stranded(&self, attachment: &Attachment) -> Option<IpAddr> {
-        attachment.addresses.iter().copied().find(|address| !self.blocks.iter().any(|block| block.can_give(*address)))
+        let from_blocks = attachment.addresses.iter().filter(|_| attachment.claimed.is_empty());
+        from_blocks.copied().find(|address| !self.blocks.iter().any(|block| block.can_give(*address)))
     }
 
     /// Returns the blocks that are new. Attachments in a withdrawn block keep their addresses.
@@ -173,7 +174,9 @@ impl Ledger {
         if self.attachments.contains_key(&attachment.key) {
             return Err(Code::EXISTS.because(format!("{attachment} is attached already")));
         }
-        attachment.addresses.iter().try_for_each(|address| self.check_free(*address))?;
+        // Inside a block, a claim's own allocation counts as foreign.
+        let can_clash = |address: &&IpAddr| attachment.claimed.is_empty() || self.holders.contains_key(address);
+        attachment.addresses.iter().filter(can_clash).try_for_each(|address| self.check_free(*address))?;
         for address in &attachment.addresses {
             self.holders.insert(*address, attachment.key.clone());
             if let Some(block) = block_of(&mut self.blocks, *address) {

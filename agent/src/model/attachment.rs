@@ -2,6 +2,7 @@
 
 use std::{fmt, net::IpAddr};
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::{clip, digest, hex, net::Mac, status::Hooking};
@@ -113,6 +114,9 @@ pub struct Attachment {
     #[serde(flatten)]
     pub key: Key,
     pub addresses: Vec<IpAddr>,
+    /// What claims give it, one for each of `addresses`. Empty when those are from the node's blocks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub claimed: Vec<IpNet>,
     pub mtu: u32,
     #[serde(flatten)]
     pub sandbox: Sandbox,

@@ -14,6 +14,9 @@ pub const TUNNEL: &str = "vx-berth";
 /// Behind the usual metrics of both families, so that another plugin's routes serve until they go.
 pub const NODE_METRIC: u32 = 2048;
 pub const UNREACHABLE_METRIC: u32 = 4096;
+/// Claimed addresses have metrics of their own, by which their routes are told from the blocks'.
+pub const CLAIM_METRIC: u32 = 2049;
+pub const UNHELD_METRIC: u32 = 4097;
 /// Zero means 1024 to IPv6.
 pub const POD_METRIC: u32 = 1;
 
@@ -54,6 +57,8 @@ pub enum Item {
     Route(Route),
     /// Sends packets from a block to berth's table first.
     Rule(IpNet),
+    /// Has the kernel answer ARP or NDP for an address, on a device.
+    Proxy(u32, IpAddr),
 }
 
 impl Item {
@@ -79,6 +84,7 @@ impl fmt::Display for Item {
             Self::Neighbour(neighbour) => write!(formatter, "the neighbour entry for {}", neighbour.address),
             Self::Route(route) => write!(formatter, "the route to {}", route.to),
             Self::Rule(block) => write!(formatter, "the routing rule for {block}"),
+            Self::Proxy(_, address) => write!(formatter, "the proxy entry for {address}"),
         }
     }
 }
@@ -108,6 +114,10 @@ pub enum Set {
     Pods,
     /// Other nodes' own addresses.
     Nodes,
+    /// Every claimed address.
+    Claims,
+    /// The claimed addresses held here that are never masqueraded.
+    Stable,
     /// Devices with the fast path's programs, other than pods' veths.
     Uplinks,
 }

@@ -1,6 +1,8 @@
 //! All that this node needs in the kernel for its blocks and for the other nodes.
 //! One node's change costs work in proportion to that node alone.
 
+pub mod claimed;
+
 use std::{
     collections::{BTreeMap, btree_map::Entry},
     net::IpAddr,
@@ -56,6 +58,7 @@ pub struct Mesh {
     members: BTreeMap<Member, u32>,
     overlapping: BTreeMap<String, String>,
     unreachable: BTreeMap<String, String>,
+    claims: claimed::Table,
     pub counts: PeerCounts,
 }
 
@@ -65,7 +68,7 @@ impl Mesh {
         if (self.blocks.as_slice(), &self.underlay) == (blocks, &underlay) {
             return false;
         }
-        let peers = std::mem::take(&mut self.peers);
+        let (peers, claims) = (std::mem::take(&mut self.peers), std::mem::take(&mut self.claims));
         *self = Self { blocks: blocks.into(), underlay, ..Self::default() };
         for block in blocks {
             // Packets for free addresses must not follow the default route off the node.
@@ -74,6 +77,7 @@ impl Mesh {
         for (name, facts) in peers {
             self.set(&name, Some(facts), &mut Delta::default());
         }
+        self.restore_claims(claims);
         true
     }
 
@@ -86,6 +90,7 @@ impl Mesh {
         for other in self.overlapping.keys().filter(|other| *other != name).cloned().collect::<Vec<_>>() {
             self.replace(&other, self.peers.get(&other).cloned(), delta);
         }
+        self.follow_node(name, delta);
     }
 
     fn replace(&mut self, name: &str, facts: Option<NodeFacts>, delta: &mut Delta) {
@@ -182,7 +187,7 @@ mod tests {
     use super::*;
     use crate::model::peers::TunnelMode;
 
-    fn mesh() -> Mesh {
+    pub(super) fn mesh() -> Mesh {
         let routes = vec![Route { device: Some(2), ..Route::new("10.0.0.0/30".parse().unwrap(), 0) }];
         let underlay =
             Underlay { mode: TunnelMode::Auto, addresses: vec![[10, 0, 0, 1].into()], routes, tunnel: Ok(9) };

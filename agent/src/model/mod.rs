@@ -4,10 +4,12 @@ pub mod alias;
 pub mod attachment;
 pub mod condition;
 pub mod damper;
+pub mod holds;
 pub mod kernel;
 pub mod mesh;
 pub mod net;
 pub mod peers;
+pub mod placement;
 pub mod status;
 pub mod wire;
 

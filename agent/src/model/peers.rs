@@ -34,6 +34,7 @@ pub enum View {
     /// Every other node. Until this has come, none is known to be gone.
     Peers(std::collections::BTreeMap<String, NodeFacts>),
     Peer(String, Option<NodeFacts>),
+    Claims(super::holds::News),
 }
 
 /// `ADDRESS[,ADDRESS]=CIDR[,CIDR]`

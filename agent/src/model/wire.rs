@@ -39,6 +39,9 @@ pub struct Add {
     pub sandbox: Sandbox,
     #[serde(default)]
     pub requested: Vec<IpAddr>,
+    /// Whether the pod's annotations name claims, classes or an IPAMClaim.
+    #[serde(default, rename = "namesClaims")]
+    pub names_claims: bool,
 }
 
 /// The answer to ADD and CHECK.

@@ -15,8 +15,10 @@ use super::{
 use crate::{
     dataplane::netlink::{Namespace, Netlink, veth::Veth},
     model::{
+        alias,
         attachment::{Attachment, Key},
         condition::State,
+        holds::{ERROR_ALLOCATING, interface_address},
         list,
         wire::{Add, Attached, Code, Failure, Request},
     },
@@ -40,7 +42,7 @@ pub(super) enum Waiting {
 }
 
 /// Why an ADD has no result.
-enum Setback {
+pub(super) enum Setback {
     /// Names what it waits for.
     NotYet(&'static str),
     Failed(Failure),
@@ -109,6 +111,9 @@ impl Owner {
                     match failure.code {
                         // The pod has an attachment, and its conditions are that one's.
                         Code::EXISTS => self.board.warn(add.sandbox.pod.as_ref(), "AddFailed", &failure.message),
+                        _ if add.names_claims => {
+                            self.board.pod_failed(add.sandbox.pod.as_ref(), ERROR_ALLOCATING, &failure.message)
+                        }
                         _ => self.board.pod_failed(add.sandbox.pod.as_ref(), "AddFailed", &failure.message),
                     }
                     // Nothing may be left behind when the runtime hears of the failure.
@@ -123,7 +128,7 @@ impl Owner {
     }
 
     fn add(&mut self, add: &Add) -> Result<Attached, Setback> {
-        let Add { key, sandbox, requested } = add;
+        let Add { key, sandbox, requested, .. } = add;
         key.check().map_err(|why| Code::ENVIRONMENT.because(why))?;
         if self
             .obey_tombstones()
@@ -164,11 +169,13 @@ impl Owner {
         if !self.routing.is_surveyed {
             return Err(Setback::NotYet("a survey of the addresses in use"));
         }
+        let claimed = self.hold(add)?;
         let addresses = match self.ledger.pick(requested) {
+            _ if add.names_claims => claimed.iter().map(interface_address).collect(),
             Err(failure) if [Code::FULL, Code::TAKEN].contains(&failure.code) && !self.removing.is_empty() => {
                 return Err(Setback::NotYet("DELs that may free an address"));
             }
-            picked => picked?,
+            picked => picked.and_then(|picked| self.check_unallocated(&picked).map(|()| picked))?,
         };
         let is_unflushed = |range: &IpNet| addresses.iter().any(|address| range.contains(address));
         if self.unflushed.iter().chain(&self.flushing).any(is_unflushed) {
@@ -179,7 +186,10 @@ impl Owner {
         }
 
         let attachment =
-            Attachment { key: key.clone(), addresses, mtu: self.routing.pod_mtu(), sandbox: sandbox.clone() };
+            Attachment { key: key.clone(), addresses, claimed, mtu: self.routing.pod_mtu(), sandbox: sandbox.clone() };
+        if add.names_claims && alias::encode(&attachment).len() > alias::MAX_ALIAS {
+            return Err(Code::INVALID_CONFIG.because("the pod's addresses do not fit in its veth's alias; name fewer claims").into());
+        }
         self.ledger.attach(attachment.clone())?;
         // Durable before the kernel carries it: a crash may then waste an address until the next start, but never double one.
         if let Err(failure) = self.commit() {
@@ -258,6 +268,7 @@ impl Owner {
         // If this fails the address is free all the same: the next start would find no veth for it.
         _ = self.commit();
         self.board.remove_attachment(key);
+        self.settle(key);
         tracing::info!(addresses = list(&attachment.addresses), "removed {attachment}");
     }
 }

@@ -15,6 +15,7 @@ use crate::{
         attachment::{Attachment, Key, PodRef},
         clip,
         condition::{ALLOCATED, Conditions, PROGRAMMED, State},
+        holds::Order,
         status::{AttachmentStatus, Drift, Event, Hooking, Report, Status},
     },
 };
@@ -203,6 +204,15 @@ impl Board {
             None => return,
         }
         inner.sum_up();
+    }
+
+    /// Why an attachment is not Programmed.
+    pub(super) fn fault_of(&self, key: &Key) -> Option<State> {
+        self.lock().faulty_rows.get(key).cloned()
+    }
+
+    pub(super) fn order(&self, order: Order) {
+        self.lock().report(Report::Order(order));
     }
 
     pub(super) fn set_hooking(&self, key: &Key, ifindex: u32, hooking: Hooking) {

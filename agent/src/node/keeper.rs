@@ -50,6 +50,8 @@ pub enum Message {
     /// All the members of a set. Until this comes, the set keeps what the kernel had.
     Replace(Set, BTreeSet<Element>),
     Change(BTreeMap<Member, bool>),
+    /// Asks for word to the owner once all earlier changes are in force.
+    Fence(u64),
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -78,6 +80,7 @@ struct Keeper {
     /// The last generation at which the table is known to have been right, and its fingerprint.
     trusted: Option<(u32, [u8; 16])>,
     own_generations: VecDeque<u32>,
+    fences: Vec<u64>,
     damper: Damper,
 }
 
@@ -110,12 +113,13 @@ pub fn start(
         old_chain,
         resync_interval,
         rules: Rules { scope, translation, snat: Vec::new() },
-        members: [Set::Pods, Set::Nodes].into_iter().filter_map(adopt).collect(),
+        members: [Set::Pods, Set::Nodes, Set::Claims, Set::Stable].into_iter().filter_map(adopt).collect(),
         changes: BTreeMap::new(),
         is_stale: true,
         is_suspect: true,
         trusted: None,
         own_generations: VecDeque::new(),
+        fences: Vec::new(),
         damper: Damper::default(),
     };
     spawn("rules", move || keeper.run(&inbox))?;
@@ -156,6 +160,9 @@ impl Keeper {
                 }
                 None => {}
             }
+            if !self.is_stale && self.changes.is_empty() {
+                self.fences.drain(..).for_each(|fence| self.node.tell_owner(owner::Message::Fence(fence)));
+            }
         }
     }
 
@@ -181,6 +188,7 @@ impl Keeper {
                     self.agenda.after(Task::Rivals, RIVALS_DELAY);
                 }
             }
+            Message::Fence(fence) => self.fences.push(fence),
             Message::Replace(set, elements) => self.replace(set, elements),
             Message::Change(changes) => {
                 for ((set, element), add) in changes {
@@ -195,6 +203,10 @@ impl Keeper {
     }
 
     fn replace(&mut self, set: Set, elements: BTreeSet<Element>) {
+        // An empty set is in the table already, whether or not it was given.
+        if matches!(set, Set::Claims | Set::Stable) && elements.is_empty() && !self.members.contains_key(&set) {
+            return;
+        }
         if self.members.get(&set) != Some(&elements) {
             self.members.insert(set, elements);
             self.is_stale = true;

@@ -4,6 +4,7 @@ mod agenda;
 mod attach;
 mod board;
 mod fast_path;
+mod holds;
 mod keeper;
 mod mender;
 mod owner;

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use ipnet::IpNet;
 use tokio::sync::oneshot;
 
-use super::{Board, Pods, agenda::Agenda, attach::Waiting, fast_path, keeper, mender::RETRY, routing::Routing};
+use super::{Board, Pods, agenda::Agenda, attach::Waiting, fast_path, holds::Holds, keeper, mender::RETRY, routing::Routing};
 use crate::{
     dataplane::{
         conntrack,
@@ -47,6 +47,7 @@ pub enum Message {
     Changes(HashSet<Change>),
     /// Whether the masquerade rules are in force.
     Rules(bool),
+    Fence(u64),
     GoodPolicy(Policy),
     VethDeleted(Key, Result<()>),
     Flushed,
@@ -59,6 +60,8 @@ pub(super) enum Task {
     /// Compare every route between nodes with the kernel's.
     Routes,
     Attachment(Key),
+    /// With the number of the announcement, from one.
+    Announce(IpNet, u8),
     Flush,
     Tick,
     Audit,
@@ -88,6 +91,7 @@ pub struct Owner {
     pub(super) tombstones: Tombstones,
     pub(super) ledger: Ledger,
     pub(super) routing: Routing,
+    pub(super) holds: Holds,
     pub(super) live: BTreeMap<Key, Live>,
     pub(super) by_index: BTreeMap<u32, Key>,
     pub(super) by_namespace: BTreeSet<(i32, u32)>,
@@ -117,6 +121,7 @@ impl Owner {
             store: opened.store,
             tombstones: Tombstones::beside(&pods.socket),
             ledger: Ledger::restore(&opened.records),
+            holds: Holds::default(),
             live: BTreeMap::new(),
             by_index: BTreeMap::new(),
             by_namespace: BTreeSet::new(),
@@ -132,6 +137,7 @@ impl Owner {
     /// Brings the store and the kernel into agreement. No ADD is served before this ends.
     pub fn start(&mut self, view: Vec<View>) -> Result<()> {
         self.recover().context("cannot read the node's links")?;
+        self.start_holds(!view.is_empty());
         // A crash may have come between a DEL and its flush.
         self.unflushed = self.blocks();
         let known = view.iter().find_map(|view| if let View::Local(facts) = view { Some(facts.clone()) } else { None });
@@ -165,6 +171,7 @@ impl Owner {
                 self.perform(task);
             }
             self.serve_waiting();
+            self.close_takes();
         }
     }
 
@@ -174,6 +181,7 @@ impl Owner {
             Message::View(view) => self.see(view),
             Message::Changes(changes) => changes.into_iter().for_each(|change| self.notice(change)),
             Message::Rules(in_force) => self.has_rules = in_force,
+            Message::Fence(ticket) => self.pass_fence(ticket),
             Message::GoodPolicy(policy) => self.remember("policy", &policy),
             Message::VethDeleted(key, outcome) => self.finish_removal(&key, outcome),
             Message::Flushed => {
@@ -197,11 +205,13 @@ impl Owner {
                 }
             }
             Task::Attachment(key) => self.reconcile(&key),
+            Task::Announce(net, round) => self.announce(net, round),
             Task::Flush => self.flush(),
             Task::Tick => {
                 self.board.beat("owner");
                 self.obey_tombstones();
                 self.routing.keep_sysctls();
+                self.settle_holds();
                 _ = self.commit();
                 self.agenda.after(Task::Tick, TICK);
             }
@@ -228,6 +238,7 @@ impl Owner {
 
     fn see(&mut self, view: View) {
         let outcome = match view {
+            View::Claims(news) => return self.hear(news),
             View::Local(facts) if facts == self.routing.local => Ok(()),
             View::Local(facts) => self.set_local(facts).map_err(|_| Task::Host),
             View::Peers(peers) => self.routing.set_peers(&mut self.host, peers).map_err(|_| Task::Routes),
@@ -251,15 +262,14 @@ impl Owner {
         let blocks = self.blocks();
         let retry = self.routing.survey(&mut self.host, &blocks)?;
         retry.into_iter().for_each(|(task, due)| self.agenda.at(task, due));
-        let freed = self.ledger.set_foreign(self.routing.survey.held.clone());
-        self.unflushed.extend(freed.into_iter().map(IpNet::from));
-        self.agenda.after(Task::Flush, FLUSH_DELAY);
+        self.reserve();
+        self.review_claims();
         _ = self.out.fast_path.send(fast_path::Message::Uplinks(self.routing.uplinks()));
         _ = self.commit();
         Ok(())
     }
 
-    fn remember<T: serde::Serialize + serde::de::DeserializeOwned + PartialEq>(&self, name: &str, value: &T) {
+    pub(super) fn remember<T: serde::Serialize + serde::de::DeserializeOwned + PartialEq>(&self, name: &str, value: &T) {
         if let Err(error) = self.store.note(name, value) {
             self.board.warn(None, "StoreFailed", &error.to_string());
         }

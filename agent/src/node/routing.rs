@@ -1,5 +1,7 @@
 //! The node's own network: its sysctls, its tunnel, and the routes for its blocks and for other nodes.
 
+mod claimed;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
@@ -24,7 +26,7 @@ use crate::{
         condition::State,
         damper::Damper,
         kernel::{Element, Item, MAIN_TABLE, NODE_METRIC, POD_METRIC, Route, Set, TUNNEL, UNREACHABLE_METRIC},
-        mesh::{Delta, Mesh},
+        mesh::{Delta, Mesh, claimed::is_for_a_claim},
         net::Family,
         peers::{NodeFacts, TunnelMode, Underlay},
         status::Drift,
@@ -45,6 +47,8 @@ pub struct Routing {
     tunnel: Option<(Tunnel, u32)>,
     /// Whether every other node is known. Until then nothing is removed.
     is_complete: bool,
+    /// The same for claims, whose kinds may not be installed.
+    knows_claims: bool,
     /// Whether the kernel has matched the mesh since it last changed, so that a difference is drift.
     is_settled: bool,
     /// Whether the kernel routes to some node through the tunnel.
@@ -68,6 +72,7 @@ impl Routing {
             mesh: Mesh::default(),
             tunnel: None,
             is_complete: false,
+            knows_claims: false,
             is_settled: false,
             uses_tunnel: false,
             sysctls: Sysctls::default(),
@@ -161,6 +166,7 @@ impl Routing {
             let devices = defaults.filter_map(|route| self.survey.links.get(&route.device?));
             wanted.extend(devices.map(|link| (sysctl::of_device(family, &link.name, "forwarding"), "1")));
         }
+        wanted.extend(self.claim_sysctls());
         // A device may have gone since the survey.
         wanted.retain(|(path, _)| !path.contains("/conf/") || path.contains("/all/") || sysctl::read(path).is_ok());
         self.sysctls.ensure(&self.board, &wanted, &mut |state| self.board.set_part(Part::Sysctls, state));
@@ -190,7 +196,8 @@ impl Routing {
     }
 
     fn share_members(&self) {
-        for set in [Set::Pods, Set::Nodes].into_iter().filter(|_| self.is_complete) {
+        let of_claims = [Set::Claims, Set::Stable].into_iter().filter(|_| self.knows_claims);
+        for set in [Set::Pods, Set::Nodes].into_iter().filter(|_| self.is_complete).chain(of_claims) {
             _ = self.keeper.send(keeper::Message::Replace(set, self.mesh.members(set).collect()));
         }
     }
@@ -232,7 +239,8 @@ impl Routing {
         let (board, mesh, is_complete) = (&self.board, &self.mesh, self.is_complete);
         let tunnel = self.tunnel.map(|(_, index)| index);
         let extras = |present: &BTreeSet<Item>| -> Vec<Item> {
-            present.iter().rev().filter(|item| is_complete && !mesh.wants(item)).copied().collect()
+            let is_known = |item| is_complete && (self.knows_claims || !is_for_a_claim(item, present));
+            present.iter().rev().filter(|item| is_known(item) && !mesh.wants(item)).copied().collect()
         };
         let present = read_items(host, tunnel);
         let (missing, extra): (Vec<Item>, Vec<Item>) = match &present {
@@ -270,7 +278,7 @@ impl Routing {
         let is_ours = match item {
             Item::Route(route) => route.metric != POD_METRIC,
             Item::Neighbour(entry) | Item::Remote(entry) => self.tunnel.is_some_and(|(_, index)| index == entry.device),
-            Item::Rule(_) => true,
+            Item::Rule(_) | Item::Proxy(..) => true,
         };
         // The notice of a deleted neighbour has no MAC to match it by.
         let was_wanted = || match item {

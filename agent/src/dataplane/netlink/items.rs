@@ -144,6 +144,21 @@ fn neighbour_message(neighbour: &Neighbour, remote: bool) -> NeighbourMessage {
     message
 }
 
+/// The protocol tells berth's entries from an operator's.
+fn proxy_message(device: u32, address: IpAddr) -> NeighbourMessage {
+    let mut message = neighbour_query(device, address);
+    message.header.flags = NeighbourFlags::Proxy;
+    message.attributes.push(NeighbourAttribute::Protocol(RouteProtocol::from(PROTOCOL)));
+    message
+}
+
+fn read_proxy(message: Message) -> Option<Item> {
+    const NDA_PROTOCOL: u16 = 12;
+    attribute(message.attributes(12), NDA_PROTOCOL).filter(|protocol| *protocol == [PROTOCOL])?;
+    let (Item::Neighbour(entry), _) = read_neighbour(message)? else { return None };
+    Some(Item::Proxy(entry.device, entry.address))
+}
+
 fn rule_message(block: &IpNet) -> RuleMessage {
     let mut message = RuleMessage::default();
     message.header.family = address_family(Family::of(block.addr()));
@@ -165,6 +180,7 @@ impl Netlink {
             Item::Route(route) => Rtm::NewRoute(route_message(route)),
             Item::Neighbour(neighbour) => Rtm::NewNeighbour(neighbour_message(neighbour, false)),
             Item::Remote(remote) => Rtm::NewNeighbour(neighbour_message(remote, true)),
+            Item::Proxy(device, address) => Rtm::NewNeighbour(proxy_message(*device, *address)),
             Item::Rule(block) => {
                 return match self.change(Rtm::NewRule(rule_message(block)), NLM_F_CREATE | NLM_F_EXCL) {
                     Err(error) if error.errno == Errno::EEXIST => Ok(()),
@@ -181,6 +197,7 @@ impl Netlink {
             Item::Route(route) => Rtm::DelRoute(route_message(route)),
             Item::Neighbour(neighbour) => Rtm::DelNeighbour(neighbour_message(neighbour, false)),
             Item::Remote(remote) => Rtm::DelNeighbour(neighbour_message(remote, true)),
+            Item::Proxy(device, address) => Rtm::DelNeighbour(proxy_message(*device, *address)),
             Item::Rule(block) => Rtm::DelRule(rule_message(block)),
         };
         found(self.change(message, 0)).map(drop)
@@ -216,11 +233,14 @@ impl Netlink {
         Ok(found(self.get(query, read_neighbour))?.flatten() == Some((Item::Neighbour(*wanted), true)))
     }
 
-    /// berth's rules, and the tunnel's permanent neighbour and forwarding entries.
+    /// berth's rules and proxy entries, and the tunnel's permanent neighbour and forwarding entries.
     pub fn rules_and_entries(&mut self, tunnel: Option<u32>) -> Result<Vec<Item>> {
         let mut request = RuleMessage::default();
         request.header.action = RuleAction::Unspec;
         let mut items = self.dump(Rtm::GetRule(request), read_rule)?;
+        let mut request = NeighbourMessage::default();
+        (request.header.state, request.header.flags) = (NeighbourState::None, NeighbourFlags::Proxy);
+        items.extend(self.dump(Rtm::GetNeighbour(request), read_proxy)?);
         let Some(device) = tunnel else { return Ok(items) };
         for family in [AddressFamily::Unspec, AddressFamily::Bridge] {
             let mut request = NeighbourMessage::default();

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use netlink_packet_route::{
     RouteNetlinkMessage as Rtm,
-    address::{AddressAttribute, AddressFlags, AddressMessage},
+    address::{AddressAttribute, AddressFlags, AddressMessage, CacheInfo},
     link::{AfSpecInet6, AfSpecUnspec, In6AddrGenMode, LinkAttribute, LinkExtentMask, LinkMessage},
     tc::TcMessage,
 };
@@ -150,7 +150,8 @@ impl Netlink {
         Ok(all)
     }
 
-    pub(super) fn add_address(&mut self, index: u32, address: IpAddr) -> Result<()> {
+    /// IPv6 takes any address as a source unless it is deprecated, so one that is not `primary` is.
+    pub(super) fn add_address(&mut self, index: u32, address: IpAddr, primary: bool) -> Result<()> {
         let family = Family::of(address);
         let mut message = AddressMessage::default();
         message.header.family = address_family(family);
@@ -159,6 +160,11 @@ impl Netlink {
         let flags = family.pick(AddressFlags::empty(), AddressFlags::Nodad | AddressFlags::Noprefixroute);
         message.attributes =
             vec![AddressAttribute::Local(address), AddressAttribute::Address(address), AddressAttribute::Flags(flags)];
+        if family == Family::V6 && !primary {
+            let mut lifetimes = CacheInfo::default();
+            (lifetimes.ifa_preferred, lifetimes.ifa_valid) = (0, u32::MAX);
+            message.attributes.push(AddressAttribute::CacheInfo(lifetimes));
+        }
         self.change(Rtm::NewAddress(message), NLM_F_CREATE | NLM_F_REPLACE)
     }
 

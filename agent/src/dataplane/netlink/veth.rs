@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use ipnet::IpNet;
 use netlink_packet_route::{
     RouteNetlinkMessage as Rtm,
     link::{InfoData, InfoVeth, LinkAttribute},
@@ -24,8 +25,9 @@ use crate::{
     model::{
         alias,
         attachment::Attachment,
+        holds::interface_address,
         kernel::{Item, MAIN_TABLE, Neighbour, POD_METRIC, Route},
-        net::{Family, Mac},
+        net::{Family, Mac, is_host},
         status::Drift,
         wire::Attached,
     },
@@ -43,6 +45,7 @@ enum Step {
     PodRoute(Family),
     HostNeighbour(IpAddr),
     HostRoute(IpAddr),
+    PrefixRoute(IpNet),
 }
 
 impl Step {
@@ -56,6 +59,7 @@ impl Step {
             Self::PodRoute(family) => ("route", format!("the pod's {family} default route")),
             Self::HostNeighbour(address) => ("neighbour", format!("the neighbour entry for {address}")),
             Self::HostRoute(address) => ("route", format!("the route to {address}")),
+            Self::PrefixRoute(prefix) => ("route", format!("the route to {prefix}")),
         };
         Drift { kind, what }
     }
@@ -173,11 +177,13 @@ impl<'a> Veth<'a> {
     fn steps(&self) -> Vec<Step> {
         let mut steps = vec![Step::HostLink, Step::PodLink];
         // IPv6 first: a kernel worker finishes its address, and can do so while IPv4 is set up.
-        for &address in self.attachment.addresses.iter().rev() {
+        let of = |family: Family| self.attachment.addresses.iter().filter(move |address| family.has(**address));
+        for &address in of(Family::V6).chain(of(Family::V4)) {
             let family = Family::of(address);
             steps.extend([Step::Sysctl(family), Step::PodAddress(address), Step::PodNeighbour(family)]);
             steps.extend([Step::PodRoute(family), Step::HostNeighbour(address), Step::HostRoute(address)]);
         }
+        steps.extend(self.attachment.claimed.iter().filter(|net| !is_host(net)).copied().map(Step::PrefixRoute));
         steps
     }
 
@@ -229,6 +235,12 @@ impl<'a> Veth<'a> {
         Neighbour { device: self.link.index, address, mac: self.pod_mac() }
     }
 
+    fn is_routed_here(&mut self, address: IpAddr) -> Result<bool> {
+        // Policy routing may decide for the node's own packets, which says nothing of ours.
+        let found = self.host.route_to(address)?;
+        Ok(found.is_some_and(|found| found.route.table != MAIN_TABLE || found.route.device == Some(self.link.index)))
+    }
+
     fn is_done(&mut self, step: Step) -> Result<bool> {
         let Attachment { key, mtu, .. } = self.attachment;
         Ok(match (step, &mut self.inside) {
@@ -243,10 +255,8 @@ impl<'a> Veth<'a> {
                 sysctl::read(&sysctl::of_device(family, &self.link.name, name))? == value
             }
             (Step::HostNeighbour(address), _) => self.host.has_neighbour(&self.host_neighbour(address))?,
-            (Step::HostRoute(address), _) => self.host.route_to(address)?.is_some_and(|found| {
-                // Policy routing may decide for the node's own packets, which says nothing of ours.
-                found.route.table != MAIN_TABLE || found.route.device == Some(self.link.index)
-            }),
+            (Step::HostRoute(address), _) => self.is_routed_here(address)?,
+            (Step::PrefixRoute(prefix), _) => self.is_routed_here(prefix.network())?,
             (_, None) => true,
             (Step::PodLink, Some(pod)) => pod.link.up,
             (Step::PodAddress(address), Some(pod)) => pod.addresses.contains(&address),
@@ -282,11 +292,18 @@ impl<'a> Veth<'a> {
                 let route = Route { device: Some(self.link.index), ..Route::new(address.into(), POD_METRIC) };
                 self.host.put(&Item::Route(route))?;
             }
+            (Step::PrefixRoute(prefix), _) => {
+                let (device, via) = (Some(self.link.index), Some(interface_address(&prefix)));
+                self.host.put(&Item::Route(Route { device, via, ..Route::new(prefix, POD_METRIC) }))?;
+            }
             (_, None) => {}
             (Step::PodLink, Some(pod)) => {
                 pod.namespace.netlink.set_link(LinkUnspec::new_with_index(pod.link.index).up().build())?;
             }
-            (Step::PodAddress(address), Some(pod)) => pod.add_address(&key.ifname, address)?,
+            (Step::PodAddress(address), Some(pod)) => {
+                let first = self.attachment.addresses.iter().find(|other| Family::of(address).has(**other));
+                pod.add_address(&key.ifname, address, first == Some(&address))?;
+            }
             (Step::PodNeighbour(family), Some(pod)) => {
                 pod.namespace.netlink.put(&Item::Neighbour(pod.gateway(family, key.host_mac())))?;
             }
@@ -317,13 +334,13 @@ impl Inside {
         Neighbour { device: self.link.index, address: family.gateway(), mac }
     }
 
-    fn add_address(&mut self, ifname: &str, address: IpAddr) -> Result<()> {
-        match self.namespace.netlink.add_address(self.link.index, address) {
+    fn add_address(&mut self, ifname: &str, address: IpAddr, primary: bool) -> Result<()> {
+        match self.namespace.netlink.add_address(self.link.index, address, primary) {
             // Some runtimes start a namespace with IPv6 off.
             Err(error) if error.errno == Errno::EACCES && address.is_ipv6() => {
                 self.namespace
                     .enter(|| sysctl::write(&sysctl::of_device(Family::V6, ifname, "disable_ipv6"), "0"))??;
-                Ok(self.namespace.netlink.add_address(self.link.index, address)?)
+                Ok(self.namespace.netlink.add_address(self.link.index, address, primary)?)
             }
             result => Ok(result?),
         }

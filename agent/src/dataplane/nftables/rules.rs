@@ -54,6 +54,8 @@ pub(super) fn set_name(set: Set, family: Family) -> String {
         Set::Local => "local",
         Set::Pods => "pods",
         Set::Nodes => "nodes",
+        Set::Claims => "claims",
+        Set::Stable => "stable",
         Set::Uplinks => return "uplinks".into(),
     };
     format!("{stem}{}", family.pick(4, 6))
@@ -64,7 +66,7 @@ impl Rules {
     pub(super) fn sets(&self) -> Vec<(Set, Family)> {
         let kinds: &[Set] = match self.scope {
             Scope::Everything { .. } => &[Set::Exempt],
-            Scope::Pods { .. } => &[Set::Exempt, Set::Local, Set::Pods, Set::Nodes],
+            Scope::Pods { .. } => &[Set::Exempt, Set::Local, Set::Pods, Set::Nodes, Set::Claims, Set::Stable],
         };
         let uplinks = matches!(self.scope, Scope::Pods { .. }).then_some((Set::Uplinks, Family::V4));
         kinds.iter().flat_map(|set| Family::BOTH.map(|family| (*set, family))).chain(uplinks).collect()
@@ -118,9 +120,11 @@ impl Rules {
                 Set::Exempt => "exempt by the policy",
                 Set::Local | Set::Pods => "bound for a pod range",
                 Set::Nodes => "bound for a node",
+                Set::Claims => "bound for a claimed address",
+                Set::Stable => "its class keeps its source",
                 Set::Uplinks => continue,
             };
-            rules.push(spare(why, in_set("==", "daddr", set, family)));
+            rules.push(spare(why, in_set("==", if set == Set::Stable { "saddr" } else { "daddr" }, set, family)));
         }
         let is_local = test("==", json!({"fib": {"result": "type", "flags": ["daddr"]}}), "local");
         rules.push(spare("bound for this node", is_local));
