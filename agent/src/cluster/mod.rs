@@ -3,13 +3,14 @@
 //! Nothing here is on a pod's way to its address, so the API server may be away at any time.
 
 mod events;
+mod holds;
 mod objects;
 mod report;
 
 use std::{collections::BTreeMap, fmt::Debug, pin::pin, time::Duration};
 
 use anyhow::{Context, Result};
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{
     Api, Client, Resource,
@@ -18,12 +19,13 @@ use kube::{
         watcher::{self, Event},
     },
 };
+use holds::Holds;
 use objects::{Node, Pod};
 use report::Reporter;
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use crate::model::{peers::View, status::Report};
+use crate::model::{holds::{News, NodeId}, peers::View, status::Report};
 
 const CONFIG_NAMESPACE: &str = "kube-system";
 const CONFIG_NAME: &str = "ip-masq-agent";
@@ -63,11 +65,13 @@ impl Cluster {
         let own_pods = watcher::Config::default().fields(&format!("spec.nodeName={}", self.node_name));
         let pods =
             watch("Pods", Api::<Pod>::all(self.client.clone()), own_pods, listener, |event| reporter.see_pod(event));
+        let (holds, orders) = Holds::new(self.client.clone(), &self.node_name);
         tokio::join!(
-            self.watch_nodes(listener, &reporter),
+            holds.run(orders, listener),
+            holds.first_look().then(|()| self.watch_nodes(listener, &reporter)),
             self.watch_config(listener),
             pods,
-            reporter.run(reports, listener)
+            reporter.run(reports, listener, |order| holds.order(order))
         );
     }
 
@@ -76,6 +80,8 @@ impl Cluster {
         let mut is_listed = false;
         let see_own = |node: Option<&Node>| {
             listener.see(View::Local(node.map(Node::facts).unwrap_or_default()));
+            let uid = node.and_then(|node| node.metadata.uid.clone()).unwrap_or_default();
+            listener.see(View::Claims(News::ThisNode(NodeId { name: self.node_name.clone(), uid })));
             reporter.see_node(node);
         };
         let each = |event: Event<Node>| match event {
@@ -127,21 +133,34 @@ async fn watch<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static>(
     listener: &impl Listener,
     mut each: impl FnMut(Event<K>),
 ) {
+    watch_if_served(what, api, config, listener, |event| event.into_iter().for_each(&mut each)).await;
+}
+
+/// [`watch`], for which a kind that is not installed is no trouble. `each` gets None after every failure.
+async fn watch_if_served<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static>(
+    what: &'static str,
+    api: Api<K>,
+    config: watcher::Config,
+    listener: &impl Listener,
+    mut each: impl FnMut(Option<Event<K>>),
+) {
     let mut events = pin!(watcher::watcher(api, config.page_size(PAGE)).default_backoff());
     let mut is_troubled = false;
     loop {
         let trouble = match tokio::time::timeout(QUIET, events.next()).await {
             Ok(None) => return,
             Ok(Some(Err(error))) => {
-                Some(format!("the watch of {what} was interrupted, and berth works from what it last saw: {error}"))
+                each(None);
+                let is_absent = matches!(&error, watcher::Error::InitialListFailed(kube::Error::Api(it)) if it.code == 404);
+                (!is_absent).then(|| format!("the watch of {what} was interrupted, and berth works from what it last saw: {error}"))
             }
             // It comes before each attempt to list, so it shows nothing.
             Ok(Some(Ok(Event::Init))) => {
-                each(Event::Init);
+                each(Some(Event::Init));
                 continue;
             }
             Ok(Some(Ok(event))) => {
-                each(event);
+                each(Some(event));
                 None
             }
             Err(_) => None,

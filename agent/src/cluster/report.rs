@@ -23,6 +23,7 @@ use super::{
 use crate::model::{
     attachment::PodRef,
     condition::{ALLOCATED, Condition, Conditions, PROGRAMMED},
+    holds::Order,
     status::Report,
 };
 
@@ -121,11 +122,11 @@ impl Reporter {
         }
     }
 
-    pub async fn run(&self, mut reports: UnboundedReceiver<Report>, listener: &impl Listener) {
+    pub async fn run(&self, mut reports: UnboundedReceiver<Report>, listener: &impl Listener, obey: impl Fn(Order)) {
         // Taken in even while a write hangs, so that the queue stays short.
         let take = async {
             while let Some(report) = reports.recv().await {
-                self.ledger.borrow_mut().take(report, &self.node);
+                self.ledger.borrow_mut().take(report, &self.node, &obey);
                 self.wake.notify_one();
             }
         };
@@ -199,7 +200,7 @@ impl Reporter {
 }
 
 /// An object that has gone, or been replaced, needs no write.
-async fn request<T>(call: impl Future<Output = kube::Result<T>>) -> anyhow::Result<()> {
+pub(super) async fn request<T>(call: impl Future<Output = kube::Result<T>>) -> anyhow::Result<()> {
     match tokio::time::timeout(REQUEST_PATIENCE, call).await? {
         Err(kube::Error::Api(status)) if [404, 409, 422].contains(&status.code) => Ok(()),
         outcome => Ok(outcome.map(drop)?),
@@ -213,8 +214,9 @@ fn is_refusal(error: &anyhow::Error) -> bool {
 type Written = (Option<String>, Vec<ObjectCondition>);
 
 impl Ledger {
-    fn take(&mut self, report: Report, node: &Name) {
+    fn take(&mut self, report: Report, node: &Name, obey: impl Fn(Order)) {
         match report {
+            Report::Order(order) => obey(order),
             Report::Node(conditions) => {
                 self.node = conditions;
                 self.dirty.insert(node.clone());

@@ -81,7 +81,7 @@ pub enum Order {
 pub enum Write {
     Release,
     /// Set Programmed, and give the pod this `network-status` first.
-    Show(State, Option<serde_json::Value>),
+    Show(State, serde_json::Value),
 }
 
 /// What goes on the pod's interface. A prefix's first address is left out, as IPv6 keeps it for routers.

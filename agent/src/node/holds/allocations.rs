@@ -9,7 +9,7 @@ use crate::{
         holds::{Span, first_addresses},
         wire::{Code, Failure},
     },
-    node::owner::{Owner, Task},
+    node::owner::{FLUSH_DELAY, Owner, Task},
 };
 
 /// Of one allocation, the ledger passes over this many addresses. An ADD that gets further is refused.
@@ -68,7 +68,7 @@ impl Owner {
         }
         let freed = self.ledger.set_foreign(foreign);
         self.unflushed.extend(freed.into_iter().map(IpNet::from));
-        self.agenda.after(Task::Flush, crate::node::owner::FLUSH_DELAY);
+        self.agenda.after(Task::Flush, FLUSH_DELAY);
     }
 
     pub(in crate::node) fn check_unallocated(&self, addresses: &[IpAddr]) -> Result<(), Failure> {

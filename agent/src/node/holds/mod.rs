@@ -167,7 +167,7 @@ impl Owner {
             ordered.insert(claim.clone(), (facts.version, wanted));
             let what = carrier.map_or(Write::Release, |attachment| {
                 let carried = || State::yes("InSync", format!("node {} carries it for {attachment}", this_node.name));
-                Write::Show(fault.unwrap_or_else(carried), Some(network_status(attachment)))
+                Write::Show(fault.unwrap_or_else(carried), network_status(attachment))
             });
             self.board.order(Order::Write { claim: claim.clone(), version: facts.version, what });
         }

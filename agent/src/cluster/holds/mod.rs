@@ -1,0 +1,183 @@
+//! The node's side of claims in the API: it watches them, and carries out the owner's orders.
+
+mod take;
+
+use std::{collections::BTreeMap, time::Duration};
+
+use futures::{StreamExt, stream};
+use jiff::Timestamp;
+use kube::{
+    Api, Client, ResourceExt,
+    api::{Patch, PatchParams, PostParams},
+    runtime::watcher::{Config, Event},
+};
+use serde_json::json;
+use tokio::{
+    sync::{Notify, broadcast, mpsc},
+    time::{sleep, timeout},
+};
+
+use super::{
+    Listener,
+    api::{IPAllocation, IPClaim, Purpose},
+    objects::Pod,
+    report::request,
+    watch_if_served,
+};
+use crate::model::{
+    attachment::Key,
+    condition::PROGRAMMED,
+    holds::{ClaimFacts, ClaimName, Hold, News, NodeId, Order, Span, Write},
+    peers::View,
+};
+
+const NETWORK_STATUS: &str = "k8s.v1.cni.cncf.io/network-status";
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+/// How long the node's blocks wait for the list of allocations.
+const FIRST_LOOK: Duration = Duration::from_secs(3);
+
+pub struct Holds {
+    client: Client,
+    node_name: String,
+    orders: mpsc::UnboundedSender<Order>,
+    /// Wakes the ADDs that wait for a claim.
+    changed: broadcast::Sender<ClaimName>,
+    first_look: Notify,
+}
+
+fn name_of(claim: &IPClaim) -> ClaimName {
+    ClaimName { namespace: claim.namespace().unwrap_or_default(), name: claim.name_any() }
+}
+
+/// The API server keeps the versions of one kind in numeric order.
+fn version_of(claim: &IPClaim) -> u64 {
+    claim.metadata.resource_version.as_ref().and_then(|version| version.parse().ok()).unwrap_or(0)
+}
+
+fn facts_of(claim: &IPClaim) -> Option<ClaimFacts> {
+    let status = claim.status.as_ref()?;
+    let hold = status.holder.clone().map(|holder| Hold {
+        node: NodeId { name: holder.node_name, uid: holder.node_uid },
+        key: Key { container_id: holder.container_id, ifname: holder.ifname },
+    });
+    Some(ClaimFacts {
+        version: version_of(claim),
+        net: Some(status.address?.0).filter(|net| crate::model::net::check_block(net).is_ok())?,
+        hold,
+        programmed: status.conditions.get(PROGRAMMED).is_some_and(|condition| condition.holds()),
+        masquerade: status.masquerades(),
+        announce: status.announce,
+    })
+}
+
+/// A carved pool is only a range: its own allocations are listed too.
+fn span_of(IPAllocation { spec, .. }: &IPAllocation) -> Option<Span> {
+    (spec.purpose != Purpose::PoolCarve).then(|| (spec.address.0.network(), spec.address.0.broadcast()))
+}
+
+impl Holds {
+    pub fn new(client: Client, node_name: &str) -> (Self, mpsc::UnboundedReceiver<Order>) {
+        let (orders, inbox) = mpsc::unbounded_channel();
+        let changed = broadcast::Sender::new(64);
+        (Self { client, node_name: node_name.into(), orders, changed, first_look: Notify::new() }, inbox)
+    }
+
+    pub fn order(&self, order: Order) {
+        _ = self.orders.send(order);
+    }
+
+    /// Ends once the allocations are listed, or are found not to be there, so that a new block can avoid them.
+    pub async fn first_look(&self) {
+        _ = timeout(FIRST_LOOK, self.first_look.notified()).await;
+    }
+
+    /// Runs for ever.
+    pub async fn run(&self, mut orders: mpsc::UnboundedReceiver<Order>, listener: &impl Listener) {
+        let (to_writer, mut writes) = mpsc::unbounded_channel();
+        let obey = stream::poll_fn(|context| orders.poll_recv(context)).for_each_concurrent(None, async |order| match order {
+            Order::Take { ticket, key, pod } => {
+                listener.see(View::Claims(News::Taken { ticket, outcome: self.take(&key, &pod).await }));
+            }
+            Order::Write { claim, version, what } => _ = to_writer.send((claim, version, what)),
+        });
+        // One at a time, which keeps their order. A write that fails goes to the back, so it blocks no other.
+        let write = async {
+            let mut pause = FIRST_PAUSE;
+            while let Some((claim, version, what)) = writes.recv().await {
+                let failure = request(self.write(&claim, version, &what)).await.err();
+                let trouble = failure.map(|error| format!("cannot write claim {claim}, and will try again: {error}"));
+                let has_failed = trouble.is_some();
+                listener.trouble("claim writes", trouble);
+                if has_failed {
+                    _ = to_writer.send((claim, version, what));
+                    sleep(pause).await;
+                }
+                pause = if has_failed { (pause * 2).min(LONGEST_PAUSE) } else { FIRST_PAUSE };
+            }
+        };
+        tokio::join!(obey, write, self.watch_claims(listener), self.watch_allocations(listener));
+    }
+
+    async fn watch_claims(&self, listener: &impl Listener) {
+        let mut listed = BTreeMap::new();
+        let tell = |claim: &IPClaim, facts| {
+            listener.see(View::Claims(News::Claim(name_of(claim), facts)));
+            _ = self.changed.send(name_of(claim));
+        };
+        let each = |event: Option<Event<IPClaim>>| match event {
+            None => {}
+            Some(Event::Init) => listed.clear(),
+            Some(Event::InitApply(claim)) => listed.extend(facts_of(&claim).map(|facts| (name_of(&claim), facts))),
+            Some(Event::InitDone) => listener.see(View::Claims(News::Claims(std::mem::take(&mut listed)))),
+            Some(Event::Apply(claim)) => tell(&claim, facts_of(&claim)),
+            Some(Event::Delete(claim)) => tell(&claim, None),
+        };
+        watch_if_served("IPClaims", Api::all(self.client.clone()), Config::default(), listener, each).await;
+    }
+
+    async fn watch_allocations(&self, listener: &impl Listener) {
+        let mut listed = BTreeMap::new();
+        let tell = |news| listener.see(View::Claims(news));
+        let each = |event: Option<Event<IPAllocation>>| match event {
+            None => self.first_look.notify_one(),
+            Some(Event::Init) => listed.clear(),
+            Some(Event::InitApply(it)) => listed.extend(span_of(&it).map(|span| (it.name_any(), span))),
+            Some(Event::InitDone) => {
+                tell(News::Allocations(std::mem::take(&mut listed)));
+                self.first_look.notify_one();
+            }
+            Some(Event::Apply(it)) => tell(News::Allocation(it.name_any(), span_of(&it))),
+            Some(Event::Delete(it)) => tell(News::Allocation(it.name_any(), None)),
+        };
+        watch_if_served("IPAllocations", Api::all(self.client.clone()), Config::default(), listener, each).await;
+    }
+
+    /// A claim that has changed is left alone: the watch brings the change, and the owner decides again.
+    /// So a late release cannot end a later pod's hold.
+    async fn write(&self, name: &ClaimName, version: u64, what: &Write) -> kube::Result<()> {
+        let api = Api::<IPClaim>::namespaced(self.client.clone(), &name.namespace);
+        let mut claim = api.get(&name.name).await?;
+        let is_current = version_of(&claim) == version;
+        let Some(status) = claim.status.as_mut().filter(|_| is_current) else { return Ok(()) };
+        let Some(holder) = &status.holder else { return Ok(()) };
+        match what {
+            Write::Release => {
+                let message = format!("pod {} on node {} gave it back", holder.pod_name, holder.node_name);
+                status.clear_holder("NoHolder", message, Timestamp::now());
+            }
+            Write::Show(state, network_status) => {
+                let annotations = json!({NETWORK_STATUS: network_status.to_string()});
+                let patch = Patch::Merge(json!({"metadata": {"uid": holder.pod_uid, "annotations": annotations}}));
+                let pods = Api::<Pod>::namespaced(self.client.clone(), &name.namespace);
+                match pods.patch_status(&holder.pod_name, &PatchParams::default(), &patch).await {
+                    // The Pod has gone or been replaced, and its sandbox still carries the address.
+                    Err(kube::Error::Api(refusal)) if [404, 409, 422].contains(&refusal.code) => {}
+                    outcome => _ = outcome?,
+                }
+                status.conditions.set(PROGRAMMED, state, Timestamp::now());
+            }
+        }
+        api.replace_status(&name.name, &PostParams::default(), &claim).await.map(drop)
+    }
+}
