@@ -1,0 +1,46 @@
+//! Classes and claims for pods that keep their addresses.
+
+use ipnet::IpNet;
+use serde_json::{Value, json};
+
+use super::Api;
+use crate::lab::Family;
+
+const GROUP: &str = "/apis/berth.dev/v1alpha1";
+
+/// The path of an IPClaim in the namespace `default`.
+pub fn claim_path(name: &str) -> String {
+    format!("{GROUP}/namespaces/default/ipclaims/{name}")
+}
+
+/// `pod`, naming these claims, separated by commas.
+pub fn claiming(mut pod: Value, claims: &str) -> Value {
+    pod["metadata"]["annotations"]["berth.dev/claim"] = claims.into();
+    pod
+}
+
+impl Api {
+    /// Creates a class with these settings, and a pool of the same name behind it.
+    #[track_caller]
+    pub fn add_class(&self, name: &str, cidr: &str, mut settings: Value) {
+        settings["ipFamily"] = Family::of(cidr.parse::<IpNet>().expect("a CIDR").addr()).pick("IPv4", "IPv6").into();
+        self.add_object("ipclasses", "IPClass", name, &settings);
+        self.add_object("ippools", "IPPool", name, &json!({"cidr": cidr, "classNames": [name]}));
+    }
+
+    /// Creates a claim and waits for its address or prefix.
+    #[track_caller]
+    pub fn add_claim(&self, name: &str, spec: &Value) -> IpNet {
+        self.add_object("namespaces/default/ipclaims", "IPClaim", name, spec);
+        let claim = self.wait("the claim to bind", &claim_path(name), |claim| claim["status"]["address"].is_string());
+        let text = claim["status"]["address"].as_str().unwrap_or_default();
+        text.parse().or_else(|_| text.parse::<std::net::IpAddr>().map(IpNet::from)).expect("an address or a prefix")
+    }
+
+    #[track_caller]
+    fn add_object(&self, collection: &str, kind: &str, name: &str, spec: &Value) {
+        let object = json!({"apiVersion": "berth.dev/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec});
+        self.wait("the kind to be served", &format!("{GROUP}/{collection}?limit=1"), Value::is_object);
+        self.create(&format!("{GROUP}/{collection}"), &object);
+    }
+}
