@@ -20,7 +20,7 @@ rules:
     verbs: [get, list, watch]
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch]
+    verbs: [get, list, watch]
   # The berth.dev/Allocated and berth.dev/Programmed conditions.
   - apiGroups: [""]
     resources: [nodes/status, pods/status]
@@ -28,6 +28,16 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  - apiGroups: [berth.dev]
+    resources: [ipclaims, ipallocations]
+    verbs: [get, list, watch]
+  # Holds, and the Programmed condition.
+  - apiGroups: [berth.dev]
+    resources: [ipclaims/status]
+    verbs: [update, patch]
+  - apiGroups: [k8s.cni.cncf.io]
+    resources: [ipamclaims]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

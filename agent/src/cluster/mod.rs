@@ -2,6 +2,7 @@
 //!
 //! Nothing here is on a pod's way to its address, so the API server may be away at any time.
 
+pub mod api;
 mod events;
 mod objects;
 mod report;

@@ -6,6 +6,7 @@ mod ledger;
 #[cfg(test)]
 mod model_test;
 mod record;
+pub mod scope;
 
 pub use block::{Block, static_band_len};
 pub use ledger::Ledger;
