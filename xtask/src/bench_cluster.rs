@@ -32,11 +32,8 @@ type Figure = (String, &'static str, String);
 
 pub fn run(args: Args) -> Result<()> {
     ensure!(args.nodes.is_sorted(), "give the sizes in ascending order");
-    if !nix::unistd::geteuid().is_root() || env::var_os("BERTH_KUBERNETES_DIR").is_none() {
-        tools::for_namespace_tests()?;
-        let (binaries, kubernetes) = (dist::binaries()?, tools::for_cluster_tests()?);
-        let variables = [("BERTH_BIN_DIR", binaries.as_os_str()), ("BERTH_KUBERNETES_DIR", kubernetes.as_os_str())];
-        return as_root(env::current_exe()?, &variables).args(env::args_os().skip(1)).run();
+    if let Some(outcome) = rerun_as_root() {
+        return outcome;
     }
     say("starting etcd and the API server");
     let [node, control_plane] = Node::several();
@@ -60,6 +57,17 @@ pub fn run(args: Args) -> Result<()> {
         println!("| {what} | {target} | {} |", values.join(" | "));
     }
     Ok(())
+}
+
+/// Runs this command again with all that a cluster needs. None if it has that already.
+pub fn rerun_as_root() -> Option<Result<()>> {
+    let rerun = || {
+        tools::for_namespace_tests()?;
+        let (binaries, kubernetes) = (dist::binaries()?, tools::for_cluster_tests()?);
+        let variables = [("BERTH_BIN_DIR", binaries.as_os_str()), ("BERTH_KUBERNETES_DIR", kubernetes.as_os_str())];
+        as_root(env::current_exe()?, &variables).args(env::args_os().skip(1)).run()
+    };
+    (!nix::unistd::geteuid().is_root() || env::var_os("BERTH_KUBERNETES_DIR").is_none()).then(rerun)
 }
 
 fn populate(api: &ControlPlane, indexes: Range<u16>) {

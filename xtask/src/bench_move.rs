@@ -17,7 +17,8 @@ const TARGET_SECONDS: f64 = 1.0;
 const PROBE_PATIENCE: Duration = Duration::from_millis(50);
 const PROBE_GAP: Duration = Duration::from_millis(5);
 /// Serves the machine's uptime at the container's start, which also tells one pod from the next.
-const SERVER: &str = "cat /proc/uptime > /dev/shm/index.html; httpd -p 80 -h /dev/shm; trap exit TERM; sleep 86400 & wait";
+const SERVER: &str =
+    "cat /proc/uptime > /dev/shm/index.html; httpd -p 80 -h /dev/shm; trap exit TERM; sleep 86400 & wait";
 
 #[derive(clap::Args)]
 pub struct Args {

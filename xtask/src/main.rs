@@ -3,6 +3,7 @@
 mod bench;
 mod bench_cluster;
 mod bench_masquerade;
+mod bench_move;
 mod demo;
 mod dist;
 mod ebpf;
@@ -32,6 +33,8 @@ enum Task {
     Bench(bench::Args),
     /// Measure what 500 and 5,000 Nodes cost an agent, against a real API server.
     BenchCluster(bench_cluster::Args),
+    /// Measure the gap in traffic when a fixed address moves between two kubelets.
+    BenchMove(bench_move::Args),
     /// Measure how fast masquerade-only mode applies and repairs a policy, and what it costs.
     BenchMasquerade,
 }
@@ -44,6 +47,7 @@ fn main() -> std::process::ExitCode {
         Task::Test(args) => test::run(args),
         Task::TestKernel(args) => kernel::run(args),
         Task::Bench(args) => bench::run(args),
+        Task::BenchMove(args) => bench_move::run(args),
         Task::BenchCluster(args) => bench_cluster::run(args),
         Task::BenchMasquerade => bench_masquerade::run(),
     };

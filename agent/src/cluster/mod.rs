@@ -12,6 +12,7 @@ use std::{collections::BTreeMap, fmt::Debug, pin::pin, time::Duration};
 
 use anyhow::{Context, Result};
 use futures::{FutureExt, StreamExt};
+use holds::Holds;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{
     Api, Client, Resource,
@@ -20,13 +21,16 @@ use kube::{
         watcher::{self, Event},
     },
 };
-use holds::Holds;
 use objects::{Node, Pod};
 use report::Reporter;
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use crate::model::{holds::{News, NodeId}, peers::View, status::Report};
+use crate::model::{
+    holds::{News, NodeId},
+    peers::View,
+    status::Report,
+};
 
 const CONFIG_NAMESPACE: &str = "kube-system";
 const CONFIG_NAME: &str = "ip-masq-agent";
@@ -152,8 +156,11 @@ async fn watch_if_served<K: Resource + Clone + DeserializeOwned + Debug + Send +
             Ok(None) => return,
             Ok(Some(Err(error))) => {
                 each(None);
-                let is_absent = matches!(&error, watcher::Error::InitialListFailed(kube::Error::Api(it)) if it.code == 404);
-                (!is_absent).then(|| format!("the watch of {what} was interrupted, and berth works from what it last saw: {error}"))
+                let is_absent =
+                    matches!(&error, watcher::Error::InitialListFailed(kube::Error::Api(it)) if it.code == 404);
+                (!is_absent).then(|| {
+                    format!("the watch of {what} was interrupted, and berth works from what it last saw: {error}")
+                })
             }
             // It comes before each attempt to list, so it shows nothing.
             Ok(Some(Ok(Event::Init))) => {

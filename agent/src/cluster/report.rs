@@ -216,7 +216,7 @@ type Written = (Option<String>, Vec<ObjectCondition>);
 impl Ledger {
     fn take(&mut self, report: Report, node: &Name, obey: impl Fn(Order)) {
         match report {
-            Report::Order(order) => obey(order),
+            Report::Order(order) => obey(*order),
             Report::Node(conditions) => {
                 self.node = conditions;
                 self.dirty.insert(node.clone());

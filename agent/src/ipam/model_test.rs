@@ -128,7 +128,8 @@ impl World {
             let chosen = free.iter().find(|address| addresses.contains(address)).expect("a free address of the band");
             assert_eq!(self.freed.get(chosen), free.iter().map(|address| self.freed.get(address)).min().unwrap());
         }
-        let attachment = Attachment { key: key(pod), addresses, claimed: Vec::new(), mtu: 1500, sandbox: Sandbox::default() };
+        let attachment =
+            Attachment { key: key(pod), addresses, claimed: Vec::new(), mtu: 1500, sandbox: Sandbox::default() };
         let attached = self.ledger.attach(attachment.clone());
         assert_eq!(attached.is_err(), self.kernel.contains_key(&key(pod)));
         self.commit();

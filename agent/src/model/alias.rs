@@ -41,7 +41,8 @@ pub fn decode(alias: &str, mtu: u32) -> Option<Attachment> {
     let mut claimed = Vec::new();
     for word in words {
         if let Some(lengths) = word.strip_prefix("c=") {
-            let net = |(address, length): (&IpAddr, &str)| Some(IpNet::new(*address, length.parse().ok()?).ok()?.trunc());
+            let net =
+                |(address, length): (&IpAddr, &str)| Some(IpNet::new(*address, length.parse().ok()?).ok()?.trunc());
             claimed = addresses.iter().zip(lengths.split(',')).map(net).collect::<Option<_>>()?;
         } else if let Some(netns) = word.strip_prefix("n=") {
             sandbox.netns = netns.into();

@@ -11,9 +11,6 @@ use super::{
     wire::Failure,
 };
 
-/// The reason of the Event on a pod that cannot have its claims.
-pub const ERROR_ALLOCATING: &str = "ErrorAllocatingPod";
-
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ClaimName {
     pub namespace: String,

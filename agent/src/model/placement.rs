@@ -54,7 +54,8 @@ impl Claims {
     /// Another claim that is held and shares an address with this one.
     pub fn rival(&self, name: &ClaimName) -> Option<(&ClaimName, &Hold)> {
         let net = self.facts.get(name)?.net;
-        let others = self.within(self.outermost(net)).filter(|(other, facts)| *other != name && overlap(&facts.net, &net));
+        let others =
+            self.within(self.outermost(net)).filter(|(other, facts)| *other != name && overlap(&facts.net, &net));
         others.into_iter().find_map(|(other, facts)| Some((other, facts.hold.as_ref()?)))
     }
 
@@ -86,7 +87,10 @@ impl Claims {
 
     /// The largest claimed prefix that contains `net`, or else `net`.
     fn outermost(&self, net: IpNet) -> IpNet {
-        std::iter::successors(Some(net), IpNet::supernet).filter(|it| self.by_net.contains_key(it)).last().unwrap_or(net)
+        std::iter::successors(Some(net), IpNet::supernet)
+            .filter(|it| self.by_net.contains_key(it))
+            .last()
+            .unwrap_or(net)
     }
 
     fn within(&self, root: IpNet) -> impl Iterator<Item = (&ClaimName, &ClaimFacts)> {

@@ -114,7 +114,7 @@ pub struct Event {
 #[derive(Clone, Debug)]
 pub enum Report {
     Node(Conditions),
-    Order(super::holds::Order),
+    Order(Box<super::holds::Order>),
     /// The conditions of one of a pod's attachments, or of an ADD that made none.
     Pod {
         pod: PodRef,

@@ -13,12 +13,13 @@ use super::{
     owner::{Answer, FLUSH_DELAY, Message, Owner, Reply, Task},
 };
 use crate::{
+    cluster::api::ERROR_ALLOCATING_POD,
     dataplane::netlink::{Namespace, Netlink, veth::Veth},
     model::{
         alias,
         attachment::{Attachment, Key},
         condition::State,
-        holds::{ERROR_ALLOCATING, interface_address},
+        holds::interface_address,
         list,
         wire::{Add, Attached, Code, Failure, Request},
     },
@@ -112,7 +113,7 @@ impl Owner {
                         // The pod has an attachment, and its conditions are that one's.
                         Code::EXISTS => self.board.warn(add.sandbox.pod.as_ref(), "AddFailed", &failure.message),
                         _ if add.names_claims => {
-                            self.board.pod_failed(add.sandbox.pod.as_ref(), ERROR_ALLOCATING, &failure.message)
+                            self.board.pod_failed(add.sandbox.pod.as_ref(), ERROR_ALLOCATING_POD, &failure.message)
                         }
                         _ => self.board.pod_failed(add.sandbox.pod.as_ref(), "AddFailed", &failure.message),
                     }
@@ -188,7 +189,9 @@ impl Owner {
         let attachment =
             Attachment { key: key.clone(), addresses, claimed, mtu: self.routing.pod_mtu(), sandbox: sandbox.clone() };
         if add.names_claims && alias::encode(&attachment).len() > alias::MAX_ALIAS {
-            return Err(Code::INVALID_CONFIG.because("the pod's addresses do not fit in its veth's alias; name fewer claims").into());
+            return Err(Code::INVALID_CONFIG
+                .because("the pod's addresses do not fit in its veth's alias; name fewer claims")
+                .into());
         }
         self.ledger.attach(attachment.clone())?;
         // Durable before the kernel carries it: a crash may then waste an address until the next start, but never double one.

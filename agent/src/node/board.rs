@@ -212,7 +212,7 @@ impl Board {
     }
 
     pub(super) fn order(&self, order: Order) {
-        self.lock().report(Report::Order(order));
+        self.lock().report(Report::Order(order.into()));
     }
 
     pub(super) fn set_hooking(&self, key: &Key, ifindex: u32, hooking: Hooking) {

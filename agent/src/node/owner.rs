@@ -10,7 +10,9 @@ use anyhow::{Context, Result};
 use ipnet::IpNet;
 use tokio::sync::oneshot;
 
-use super::{Board, Pods, agenda::Agenda, attach::Waiting, fast_path, holds::Holds, keeper, mender::RETRY, routing::Routing};
+use super::{
+    Board, Pods, agenda::Agenda, attach::Waiting, fast_path, holds::Holds, keeper, mender::RETRY, routing::Routing,
+};
 use crate::{
     dataplane::{
         conntrack,
@@ -269,7 +271,11 @@ impl Owner {
         Ok(())
     }
 
-    pub(super) fn remember<T: serde::Serialize + serde::de::DeserializeOwned + PartialEq>(&self, name: &str, value: &T) {
+    pub(super) fn remember<T: serde::Serialize + serde::de::DeserializeOwned + PartialEq>(
+        &self,
+        name: &str,
+        value: &T,
+    ) {
         if let Err(error) = self.store.note(name, value) {
             self.board.warn(None, "StoreFailed", &error.to_string());
         }

@@ -39,7 +39,8 @@ impl Api {
 
     #[track_caller]
     fn add_object(&self, collection: &str, kind: &str, name: &str, spec: &Value) {
-        let object = json!({"apiVersion": "berth.dev/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec});
+        let object =
+            json!({"apiVersion": "berth.dev/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec});
         self.wait("the kind to be served", &format!("{GROUP}/{collection}?limit=1"), Value::is_object);
         self.create(&format!("{GROUP}/{collection}"), &object);
     }

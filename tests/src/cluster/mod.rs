@@ -18,6 +18,7 @@
 mod api;
 mod cgroup;
 mod control_plane;
+mod fixed;
 mod host;
 mod kernel_writes;
 mod objects;
@@ -32,6 +33,7 @@ use std::time::Duration;
 
 pub use api::{Api, items};
 pub use control_plane::{ControlPlane, Request};
+pub use fixed::{claim_path, claiming};
 pub use host::{Daemon, Host};
 pub use kernel_writes::KernelWrites;
 pub use objects::{MASQUERADE_CONFIG, MadeUpNode, node_path, pod_on, pod_path};

@@ -22,8 +22,11 @@ fn partition(member: &Member, is_cut: bool) {
 #[track_caller]
 fn wait_cut_off(member: &Member, pod: &Pod) {
     wait_for("the address to be withdrawn", || !pod.succeeds("ip link show eth0"));
-    let is_told = |event: &serde_json::Value| event["reason"] == "HoldLost" && event["pod"] == format!("default/{}", pod.name);
-    member.agent().wait_status("word of it", |status| status["events"].as_array().is_some_and(|all| all.iter().any(is_told)));
+    let is_told =
+        |event: &serde_json::Value| event["reason"] == "HoldLost" && event["pod"] == format!("default/{}", pod.name);
+    member
+        .agent()
+        .wait_status("word of it", |status| status["events"].as_array().is_some_and(|all| all.iter().any(is_told)));
 }
 
 pub fn a_restart_with_neither_store_nor_api_changes_nothing_and_a_release_waits_for_the_api(rig: &Rig) {
@@ -116,7 +119,8 @@ pub fn a_dead_node_keeps_its_hold_until_it_is_released_and_gives_it_up_on_return
     partition(one, false);
     one.agent().signal(Signal::SIGCONT);
     wait_cut_off(one, &stranded);
-    one.agent().wait_status("its writes to end", |status| !status["notices"].to_string().contains("cannot write claim"));
+    one.agent()
+        .wait_status("its writes to end", |status| !status["notices"].to_string().contains("cannot write claim"));
     successors.iter().zip(addresses).for_each(|(pod, address)| assert_reached(rig, pod, address));
     assert_eq!(api.get(&claim_path("late"))["status"], taken["status"], "the late release is refused");
 }

@@ -44,7 +44,8 @@ fn run_together<T: Sync>(fixture: &T, checks: &[Check<T>]) {
 fn reach(client: &Netns, server: &Netns, address: IpAddr) -> IpAddr {
     let echo = Echo::start(server, address);
     let what = format!("{address} to answer");
-    let [tcp, udp] = Protocol::BOTH.map(|protocol| wait_some(&what, || source_seen(client, protocol, echo.address).ok()));
+    let [tcp, udp] =
+        Protocol::BOTH.map(|protocol| wait_some(&what, || source_seen(client, protocol, echo.address).ok()));
     assert_eq!(tcp.ip(), udp.ip());
     tcp.ip()
 }

@@ -21,7 +21,8 @@ fn routes(node: &Node, address: IpAddr) -> String {
 }
 
 pub fn a_move_takes_the_old_route_and_conntrack_entries_with_it(rig @ Rig { api, nodes: [one, two], .. }: &Rig) {
-    let addresses = [("move4", "four"), ("move6", "six")].map(|(name, class)| api.add_claim(name, &json!({"className": class})).addr());
+    let addresses = [("move4", "four"), ("move6", "six")]
+        .map(|(name, class)| api.add_claim(name, &json!({"className": class})).addr());
     for (holder, other) in [(one, two), (two, one)] {
         let pod = rig.add(holder, "move4,move6");
         assert_eq!(pod.ips(), addresses);
@@ -54,7 +55,9 @@ pub fn traffic_for_an_unheld_address_stays_on_the_node(Rig { api, nodes: [one, _
     }
 }
 
-pub fn a_pod_gets_prefixes_and_several_addresses_with_the_first_as_primary(rig @ Rig { api, nodes: [one, two], .. }: &Rig) {
+pub fn a_pod_gets_prefixes_and_several_addresses_with_the_first_as_primary(
+    rig @ Rig { api, nodes: [one, two], .. }: &Rig,
+) {
     api.add_class("wide4", "10.201.0.0/24", json!({"prefixLength": 28}));
     api.add_class("wide6", "fd00:244:ffff::/64", json!({"prefixLength": 80}));
     let claims = [("z4", "four"), ("z6", "six"), ("a4", "wide4"), ("a6", "wide6")];
@@ -131,7 +134,9 @@ pub fn an_address_in_two_scopes_is_programmed_once(rig @ Rig { api, nodes: [one,
     assert!(race(rig, ["green", "grey"]).len() <= 1);
 }
 
-pub fn a_class_without_masquerade_shows_its_address_from_the_first_packet(rig @ Rig { api, nodes: [one, two], .. }: &Rig) {
+pub fn a_class_without_masquerade_shows_its_address_from_the_first_packet(
+    rig @ Rig { api, nodes: [one, two], .. }: &Rig,
+) {
     api.add_class("stable", "10.203.0.0/24", json!({"masquerade": false}));
     // The network sends the range to the node that does not hold it, which passes it on.
     one.node.outside.ip_batch(&format!("route add 10.203.0.0/24 via {}", one.node.ip(Family::V4)));

@@ -40,7 +40,8 @@ fn workloads_keep_their_addresses() {
     let requests = world.cluster.control_plane.agent_requests();
     let refused: Vec<_> = requests.iter().filter(|request| request.code == 403).collect();
     assert!(refused.is_empty(), "{refused:#?}");
-    let for_clients: Vec<_> = requests.iter().filter(|it| it.uri.contains("/pods/client") && it.verb == "get").collect();
+    let for_clients: Vec<_> =
+        requests.iter().filter(|it| it.uri.contains("/pods/client") && it.verb == "get").collect();
     assert!(for_clients.is_empty(), "an ordinary ADD asks the API nothing: {for_clients:#?}");
 }
 
@@ -59,7 +60,9 @@ fn labelled(app: &str) -> String {
 /// Waits for a running pod of `app` that satisfies `wanted`.
 #[track_caller]
 fn running(cluster: &Cluster, app: &str, wanted: impl Fn(&Value) -> bool) -> (Pod, Value) {
-    let fits = |pod: &&Value| pod["status"]["phase"] == "Running" && pod["metadata"]["deletionTimestamp"].is_null() && wanted(pod);
+    let fits = |pod: &&Value| {
+        pod["status"]["phase"] == "Running" && pod["metadata"]["deletionTimestamp"].is_null() && wanted(pod)
+    };
     let pods = cluster.wait("a pod to run", &labelled(app), |pods| items(pods).iter().any(|pod| fits(&pod)));
     let object = items(&pods).iter().find(fits).cloned().unwrap_or_default();
     (Pod::of(&object), object)
@@ -86,7 +89,8 @@ fn a_deployments_address_follows_it_to_another_node(world @ World { cluster, .. 
 
     let other = cluster.workers.iter().find(|worker| object["spec"]["nodeName"] != *worker.name).unwrap();
     let placement = json!({"nodeSelector": {"kubernetes.io/hostname": other.name}});
-    cluster.patch("/apis/apps/v1/namespaces/default/deployments/web", &json!({"spec": {"template": {"spec": placement}}}));
+    cluster
+        .patch("/apis/apps/v1/namespaces/default/deployments/web", &json!({"spec": {"template": {"spec": placement}}}));
     let (pod, _) = running(cluster, "web", |pod| pod["spec"]["nodeName"] == *other.name);
     assert_eq!(wait_carried(cluster, "web", &pod.name)["status"]["holder"]["nodeName"], *other.name);
     assert_networked(world, &pod, address);
@@ -100,7 +104,8 @@ fn a_stateful_sets_slots_keep_their_addresses_until_scaled_away(world @ World { 
 
     cluster.kubectl("delete pod db-0 db-1 --wait=false").run();
     for (old, object) in &before {
-        let is_successor = |pod: &Value| pod["metadata"]["name"] == *old.name && pod["metadata"]["uid"] != object["metadata"]["uid"];
+        let is_successor =
+            |pod: &Value| pod["metadata"]["name"] == *old.name && pod["metadata"]["uid"] != object["metadata"]["uid"];
         assert_networked(world, &running(cluster, "db", is_successor).0, old.ip(Family::V4));
     }
     cluster.kubectl("scale statefulset db --replicas 1").run();
@@ -118,11 +123,15 @@ fn an_ipam_claim_keeps_its_address_through_deletion_and_scaling_to_zero(world @ 
     let path = format!("{IPAM_CLAIMS}/vm");
     let claim = cluster.wait("its pod", &path, |claim| claim["status"]["ownerPod"]["name"] == *first.name);
     assert_eq!(claim["status"]["ips"], json!([format!("{address}/24")]));
-    let annotation = |pod: &Value| pod["metadata"]["annotations"]["k8s.v1.cni.cncf.io/network-status"].as_str().map(String::from);
+    let annotation =
+        |pod: &Value| pod["metadata"]["annotations"]["k8s.v1.cni.cncf.io/network-status"].as_str().map(String::from);
     let text = annotation(&cluster.wait("network-status", &first.api_path(), |pod| annotation(pod).is_some())).unwrap();
     let networks: Value = serde_json::from_str(&text).unwrap();
     let mac = &first.json("ip -j link show eth0")[0]["address"];
-    assert_eq!(networks, json!([{"name": "berth", "interface": "eth0", "ips": [address], "mac": mac, "default": true}]));
+    assert_eq!(
+        networks,
+        json!([{"name": "berth", "interface": "eth0", "ips": [address], "mac": mac, "default": true}])
+    );
 
     cluster.delete(&first.api_path());
     assert_networked(world, &running(cluster, "vm", |_| true).0, address);
@@ -144,7 +153,10 @@ fn a_second_pod_waits_for_a_held_claim_and_the_first_is_undisturbed(world @ Worl
     let event = cluster.wait_warning("the refusal", |event| event["involvedObject"]["name"] == "second");
     assert_eq!(event["reason"], "ErrorAllocatingPod");
     assert!(event["message"].as_str().unwrap().contains("held by pod first on node node1"), "{event}");
-    assert_eq!(cluster.get(&second)["status"]["containerStatuses"][0]["state"]["waiting"]["reason"], "ContainerCreating");
+    assert_eq!(
+        cluster.get(&second)["status"]["containerStatuses"][0]["state"]["waiting"]["reason"],
+        "ContainerCreating"
+    );
     flow.advance(100);
     flow.stop().assert_unbroken();
 
@@ -176,7 +188,9 @@ fn outside_hosts_reach_an_announced_address_wherever_it_moves(World { cluster, .
         for (address, family) in addresses.into_iter().zip(Family::BOTH) {
             // Nothing is sent to the address meanwhile, so only an announcement can correct the entry.
             if round > 0 {
-                wait_for("the announcement", || outside.json(&format!("ip -j neighbour show {address}"))[0]["lladdr"] == *mac);
+                wait_for("the announcement", || {
+                    outside.json(&format!("ip -j neighbour show {address}"))[0]["lladdr"] == *mac
+                });
             }
             assert_eq!(reach(outside, &pod, address), family.gateway());
             assert_eq!(reach(&pod, outside, family.masqueraded()), address, "the address is its outbound source");

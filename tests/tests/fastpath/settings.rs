@@ -21,7 +21,10 @@ fn packets_bound_for_a_device_that_is_not_hooked_are_not_marked() {
     let world = World::new(Mode::On);
     let hooked = world.pod();
     let other = world.node.add_pod_with(|call| call.annotation("berth.dev/fast-path", "false"));
-    world.foreign_rules("postrouting", &format!("oifname {} meta l4proto tcp meta mark != 0 counter name seen", other.host_interface()));
+    world.foreign_rules(
+        "postrouting",
+        &format!("oifname {} meta l4proto tcp meta mark != 0 counter name seen", other.host_interface()),
+    );
     world.in_both_families(|_, family| chat(&Pair::open(Protocol::Tcp, &hooked, &other, other.ip(family))));
     assert_eq!(world.seen(), 0);
 }

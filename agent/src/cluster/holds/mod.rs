@@ -95,12 +95,13 @@ impl Holds {
     /// Runs for ever.
     pub async fn run(&self, mut orders: mpsc::UnboundedReceiver<Order>, listener: &impl Listener) {
         let (to_writer, mut writes) = mpsc::unbounded_channel();
-        let obey = stream::poll_fn(|context| orders.poll_recv(context)).for_each_concurrent(None, async |order| match order {
-            Order::Take { ticket, key, pod } => {
-                listener.see(View::Claims(News::Taken { ticket, outcome: self.take(&key, &pod).await }));
-            }
-            Order::Write { claim, version, what } => _ = to_writer.send((claim, version, what)),
-        });
+        let obey =
+            stream::poll_fn(|context| orders.poll_recv(context)).for_each_concurrent(None, async |order| match order {
+                Order::Take { ticket, key, pod } => {
+                    listener.see(View::Claims(News::Taken { ticket, outcome: self.take(&key, &pod).await }));
+                }
+                Order::Write { claim, version, what } => _ = to_writer.send((claim, version, what)),
+            });
         // One at a time, which keeps their order. A write that fails goes to the back, so it blocks no other.
         let write = async {
             let mut pause = FIRST_PAUSE;

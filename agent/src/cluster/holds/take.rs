@@ -117,7 +117,8 @@ impl Holds {
         if !is_name(&pod.namespace) || !is_name(&pod.name) {
             return Err(refuse(format!("{:?} is not the name of a pod", pod.to_string())));
         }
-        let metadata = Api::<Pod>::namespaced(self.client.clone(), &pod.namespace).get_metadata(&pod.name).await?.metadata;
+        let metadata =
+            Api::<Pod>::namespaced(self.client.clone(), &pod.namespace).get_metadata(&pod.name).await?.metadata;
         let (identity, uid) = (PodIdentity::of(&metadata), metadata.uid.unwrap_or_default());
         if !["", &identity.uid, &uid].contains(&pod.uid.as_str()) {
             return Err(refuse(format!("pod {pod} has been replaced by another of the same name")));
@@ -125,7 +126,9 @@ impl Holds {
         let wants = Wants::read(&metadata.annotations.unwrap_or_default()).map_err(refuse)?;
         let mut names = wants.claim_names(&identity);
         if let Some(name) = &wants.ipam_claim {
-            let later = |why| Obstacle::Passing(None, Code::TRY_LATER.because(format!("IPAMClaim {}/{name} {why}", pod.namespace)));
+            let later = |why| {
+                Obstacle::Passing(None, Code::TRY_LATER.because(format!("IPAMClaim {}/{name} {why}", pod.namespace)))
+            };
             let claim = Api::<IPAMClaim>::namespaced(self.client.clone(), &pod.namespace).get_opt(name).await?;
             let claim = claim.ok_or_else(|| later("does not exist".into()))?;
             let backing = claim.backing_claims();
@@ -146,7 +149,8 @@ impl Holds {
 /// Whether `holder` may have the claim.
 fn check(claim: &IPClaim, holder: &Holder, node: &Node) -> Result<(), Obstacle> {
     let name = name_of(claim);
-    let later = |code: Code, why: String| Obstacle::Passing(Some(name.clone()), code.because(format!("claim {name} {why}")));
+    let later =
+        |code: Code, why: String| Obstacle::Passing(Some(name.clone()), code.because(format!("claim {name} {why}")));
     let Some((status, facts)) = claim.status.as_ref().zip(facts_of(claim)) else {
         let conditions = claim.status.as_ref().map(|status| &status.conditions);
         return Err(later(Code::TRY_LATER, format!("has no address yet: {}", cause(conditions, ALLOCATED))));

@@ -98,13 +98,17 @@ impl Mesh {
         if claimed.is_here {
             items.extend(self.claims.tunnels.then_some(Item::Rule(net)));
             let addresses = || first_addresses((net.network(), net.broadcast()), MAX_ANNOUNCED);
-            items.extend(claimed.uplink.into_iter().flat_map(|device| addresses().map(move |it| Item::Proxy(device, it))));
+            items.extend(
+                claimed.uplink.into_iter().flat_map(|device| addresses().map(move |it| Item::Proxy(device, it))),
+            );
         } else if let Some(peer) = hold.as_ref().and_then(|hold| self.peers.get(&hold.node.name))
             && let Some(underlay) = &self.underlay
         {
             let as_block = NodeFacts { addresses: peer.addresses.clone(), blocks: vec![net] };
             items.extend(plan(&as_block, underlay).items.into_iter().map(|item| match item {
-                Item::Route(route @ Route { table: MAIN_TABLE, .. }) => Item::Route(Route { metric: CLAIM_METRIC, ..route }),
+                Item::Route(route @ Route { table: MAIN_TABLE, .. }) => {
+                    Item::Route(Route { metric: CLAIM_METRIC, ..route })
+                }
                 other => other,
             }));
         }

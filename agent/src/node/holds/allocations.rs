@@ -74,7 +74,8 @@ impl Owner {
     pub(in crate::node) fn check_unallocated(&self, addresses: &[IpAddr]) -> Result<(), Failure> {
         for (name, (first, last)) in &self.holds.allocations.in_blocks {
             if let Some(address) = addresses.iter().find(|address| (first..=last).contains(address)) {
-                let problem = format!("{address} is part of the IPAllocation {name}; give this node a block outside the pools");
+                let problem =
+                    format!("{address} is part of the IPAllocation {name}; give this node a block outside the pools");
                 return Err(Code::TAKEN.because(problem));
             }
         }

@@ -100,7 +100,10 @@ impl Owner {
                 self.unflushed.push(*net);
                 self.agenda.soon(Task::Flush);
             }
-            if placement.as_ref().is_some_and(|new| new.announce && new.hold.as_ref().is_some_and(|it| it.node == *this_node)) {
+            if placement
+                .as_ref()
+                .is_some_and(|new| new.announce && new.hold.as_ref().is_some_and(|it| it.node == *this_node))
+            {
                 self.agenda.soon(Task::Announce(*net, 1));
             }
         }
@@ -141,7 +144,8 @@ impl Owner {
 
     /// Makes one attachment and the holds for it agree.
     pub(super) fn settle(&mut self, key: &Key) {
-        let Holds { claims, this_node: Some(this_node), moves: Some(_), keys, ordered, takes, .. } = &mut self.holds else {
+        let Holds { claims, this_node: Some(this_node), moves: Some(_), keys, ordered, takes, .. } = &mut self.holds
+        else {
             return;
         };
         let hold = |facts: &ClaimFacts| facts.hold.as_ref().map(|Hold { node, .. }| node.clone()).unwrap_or_default();
@@ -152,7 +156,9 @@ impl Owner {
         if self.removing.contains(key) || (attachment.is_none() && takes.has(key)) {
             return;
         }
-        if let Some((attachment, net)) = attachment.and_then(|it| Some((it, it.claimed.iter().find(|net| !is_held(net))?))) {
+        if let Some((attachment, net)) =
+            attachment.and_then(|it| Some((it, it.claimed.iter().find(|net| !is_held(net))?)))
+        {
             let message = format!("this node no longer holds {net}, so {attachment} is cut off; replace the pod");
             self.board.pod_failed(attachment.sandbox.pod.as_ref(), "HoldLost", &message);
             return self.remove(key);

@@ -50,10 +50,13 @@ impl Owner {
         let Add { key, sandbox, requested, names_claims: true } = add else { return Ok(Vec::new()) };
         let Holds { is_standalone, this_node, claims, takes, .. } = &mut self.holds;
         let Some(pod) = sandbox.pod.clone().filter(|_| !*is_standalone) else {
-            return Err(Code::INVALID_CONFIG.because("claims and classes need a Kubernetes pod and an agent in a cluster").into());
+            return Err(Code::INVALID_CONFIG
+                .because("claims and classes need a Kubernetes pod and an agent in a cluster")
+                .into());
         };
         if let Some(address) = requested.first() {
-            let problem = format!("the pod names claims and also requests {address}; set the claim's spec.address instead");
+            let problem =
+                format!("the pod names claims and also requests {address}; set the claim's spec.address instead");
             return Err(Code::INVALID_CONFIG.because(problem).into());
         }
         let take = takes.open.entry(key.clone()).or_insert_with(|| {
