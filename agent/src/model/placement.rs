@@ -62,7 +62,7 @@ impl Claims {
     /// The work is in proportion to the claims that overlap this one.
     pub fn set(&mut self, name: &ClaimName, facts: Option<ClaimFacts>, moves: &mut Moves) {
         let nets = self.facts.get(name).into_iter().chain(&facts).map(|facts| facts.net);
-        let roots: BTreeSet<IpNet> = nets.map(|net| self.outermost(net)).collect();
+        let roots = IpNet::aggregate(&nets.map(|net| self.outermost(net)).collect());
         let place = |claims: &Self| roots.iter().flat_map(|root| claims.place(*root)).collect::<BTreeMap<_, _>>();
         let before = place(self);
         if let Some(old) = self.facts.remove(name) {
