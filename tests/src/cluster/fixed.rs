@@ -1,10 +1,12 @@
 //! Classes and claims for pods that keep their addresses.
 
+use std::process::Command;
+
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use super::Api;
-use crate::lab::Family;
+use super::{Api, ControlPlane, Daemon};
+use crate::lab::{Family, binary};
 
 const GROUP: &str = "/apis/berth.dev/v1alpha1";
 
@@ -17,6 +19,22 @@ pub fn claim_path(name: &str) -> String {
 pub fn claiming(mut pod: Value, claims: &str) -> Value {
     pod["metadata"]["annotations"]["berth.dev/claim"] = claims.into();
     pod
+}
+
+impl ControlPlane {
+    /// Runs `berth controller` on the API server's host, as an administrator.
+    pub fn controller(&self) -> Daemon {
+        let kubeconfig = self.pki.folder().join("admin.conf");
+        self.host
+            .daemon("env", &format!("KUBECONFIG={} {} controller", kubeconfig.display(), binary("berth").display()))
+    }
+
+    /// `berth` as an administrator, with these arguments, split at white space.
+    pub fn berth(&self, arguments: &str) -> Command {
+        let mut command = self.host.command(binary("berth"));
+        command.env("KUBECONFIG", self.pki.folder().join("admin.conf")).args(arguments.split_whitespace());
+        command
+    }
 }
 
 impl Api {

@@ -28,9 +28,9 @@ fn holds_are_routed_and_outlast_faults() {
     let api = ControlPlane::start(control_plane);
     api.apply_file(&manifest("berth.yaml"));
     api.set_masquerade_config(POLICY);
+    let controller = Some(api.controller());
     api.add_class("four", "10.200.0.0/24", json!({}));
     api.add_class("six", "fd00:200::/112", json!({}));
-    let controller = Some(api.controller());
     let nodes = [("one", one), ("two", two)].map(|(name, node)| {
         let object = MadeUpNode::of(name, &node);
         object.create(&api);
