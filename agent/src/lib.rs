@@ -1,11 +1,12 @@
 //! berth gives Kubernetes pods their addresses and decides which traffic leaves under the node's.
 //!
-//! Imports point one way: `cli` -> {`node`, `status`, `cni`} -> {`store`, `dataplane`, `cluster`}
+//! Imports point one way: `cli` -> {`node`, `controller`, `status`, `cni`} -> {`store`, `dataplane`, `cluster`}
 //! -> {`ipam`, `policy`} -> `model`.
 
 pub mod cli;
 pub mod cluster;
 pub mod cni;
+pub mod controller;
 pub mod dataplane;
 pub mod ipam;
 pub mod model;

@@ -62,7 +62,7 @@ fn lint() -> Result<()> {
 fn stage_of(suite: &Suite) -> &'static str {
     match suite.name.as_str() {
         _ if !suite.black_box => "unit",
-        "cluster" | "claims" => "cluster",
+        "cluster" | "claims" | "controller" => "cluster",
         _ => "namespace",
     }
 }

@@ -33,7 +33,7 @@ const INSTALL_POLL: Duration = Duration::from_millis(500);
 
 pub fn run(args: Args) -> Result<()> {
     process::spare_memory();
-    start_logs(&args);
+    start_logs(args.log_level, args.log_format);
     // An agent that had lost a thread would look healthy and do nothing.
     let report_panic = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -55,12 +55,12 @@ pub fn run(args: Args) -> Result<()> {
     outcome
 }
 
-fn start_logs(args: &Args) {
-    let libraries = if args.log_level == Level::TRACE { Level::DEBUG } else { Level::ERROR };
-    let filter = Targets::new().with_target("berth", args.log_level).with_default(libraries);
+pub(super) fn start_logs(level: Level, format: LogFormat) {
+    let libraries = if level == Level::TRACE { Level::DEBUG } else { Level::ERROR };
+    let filter = Targets::new().with_target("berth", level).with_default(libraries);
     let registry = tracing_subscriber::registry().with(filter);
     let layer = fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
-    match args.log_format {
+    match format {
         LogFormat::Text => registry.with(layer).init(),
         LogFormat::Json => registry.with(layer.json().flatten_event(true)).init(),
     }

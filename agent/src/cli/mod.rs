@@ -4,6 +4,10 @@ mod agent;
 mod agent_args;
 pub mod check_config;
 pub mod compat;
+mod controller;
+mod crds;
+mod inventory;
+mod release;
 pub mod retire;
 mod status;
 
@@ -17,6 +21,14 @@ use clap::{CommandFactory, Parser};
 enum Command {
     /// Run the node agent.
     Agent(Box<agent_args::Args>),
+    /// Run the controller, which gives addresses to claims.
+    Controller(controller::Args),
+    /// List the cluster's allocations.
+    Inventory(inventory::Args),
+    /// End the hold of a node that is off, or free a retained address.
+    Release(release::Args),
+    /// Print berth's CustomResourceDefinitions.
+    Crds,
     /// Show this node's conditions, blocks and attachments.
     Status(status::Args),
     /// Validate a masquerade config offline, and print the effective policy.
@@ -35,6 +47,10 @@ pub fn main() -> ExitCode {
     let subcommands: Vec<String> = Command::command().get_subcommands().map(|it| it.get_name().into()).collect();
     let outcome = match Command::parse_from(compat::normalise(std::env::args_os().collect(), &subcommands)) {
         Command::Agent(args) => agent::run(*args),
+        Command::Controller(args) => controller::run(&args),
+        Command::Inventory(args) => inventory::run(&args),
+        Command::Release(args) => release::run(&args),
+        Command::Crds => crds::run(),
         Command::Status(args) => status::run(&args),
         Command::CheckConfig(args) => check_config::run(args),
         Command::RetireChain(args) => retire::run(args),

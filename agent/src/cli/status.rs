@@ -106,7 +106,7 @@ fn render(status: &Status) -> String {
 }
 
 /// None without rows. Control characters in a cell must not reach the terminal.
-fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Option<String> {
+pub(super) fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Option<String> {
     let rows: Vec<_> = [header.map(String::from)]
         .into_iter()
         .chain(rows.map(|row| row.map(|it| it.replace(char::is_control, " "))))

@@ -2,9 +2,11 @@
 
 mod band;
 mod block;
+pub mod class;
 mod ledger;
 #[cfg(test)]
 mod model_test;
+pub mod pool;
 mod record;
 pub mod scope;
 

@@ -63,7 +63,7 @@ fn pods_get_addresses_from_their_nodes_pod_cidrs(Installed { pods, cluster }: &I
 }
 
 fn the_agents_never_crashed_or_lacked_a_permission(Installed { cluster, .. }: &Installed) {
-    let agents = cluster.get("/api/v1/namespaces/kube-system/pods");
+    let agents = cluster.get("/api/v1/namespaces/kube-system/pods?labelSelector=app.kubernetes.io/name=berth");
     let restarts: Vec<_> =
         items(&agents).iter().map(|pod| &pod["status"]["containerStatuses"][0]["restartCount"]).collect();
     assert_eq!(restarts, [0, 0]);

@@ -139,7 +139,7 @@ pub fn long_flows_take_the_fast_path(installed: &Installed) {
 pub fn rolling_the_daemon_set_loses_no_packet(installed: &Installed) {
     let Installed { pods, cluster } = installed;
     let agents = || -> Vec<Value> {
-        items(&cluster.get("/api/v1/namespaces/kube-system/pods"))
+        items(&cluster.get("/api/v1/namespaces/kube-system/pods?labelSelector=app.kubernetes.io/name=berth"))
             .iter()
             .map(|pod| pod["metadata"]["uid"].clone())
             .collect()

@@ -51,6 +51,9 @@ pub struct IPPoolStatus {
     pub capacity: String,
     /// While it is draining or being deleted: the first 32 of those who remain.
     pub remaining: Vec<String>,
+    /// The latest releases, oldest first. They are given out again last.
+    #[schemars(with = "Vec<String>")]
+    pub resting: Vec<Address>,
     #[schemars(schema_with = "values::conditions")]
     pub conditions: Conditions,
 }

@@ -1,0 +1,81 @@
+//! `berth release`.
+
+use anyhow::{Result, bail, ensure};
+
+use super::{Output, controller::with_api, inventory::print};
+use crate::{
+    cluster::api::Address,
+    controller::{
+        Api,
+        admin::{self, Entry, Use},
+    },
+    model::{clip, list},
+};
+
+#[derive(Debug, clap::Args)]
+#[command(group = clap::ArgGroup::new("what").required(true).multiple(true).args(["target", "node"]))]
+pub struct Args {
+    /// A claim, as NAME or NAMESPACE/NAME, or an address. Its hold ends; if it is retained, the address is freed.
+    target: Option<String>,
+    /// The namespace of NAME. The default is the kubeconfig's.
+    #[arg(short, long)]
+    namespace: Option<String>,
+    /// End only this node's holds: with no claim, all of them.
+    #[arg(long)]
+    node: Option<String>,
+    /// Either shows what was released, as it was before.
+    #[arg(short, long, default_value = "table")]
+    output: Output,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let released = with_api(async |api| {
+        let entries = select(args, api.default_namespace(), admin::inventory(api).await?)?;
+        for entry in &entries {
+            release(api, entry).await?;
+        }
+        Ok(entries)
+    })?;
+    print(&released, args.output)
+}
+
+fn select(args: &Args, default_namespace: &str, mut entries: Vec<Entry>) -> Result<Vec<Entry>> {
+    if let Some(target) = &args.target {
+        let address = target.parse::<Address>().ok();
+        let namespace = args.namespace.as_deref().unwrap_or(default_namespace);
+        let named = target.split_once('/').unwrap_or((namespace, target));
+        entries.retain(|Entry { spec, .. }| match address {
+            Some(address) => spec.address == address,
+            None => spec.claim.as_ref().is_some_and(|claim| (&*claim.namespace, &*claim.name) == named),
+        });
+        let shown = address.map_or_else(|| format!("the claim {}/{}", named.0, named.1), |it| it.to_string());
+        ensure!(!entries.is_empty(), "{} has no allocation; see `berth inventory`", clip(&shown, 600));
+        // An address may stand for claims in several scopes, and a name for a claim and what an earlier one left.
+        if address.is_none() && entries.iter().any(|entry| matches!(entry.state, Use::Held | Use::Bound)) {
+            entries.retain(|entry| entry.state != Use::Retained);
+        }
+        let owners = list(entries.iter().map(|entry| entry.spec.owner()));
+        ensure!(address.is_none() || entries.len() == 1, "{shown} belongs to {owners}; name the claim");
+        if let [Entry { state: Use::Reserved | Use::Carved, .. }] = entries[..] {
+            bail!("{shown} belongs to {owners}; edit or delete the pool instead");
+        }
+    }
+    entries.retain(|entry| match &args.node {
+        Some(node) => entry.holder.as_ref().is_some_and(|holder| holder.node_name == *node),
+        None => matches!(entry.state, Use::Held | Use::Retained),
+    });
+    if entries.is_empty() {
+        eprintln!("nothing that matches is held or retained");
+    }
+    Ok(entries)
+}
+
+async fn release(api: &Api, entry: &Entry) -> Result<()> {
+    let (Some(holder), Some(claim)) = (&entry.holder, &entry.spec.claim) else {
+        return admin::release_retained(api, entry).await;
+    };
+    if !admin::release_hold(api, &claim.namespace, &claim.name, holder).await? {
+        eprintln!("{}/{} had changed hands meanwhile, and was left alone", claim.namespace, claim.name);
+    }
+    Ok(())
+}

@@ -1,0 +1,114 @@
+//! The little that the controller keeps of Kubernetes' own objects.
+
+use std::ops::Range;
+
+use ipnet::IpNet;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::api::{DynamicObject, ObjectMeta};
+use serde_json::Value;
+
+use super::step::Meta;
+use crate::{
+    cluster::api::{
+        Address, OUT_OF_SERVICE,
+        names::{PodIdentity, Wants},
+    },
+    ipam::scope::Scope,
+};
+
+fn elements(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+/// Those that are addresses or CIDRs.
+pub fn nets<'a>(texts: impl Iterator<Item = &'a Value>) -> Vec<IpNet> {
+    texts.filter_map(|text| Some(text.as_str()?.parse::<Address>().ok()?.0.trunc())).collect()
+}
+
+pub fn service_ranges(object: DynamicObject) -> Option<Vec<IpNet>> {
+    Some(nets(elements(&object.data["spec"]["cidrs"])))
+}
+
+#[derive(Debug, PartialEq)]
+pub struct NodeFacts {
+    pub uid: String,
+    pub labels: Scope,
+    pub blocks: Vec<IpNet>,
+    pub addresses: Vec<IpNet>,
+    pub is_out_of_service: bool,
+}
+
+impl NodeFacts {
+    pub fn read(DynamicObject { metadata, data, .. }: DynamicObject) -> Option<Self> {
+        Some(Self {
+            uid: metadata.uid?,
+            labels: metadata.labels.unwrap_or_default(),
+            blocks: nets(elements(&data["spec"]["podCIDRs"])),
+            addresses: nets(elements(&data["status"]["addresses"]).map(|entry| &entry["address"])),
+            is_out_of_service: Self::is_tainted(&data),
+        })
+    }
+
+    pub fn is_tainted(node: &Value) -> bool {
+        elements(&node["spec"]["taints"]).any(|taint| taint["key"] == OUT_OF_SERVICE)
+    }
+}
+
+/// Only pods that ask for claims are kept. The agent reports a bad annotation, when it refuses the pod.
+#[derive(Debug, PartialEq)]
+pub struct PodFacts {
+    pub namespace: String,
+    pub uid: String,
+    pub identity: PodIdentity,
+    pub wants: Wants,
+    pub node: Option<String>,
+    pub set: Option<OwnerReference>,
+    pub is_deleting: bool,
+    pub is_finished: bool,
+}
+
+impl PodFacts {
+    pub fn read(DynamicObject { metadata, data, .. }: DynamicObject) -> Option<Self> {
+        let wants = Wants::read(metadata.annotations.as_ref()?).ok()?;
+        (!wants.is_empty() && data["spec"]["hostNetwork"] != true).then(|| Self {
+            namespace: metadata.namespace().into(),
+            uid: metadata.uid().into(),
+            identity: PodIdentity::of(&metadata),
+            wants,
+            node: data["spec"]["nodeName"].as_str().map(String::from),
+            set: metadata.owner_references.iter().flatten().find(|owner| owner.kind == "StatefulSet").cloned(),
+            is_deleting: metadata.is_deleting(),
+            is_finished: matches!(data["status"]["phase"].as_str(), Some("Succeeded" | "Failed")),
+        })
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub struct SetFacts {
+    pub uid: String,
+    pub generation: i64,
+    pub slots: Range<u64>,
+}
+
+impl SetFacts {
+    pub fn read(DynamicObject { metadata, data, .. }: DynamicObject) -> Option<Self> {
+        let start = data["spec"]["ordinals"]["start"].as_u64().unwrap_or(0);
+        let slots = start..start + data["spec"]["replicas"].as_u64().unwrap_or(1);
+        Some(Self { uid: metadata.uid?, generation: metadata.generation?, slots })
+    }
+}
+
+/// An IPAddress of berth's.
+#[derive(Debug, PartialEq)]
+pub struct Mirror {
+    pub metadata: ObjectMeta,
+    /// The namespace and name of its parent.
+    pub parent: [String; 2],
+}
+
+impl Mirror {
+    pub fn read(DynamicObject { metadata, data, .. }: DynamicObject) -> Option<Self> {
+        let parent = ["namespace", "name"].map(|key| data["spec"]["parentRef"][key].as_str().unwrap_or("").into());
+        Some(Self { metadata, parent })
+    }
+}

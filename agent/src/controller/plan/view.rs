@@ -1,0 +1,104 @@
+//! The world, indexed once for one plan.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+
+use super::stock::{self, Stock};
+use crate::{
+    cluster::api::{DEFAULT_CLASS, IPAllocation, IPClaim, IPClass, names},
+    controller::{facts::PodFacts, step::Meta, world::World},
+    ipam::class::{self, Shape},
+    model::{condition::State, net::Family},
+};
+
+/// A pod that uses a claim.
+#[derive(Clone, Copy)]
+pub struct User<'a> {
+    pub pod: &'a PodFacts,
+    /// Whether the claim stands behind the pod's IPAMClaim.
+    pub is_indirect: bool,
+}
+
+pub struct View<'a> {
+    pub world: &'a World,
+    pub now: Timestamp,
+    declared: BTreeMap<&'a str, Shape>,
+    /// Oldest first.
+    pub stocks: Vec<Stock<'a>>,
+    /// By the namespace and name of the claim.
+    users: BTreeMap<&'a str, BTreeMap<String, Vec<User<'a>>>>,
+    allocations: BTreeMap<(&'a str, &'a str), Vec<&'a IPAllocation>>,
+}
+
+impl<'a> View<'a> {
+    pub fn new(world: &'a World, now: Timestamp) -> Self {
+        let declared = world.classes.entries().map(|(name, class)| (name, declared(class))).collect();
+        let (users, allocations) = Default::default();
+        let mut view = Self { world, now, stocks: stock::survey(world, &declared), declared, users, allocations };
+        for pod in world.pods.all().filter(|pod| !pod.is_finished) {
+            let direct = pod.wants.claim_names(&pod.identity).into_iter().map(|name| (name, false));
+            let backing = |claim| Family::BOTH.map(|family| (names::backing_claim(claim, family), true));
+            for (name, is_indirect) in direct.chain(pod.wants.ipam_claim.as_deref().into_iter().flat_map(backing)) {
+                view.users.entry(&pod.namespace).or_default().entry(name).or_default().push(User { pod, is_indirect });
+            }
+        }
+        for allocation in world.allocations.all() {
+            if let Some(claim) = &allocation.spec.claim {
+                view.allocations.entry((&claim.namespace, &claim.name)).or_default().push(allocation);
+            }
+        }
+        view
+    }
+
+    pub fn shape(&self, class: &str) -> Result<Shape, State> {
+        class::resolve(class, &self.declared)
+    }
+
+    /// The pods that have not finished and that name this claim, or would have it made.
+    pub fn users(&self, namespace: &str, claim: &str) -> &[User<'a>] {
+        self.users.get(namespace).and_then(|claims| claims.get(claim)).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn users_of(&self, claim: &IPClaim) -> &[User<'a>] {
+        self.users(claim.metadata.namespace(), claim.metadata.name())
+    }
+
+    /// The allocations under a claim's namespace and name, which earlier claims may have left.
+    pub fn allocations_of(&self, claim: &'a IPClaim) -> &[&'a IPAllocation] {
+        self.allocations.get(&(claim.metadata.namespace(), claim.metadata.name())).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn stock(&self, pool: &str) -> Option<&Stock<'a>> {
+        self.stocks.iter().find(|stock| stock.name() == pool)
+    }
+
+    /// Of several, the newest wins, as among StorageClasses.
+    pub fn newest_class(&self, family: Family, wanted: impl Fn(&IPClass) -> bool) -> Option<&'a IPClass> {
+        let classes = self.world.classes.all().filter(|class| family == class.spec.ip_family.into() && wanted(class));
+        classes.max_by_key(|class| &class.metadata.creation_timestamp)
+    }
+
+    pub fn default_class(&self, family: Family) -> Option<&'a IPClass> {
+        self.newest_class(family, |class| {
+            class.metadata.annotations.as_ref().and_then(|all| all.get(DEFAULT_CLASS)).is_some_and(|it| it == "true")
+        })
+    }
+}
+
+pub fn no_default_class(family: &str) -> State {
+    let cure =
+        format!("annotate an IPClass with {DEFAULT_CLASS}: \"true\", as deploy/examples/default-class.yaml does");
+    State::no("NoDefaultClass", format!("there is no default class for {family}; {cure}"))
+}
+
+fn declared(IPClass { spec, .. }: &IPClass) -> Shape {
+    let family = Family::from(spec.ip_family);
+    Shape {
+        family,
+        length: spec.prefix_length.unwrap_or(family.pick(32, 128)),
+        parent: spec.parent_class_name.clone(),
+        pool_per: spec.pool_per.iter().cloned().collect(),
+        unique_within: spec.unique_within.iter().cloned().collect(),
+    }
+}
