@@ -1,6 +1,7 @@
 //! Every developer command: `cargo xtask --help` lists them.
 
 mod bench;
+mod bench_claims;
 mod bench_cluster;
 mod bench_masquerade;
 mod bench_move;
@@ -33,6 +34,8 @@ enum Task {
     Bench(bench::Args),
     /// Measure what 500 and 5,000 Nodes cost an agent, against a real API server.
     BenchCluster(bench_cluster::Args),
+    /// Measure the time from a claim's creation to Allocated, against a real API server.
+    BenchClaims(bench_claims::Args),
     /// Measure the gap in traffic when a fixed address moves between two kubelets.
     BenchMove(bench_move::Args),
     /// Measure how fast masquerade-only mode applies and repairs a policy, and what it costs.
@@ -48,6 +51,7 @@ fn main() -> std::process::ExitCode {
         Task::TestKernel(args) => kernel::run(args),
         Task::Bench(args) => bench::run(args),
         Task::BenchMove(args) => bench_move::run(args),
+        Task::BenchClaims(args) => bench_claims::run(&args),
         Task::BenchCluster(args) => bench_cluster::run(args),
         Task::BenchMasquerade => bench_masquerade::run(),
     };

@@ -138,14 +138,14 @@ impl ControlPlane {
     /// Prepares an agent on a lab node as the Node `name`, with the rights that `deploy/berth.yaml` grants.
     /// That manifest must have been applied.
     pub fn agent(&self, node: &Node, name: &str) -> Launch {
-        let kubeconfig = self.agent_kubeconfig(name);
+        let kubeconfig = self.account_kubeconfig("berth", name);
         node.agent().blocks(&[]).env("KUBECONFIG", &kubeconfig.to_string_lossy()).args(["--node-name", name])
     }
 
-    fn agent_kubeconfig(&self, name: &str) -> PathBuf {
+    pub(super) fn account_kubeconfig(&self, account: &str, name: &str) -> PathBuf {
         let request = json!({"spec": {"expirationSeconds": 86400}});
-        let granted = self.create("/api/v1/namespaces/kube-system/serviceaccounts/berth/token", &request);
-        self.pki.kubeconfig(&format!("berth-{name}"), json!({"token": granted["status"]["token"]}))
+        let granted = self.create(&format!("/api/v1/namespaces/kube-system/serviceaccounts/{account}/token"), &request);
+        self.pki.kubeconfig(&format!("{account}-{name}"), json!({"token": granted["status"]["token"]}))
     }
 
     /// Every request so far by berth's service account, oldest first.

@@ -22,11 +22,20 @@ pub fn claiming(mut pod: Value, claims: &str) -> Value {
 }
 
 impl ControlPlane {
-    /// Runs `berth controller` on the API server's host, as an administrator.
+    /// Runs `berth controller` on the API server's host, with the rights that `deploy/berth.yaml` grants.
     pub fn controller(&self) -> Daemon {
-        let kubeconfig = self.pki.folder().join("admin.conf");
-        self.host
-            .daemon("env", &format!("KUBECONFIG={} {} controller", kubeconfig.display(), binary("berth").display()))
+        self.controller_with("")
+    }
+
+    /// The same with more arguments, split at white space.
+    pub fn controller_with(&self, arguments: &str) -> Daemon {
+        // Its watches would back off if they began before the kinds are served.
+        for kind in ["ipclasses", "ippools", "ipclaims", "ipallocations"] {
+            self.wait("the kind to be served", &format!("{GROUP}/{kind}?limit=1"), Value::is_object);
+        }
+        let kubeconfig = self.account_kubeconfig("berth-controller", &fastrand::u32(..).to_string());
+        let (kubeconfig, berth) = (kubeconfig.display(), binary("berth"));
+        self.host.daemon("env", &format!("KUBECONFIG={kubeconfig} {} controller {arguments}", berth.display()))
     }
 
     /// `berth` as an administrator, with these arguments, split at white space.
@@ -55,8 +64,9 @@ impl Api {
         text.parse().or_else(|_| text.parse::<std::net::IpAddr>().map(IpNet::from)).expect("an address or a prefix")
     }
 
+    /// Creates one of berth's objects. `collection` is its path after the version.
     #[track_caller]
-    fn add_object(&self, collection: &str, kind: &str, name: &str, spec: &Value) {
+    pub fn add_object(&self, collection: &str, kind: &str, name: &str, spec: &Value) {
         let object =
             json!({"apiVersion": "berth.dev/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec});
         self.wait("the kind to be served", &format!("{GROUP}/{collection}?limit=1"), Value::is_object);
