@@ -108,7 +108,7 @@ pub fn a_dead_node_keeps_its_hold_until_it_is_released_and_gives_it_up_on_return
     one.node.del_pod(&deleted);
     one.agent().signal(Signal::SIGSTOP);
 
-    let refusal = rig.prepare(two, "dead").1.run().error(101);
+    let refusal = rig.refusal(two, "dead", 101);
     assert!(refusal.contains("on node one") && refusal.contains("berth release"), "{refusal}");
     for claim in ["dead", "late"] {
         api.berth(&format!("release default/{claim}")).run();
@@ -130,7 +130,7 @@ pub fn a_node_that_is_tainted_or_registers_again_loses_its_holds(rig @ Rig { api
     let pod = rig.add(one, "lost");
     api.kubectl("taint node one node.kubernetes.io/out-of-service=nodeshutdown:NoExecute").run();
     wait_cut_off(one, &pod);
-    assert!(rig.prepare(one, "lost").1.run().error(7).contains("out-of-service"));
+    assert!(rig.refusal(one, "lost", 7).contains("out-of-service"));
     api.kubectl("taint node one node.kubernetes.io/out-of-service-").run();
 
     let pod = rig.add(one, "lost");

@@ -3,10 +3,10 @@
 use std::sync::{Mutex, MutexGuard};
 
 use berth_tests::cluster::{ControlPlane, Daemon, MadeUpNode, claiming, manifest, pod_on};
-use berth_tests::lab::{Agent, Call, Node, POLICY, Pod, wait_some};
+use berth_tests::lab::{Agent, Call, Family, Node, POLICY, Pod, Reply, Run, wait_some};
 use serde_json::json;
 
-use crate::{faults, routes, together};
+use crate::{faults, reach, routes, together};
 
 pub struct Member {
     agent: Mutex<Agent>,
@@ -28,15 +28,24 @@ fn holds_are_routed_and_outlast_faults() {
     let api = ControlPlane::start(control_plane);
     api.apply_file(&manifest("berth.yaml"));
     api.set_masquerade_config(POLICY);
-    let controller = Some(api.controller());
-    api.add_class("four", "10.200.0.0/24", json!({}));
-    api.add_class("six", "fd00:200::/112", json!({}));
+    // The agents start without berth's kinds, which ordinary pods must not need.
+    api.kubectl("delete crd ipclaims.berth.dev ipallocations.berth.dev").run();
     let nodes = [("one", one), ("two", two)].map(|(name, node)| {
         let object = MadeUpNode::of(name, &node);
         object.create(&api);
         let agent = Mutex::new(api.agent(&node, name).start());
         Member { agent, client: node.add_pod(), object, node }
     });
+    for Member { client, .. } in &nodes {
+        reach(&nodes[0].client, client, client.ip(Family::V4));
+    }
+    let notices = nodes[0].agent().status()["notices"].to_string();
+    assert!(!notices.contains("IPClaims") && !notices.contains("IPAllocations"), "{notices}");
+
+    api.apply_file(&manifest("berth.yaml"));
+    let controller = Some(api.controller());
+    api.add_class("four", "10.200.0.0/24", json!({}));
+    api.add_class("six", "fd00:200::/112", json!({}));
     let mut rig = Rig { nodes, controller, api };
     together!(
         &rig,
@@ -48,6 +57,7 @@ fn holds_are_routed_and_outlast_faults() {
             routes::of_two_pods_that_race_for_the_same_claims_one_wins,
             routes::an_address_in_two_scopes_is_programmed_once,
             routes::a_class_without_masquerade_shows_its_address_from_the_first_packet,
+            routes::a_claim_of_one_rack_is_held_only_on_that_racks_nodes,
             routes::bad_requests_are_refused_with_their_cause,
         ]
     );
@@ -83,8 +93,18 @@ impl Rig {
     #[track_caller]
     pub fn add(&self, member: &Member, claims: &str) -> Pod {
         let (pod, call) = self.prepare(member, claims);
-        // Like a kubelet, it tries again when it is told to.
-        let reply = wait_some("an answer other than 'later'", || Some(call.run()).filter(|it| it.json["code"] != 11));
-        Pod { result: reply.ok(), ..pod }
+        Pod { result: insist(&call).ok(), ..pod }
     }
+
+    /// The message with which a new pod on `claims` is refused.
+    #[track_caller]
+    pub fn refusal(&self, member: &Member, claims: &str, code: u64) -> String {
+        insist(&self.prepare(member, claims).1).error(code)
+    }
+}
+
+/// Like a kubelet, tries again while it is told to, as on a slow machine it may be.
+#[track_caller]
+pub fn insist(call: &Call) -> Reply {
+    wait_some("an answer other than 'try later'", || Some(call.run()).filter(|reply| reply.json["code"] != 11))
 }

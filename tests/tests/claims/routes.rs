@@ -1,12 +1,13 @@
 //! What a pod gets for its claims, and how every node reaches it.
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::thread;
 
 use berth_tests::cluster::claim_path;
 use berth_tests::lab::{Capture, Echo, Family, Node, Pod, Protocol, Reply, source_seen, wait_for};
 use serde_json::json;
 
-use crate::rig::Rig;
+use crate::rig::{Rig, insist};
 use crate::{reach, wait_carried, wait_unheld};
 
 #[track_caller]
@@ -82,7 +83,7 @@ pub fn a_pod_gets_all_its_claims_or_none(rig @ Rig { api, nodes: [one, two], .. 
     let [_, busy] = ["a-free", "b-busy"].map(|name| api.add_claim(name, &json!({"className": "four"})).addr());
     let first = rig.add(one, "b-busy");
     let (second, add) = rig.prepare(two, "a-free,b-busy");
-    assert!(add.run().error(101).contains(&format!("held by pod {} on node one", first.name)));
+    assert!(insist(&add).error(101).contains(&format!("held by pod {} on node one", first.name)));
     assert!(!second.succeeds("ip link show eth0"));
     assert!(api.get(&claim_path("a-free"))["status"]["holder"].is_null());
 
@@ -95,8 +96,8 @@ pub fn a_pod_gets_all_its_claims_or_none(rig @ Rig { api, nodes: [one, two], .. 
 /// Runs two ADDs at once, and returns the pods that got through.
 fn race(rig: &Rig, claims: [&str; 2]) -> Vec<Pod> {
     let prepared = [0, 1].map(|index| rig.prepare(&rig.nodes[index], claims[index]));
-    let started = prepared.map(|(pod, call)| (pod, call.spawn()));
-    let replies = started.map(|(pod, plugin)| (pod, Reply::of(plugin)));
+    let started = prepared.map(|(pod, call)| (pod, thread::spawn(move || insist(&call))));
+    let replies = started.map(|(pod, add)| (pod, add.join().unwrap()));
     let winner = |(pod, reply): (Pod, Reply)| match reply.success {
         true => Some(Pod { result: reply.json, ..pod }),
         false => {
@@ -122,7 +123,7 @@ pub fn an_address_in_two_scopes_is_programmed_once(rig @ Rig { api, nodes: [one,
     let red = rig.add(one, "red");
     wait_carried(api, "red", &red.name);
     for member in [one, two] {
-        assert!(rig.prepare(member, "blue").1.run().error(101).contains("overlaps claim default/red"));
+        assert!(rig.refusal(member, "blue", 101).contains("overlaps claim default/red"));
         wait_unheld(api, "blue");
         assert_reached(rig, &red, address);
     }
@@ -152,10 +153,24 @@ pub fn a_class_without_masquerade_shows_its_address_from_the_first_packet(
 }
 
 pub fn bad_requests_are_refused_with_their_cause(rig @ Rig { nodes: [one, _], .. }: &Rig) {
-    assert!(rig.prepare(one, "../x").1.run().error(7).contains("berth.dev/claim"));
+    assert!(rig.refusal(one, "../x", 7).contains("berth.dev/claim"));
     assert!(rig.prepare(one, "x").1.annotation("berth.dev/ips", "10.244.1.5").run().error(7).contains("spec.address"));
-    assert!(rig.prepare(one, "x").1.cni_arg("K8S_POD_UID=earlier").run().error(7).contains("has been replaced"));
-    assert!(rig.prepare(one, "nothing").1.run().error(11).contains("claim default/nothing does not exist"));
+    assert!(insist(&rig.prepare(one, "x").1.cni_arg("K8S_POD_UID=earlier")).error(7).contains("has been replaced"));
+    let (_pod, add) = rig.prepare(one, "nothing");
+    wait_for("the missing claim to be named", || add.run().error(11).contains("claim default/nothing does not exist"));
+}
+
+pub fn a_claim_of_one_rack_is_held_only_on_that_racks_nodes(rig @ Rig { api, nodes: [one, two], .. }: &Rig) {
+    const RACK: &str = "example.com/rack";
+    api.merge(&one.object.path(), &json!({"metadata": {"labels": {RACK: "a"}}}));
+    api.add_class("racks", "10.205.0.0/16", json!({"prefixLength": 24}));
+    let spec = json!({"ipFamily": "IPv4", "parentClassName": "racks", "poolPer": [RACK]});
+    let class =
+        json!({"apiVersion": "berth.dev/v1alpha1", "kind": "IPClass", "metadata": {"name": "rack"}, "spec": spec});
+    api.apply(&class.to_string());
+    let address = api.add_claim("racked", &json!({"className": "rack", "scope": {RACK: "a"}})).addr();
+    assert!(rig.refusal(two, "racked", 7).contains("example.com/rack=a"));
+    assert_reached(rig, &rig.add(one, "racked"), address);
 }
 
 pub fn a_later_block_passes_over_live_allocations(rig @ Rig { api, nodes: [one, two], .. }: &Rig) {

@@ -36,6 +36,8 @@ const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// How long the node's blocks wait for the list of allocations.
 const FIRST_LOOK: Duration = Duration::from_secs(3);
+/// A watch that died in a partition is silent until its time is up, and a lost hold goes unseen meanwhile.
+const WATCH_SECONDS: u32 = 60;
 
 pub struct Holds {
     client: Client,
@@ -134,7 +136,8 @@ impl Holds {
             Some(Event::Apply(claim)) => tell(&claim, facts_of(&claim)),
             Some(Event::Delete(claim)) => tell(&claim, None),
         };
-        watch_if_served("IPClaims", Api::all(self.client.clone()), Config::default(), listener, each).await;
+        let config = Config::default().timeout(WATCH_SECONDS);
+        watch_if_served("IPClaims", Api::all(self.client.clone()), config, listener, each).await;
     }
 
     async fn watch_allocations(&self, listener: &impl Listener) {
