@@ -39,10 +39,10 @@ pub fn a_restart_with_neither_store_nor_api_changes_nothing_and_a_release_waits_
     let server = Echo::start(&remote, far);
     let flow = Flow::start(&pod, Protocol::Udp, server.address);
     let kernel = || one.node.sh("ip route show proto 190; ip -6 route show proto 190; nft list set inet berth claims4");
-    let before = kernel();
 
     partition(one, true);
     one.agent().kill();
+    let before = kernel();
     fs::remove_dir_all(one.node.state_dir()).unwrap();
     one.agent().restart();
     assert_eq!(one.agent().status().attachment(&pod)["addresses"], json!([own]));

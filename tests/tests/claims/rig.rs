@@ -58,6 +58,7 @@ fn holds_are_routed_and_outlast_faults() {
             routes::an_address_in_two_scopes_is_programmed_once,
             routes::a_class_without_masquerade_shows_its_address_from_the_first_packet,
             routes::a_claim_of_one_rack_is_held_only_on_that_racks_nodes,
+            routes::a_retained_address_returns_to_a_later_claims_pod,
             routes::bad_requests_are_refused_with_their_cause,
         ]
     );

@@ -30,7 +30,13 @@ pub fn a_move_takes_the_old_route_and_conntrack_entries_with_it(rig @ Rig { api,
         wait_carried(api, "move6", &pod.name);
         addresses.into_iter().for_each(|address| assert_reached(rig, &pod, address));
         let tracked = |address| other.node.sh(&format!("conntrack -L -d {address}"));
-        assert!(addresses.into_iter().all(|address| !tracked(address).is_empty()));
+        for address in addresses {
+            // The last move's flush may still be running.
+            wait_for("an entry", || {
+                reach(&other.client, &pod, address);
+                !tracked(address).is_empty()
+            });
+        }
 
         holder.node.del_pod(&pod);
         wait_unheld(api, "move4");
@@ -171,6 +177,15 @@ pub fn a_claim_of_one_rack_is_held_only_on_that_racks_nodes(rig @ Rig { api, nod
     let address = api.add_claim("racked", &json!({"className": "rack", "scope": {RACK: "a"}})).addr();
     assert!(rig.refusal(two, "racked", 7).contains("example.com/rack=a"));
     assert_reached(rig, &rig.add(one, "racked"), address);
+}
+
+pub fn a_retained_address_returns_to_a_later_claims_pod(rig @ Rig { api, nodes: [one, two], .. }: &Rig) {
+    let spec = json!({"className": "four", "reclaimPolicy": "Retain"});
+    let address = api.add_claim("kept", &spec).addr();
+    one.node.del_pod(&rig.add(one, "kept"));
+    api.delete(&claim_path("kept"));
+    api.add_claim("kept", &spec);
+    assert_reached(rig, &rig.add(two, "kept"), address);
 }
 
 pub fn a_later_block_passes_over_live_allocations(rig @ Rig { api, nodes: [one, two], .. }: &Rig) {

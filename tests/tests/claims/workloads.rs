@@ -1,9 +1,9 @@
 //! The how-to's examples and other workloads, with the shipped manifest on two kubelets.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use berth_tests::cluster::{Cluster, Pod, Proxy, claim_path, claiming, items, pod_on, pod_path};
-use berth_tests::lab::{Echo, Family, Flow, Protocol, Run, wait_for};
+use berth_tests::lab::{Echo, Family, Flow, Protocol, Run, source_seen, wait_for};
 use serde_json::{Value, json};
 
 use crate::{reach, together, wait_carried, wait_unheld};
@@ -34,6 +34,7 @@ fn workloads_keep_their_addresses() {
             an_ipam_claim_keeps_its_address_through_deletion_and_scaling_to_zero,
             a_second_pod_waits_for_a_held_claim_and_the_first_is_undisturbed,
             a_claim_in_use_outlasts_its_deletion,
+            a_pod_with_several_classes_gets_all_or_none_and_serves_a_service,
             outside_hosts_reach_an_announced_address_wherever_it_moves,
         ]
     );
@@ -138,8 +139,18 @@ fn an_ipam_claim_keeps_its_address_through_deletion_and_scaling_to_zero(world @ 
     cluster.kubectl("scale deployment vm --replicas 0").run();
     cluster.wait("no pod", &labelled("vm"), |pods| items(pods).is_empty());
     assert_eq!(cluster.get(&path)["status"]["ips"], claim["status"]["ips"]);
-    cluster.kubectl("scale deployment vm --replicas 1").run();
+
+    // Multus's way of naming the claim wins over the other.
+    let annotations = json!({
+        "k8s.ovn.org/primary-udn-ipamclaim": "missing",
+        "v1.multus-cni.io/default-network": r#"[{"name": "default", "ipam-claim-reference": "vm"}]"#,
+    });
+    let spec = json!({"replicas": 1, "template": {"metadata": {"annotations": annotations}}});
+    cluster.patch("/apis/apps/v1/namespaces/default/deployments/vm", &json!({"spec": spec}));
     assert_networked(world, &running(cluster, "vm", |_| true).0, address);
+
+    cluster.kubectl("delete deployment/vm ipamclaim/vm --wait=false").run();
+    cluster.wait("the address to be given up", &claim_path("vm.ipam-ipv4"), Value::is_null);
 }
 
 fn a_second_pod_waits_for_a_held_claim_and_the_first_is_undisturbed(world @ World { cluster, clients }: &World) {
@@ -177,6 +188,32 @@ fn a_claim_in_use_outlasts_its_deletion(world @ World { cluster, .. }: &World) {
     for worker in &cluster.workers {
         wait_for("its routes to go", || worker.sh(&format!("ip route show {address}")).is_empty());
     }
+}
+
+fn a_pod_with_several_classes_gets_all_or_none_and_serves_a_service(world @ World { cluster, clients }: &World) {
+    let mut object = pod_on("both", "node1");
+    object["metadata"]["annotations"] = json!({"berth.dev/class": "fixed,later"});
+    let path = cluster.create_pod(&object);
+    let event = cluster.wait_warning("the refusal", |event| event["involvedObject"]["name"] == "both");
+    assert_eq!(event["reason"], "ErrorAllocatingPod");
+    assert!(cluster.get(&path)["status"]["podIPs"].is_null());
+
+    cluster.add_class("later", "fd00:200::/112", json!({}));
+    let pod = Pod::of(&cluster.wait("the pod to run", &path, |pod| pod["status"]["phase"] == "Running"));
+    let addresses = Family::BOTH.map(|family| pod.ip(family));
+    assert!(addresses[0].to_string().starts_with("10.200.0.") && addresses[1].to_string().starts_with("fd00:200::"));
+    addresses.into_iter().for_each(|address| assert_networked(world, &pod, address));
+
+    let server = Echo::start(&pod, addresses[0]);
+    let spec = json!({"selector": {"name": "both"}, "ports": [{"port": 80, "targetPort": server.address.port()}]});
+    let service =
+        cluster.create("/api/v1/namespaces/default/services", &json!({"metadata": {"name": "both"}, "spec": spec}));
+    let service = SocketAddr::new(serde_json::from_value(service["spec"]["clusterIP"].clone()).unwrap(), 80);
+    for client in clients {
+        wait_for("the Service to answer", || source_seen(client, Protocol::Tcp, service).is_ok());
+    }
+    cluster.delete(&path);
+    cluster.wait("its claims to end", &claim_path(""), |all| !all.to_string().contains("\"both."));
 }
 
 fn outside_hosts_reach_an_announced_address_wherever_it_moves(World { cluster, .. }: &World) {
