@@ -5,6 +5,7 @@ mod bench_claims;
 mod bench_cluster;
 mod bench_masquerade;
 mod bench_move;
+mod chaos;
 mod demo;
 mod dist;
 mod ebpf;
@@ -30,6 +31,8 @@ enum Task {
     Test(test::Args),
     /// Run the datapath tests on Debian's 6.1 kernel in QEMU.
     TestKernel(kernel::Args),
+    /// Put the real binaries through random calls, damage and kills under live traffic.
+    Chaos(chaos::Args),
     /// Measure forwarding, pod set-up and memory against ptp, host-local and iptables.
     Bench(bench::Args),
     /// Measure what 500 and 5,000 Nodes cost an agent, against a real API server.
@@ -49,6 +52,7 @@ fn main() -> std::process::ExitCode {
         Task::Dist(args) => dist::run(args).map(drop),
         Task::Test(args) => test::run(args),
         Task::TestKernel(args) => kernel::run(args),
+        Task::Chaos(args) => chaos::run(args),
         Task::Bench(args) => bench::run(args),
         Task::BenchMove(args) => bench_move::run(args),
         Task::BenchClaims(args) => bench_claims::run(&args),

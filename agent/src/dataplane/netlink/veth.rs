@@ -21,10 +21,10 @@ use rtnetlink::{
 
 use super::{Link, Namespace, Netlink, link::no_link_local};
 use crate::{
-    dataplane::sysctl,
+    dataplane::{socket::found, sysctl},
     model::{
         alias,
-        attachment::Attachment,
+        attachment::{Attachment, Key},
         holds::interface_address,
         kernel::{Item, MAIN_TABLE, Neighbour, POD_METRIC, Route},
         net::{Family, Mac, is_host},
@@ -89,6 +89,20 @@ impl Namespace {
     pub fn has_link(&mut self, name: &str) -> Result<bool> {
         Ok(self.netlink.link(name)?.is_some())
     }
+}
+
+/// Whether the attachment's veth exists. If it was renamed at `index`, it gets its name back,
+/// by which the rules know it, and is left down for a repair.
+pub fn reclaim(host: &mut Netlink, key: &Key, index: Option<u32>) -> Result<bool> {
+    let name = key.host_interface();
+    if host.link(&name)?.is_some() {
+        return Ok(true);
+    }
+    let Some(link) = index.map(|index| host.link_at(index)).transpose()?.flatten() else { return Ok(false) };
+    for change in [LinkUnspec::new_with_index(link.index).down(), LinkUnspec::new_with_index(link.index).name(name)] {
+        found(host.set_link(change.build())).with_context(|| format!("cannot take back the name of {}", link.name))?;
+    }
+    Ok(true)
 }
 
 impl<'a> Veth<'a> {
@@ -250,10 +264,7 @@ impl<'a> Veth<'a> {
                     recorded.is_some_and(|it| it.key == *key && it.addresses == self.attachment.addresses);
                 self.link.up && self.link.mac == key.host_mac() && self.link.mtu == *mtu && is_recorded
             }
-            (Step::Sysctl(family), _) => {
-                let (name, value) = host_sysctl(family);
-                sysctl::read(&sysctl::of_device(family, &self.link.name, name))? == value
-            }
+            (Step::Sysctl(family), _) => family.pick(self.link.forwards_ipv4, self.link.has_ipv6),
             (Step::HostNeighbour(address), _) => self.host.has_neighbour(&self.host_neighbour(address))?,
             (Step::HostRoute(address), _) => self.is_routed_here(address)?,
             (Step::PrefixRoute(prefix), _) => self.is_routed_here(prefix.network())?,
@@ -276,12 +287,14 @@ impl<'a> Veth<'a> {
         let Attachment { key, mtu, .. } = self.attachment;
         match (step, &mut self.inside) {
             (Step::HostLink, _) => {
-                let mut link = LinkUnspec::new_with_index(self.link.index).up().alias(alias::encode(self.attachment));
+                let mut link = LinkUnspec::new_with_index(self.link.index).alias(alias::encode(self.attachment));
                 // Setting even the same MAC would flush the neighbours.
                 if self.link.mac != key.host_mac() {
                     link = link.address(key.host_mac().0.into());
                 }
                 self.host.set_link(link.mtu(*mtu).append_extra_attribute(no_link_local()).build())?;
+                // Last, since every change to a link that is up makes IPv6 walk all the node's routes.
+                self.host.set_link(LinkUnspec::new_with_index(self.link.index).up().build())?;
             }
             (Step::Sysctl(family), _) => {
                 let (name, value) = host_sysctl(family);
