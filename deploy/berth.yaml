@@ -504,15 +504,15 @@ spec:
             - message: poolPer needs a parentClassName to carve from
               rule: size(self.poolPer) == 0 || has(self.parentClassName)
             - message: ipFamily is immutable
-              rule: self.?ipFamily == oldSelf.?ipFamily
+              rule: "has(self.ipFamily) ? has(oldSelf.ipFamily) && self.ipFamily == oldSelf.ipFamily : !has(oldSelf.ipFamily)"
             - message: prefixLength is immutable
-              rule: self.?prefixLength == oldSelf.?prefixLength
+              rule: "has(self.prefixLength) ? has(oldSelf.prefixLength) && self.prefixLength == oldSelf.prefixLength : !has(oldSelf.prefixLength)"
             - message: parentClassName is immutable
-              rule: self.?parentClassName == oldSelf.?parentClassName
+              rule: "has(self.parentClassName) ? has(oldSelf.parentClassName) && self.parentClassName == oldSelf.parentClassName : !has(oldSelf.parentClassName)"
             - message: poolPer is immutable
-              rule: self.?poolPer == oldSelf.?poolPer
+              rule: "has(self.poolPer) ? has(oldSelf.poolPer) && self.poolPer == oldSelf.poolPer : !has(oldSelf.poolPer)"
             - message: uniqueWithin is immutable
-              rule: self.?uniqueWithin == oldSelf.?uniqueWithin
+              rule: "has(self.uniqueWithin) ? has(oldSelf.uniqueWithin) && self.uniqueWithin == oldSelf.uniqueWithin : !has(oldSelf.uniqueWithin)"
           status:
             nullable: true
             properties:
@@ -674,9 +674,9 @@ spec:
             type: object
             x-kubernetes-validations:
             - message: cidr is immutable
-              rule: self.?cidr == oldSelf.?cidr
+              rule: "has(self.cidr) ? has(oldSelf.cidr) && self.cidr == oldSelf.cidr : !has(oldSelf.cidr)"
             - message: scope is immutable
-              rule: self.?scope == oldSelf.?scope
+              rule: "has(self.scope) ? has(oldSelf.scope) && self.scope == oldSelf.scope : !has(oldSelf.scope)"
           status:
             nullable: true
             properties:
@@ -838,13 +838,13 @@ spec:
             - message: name a className or an ipFamily
               rule: has(self.className) || has(self.ipFamily)
             - message: className is immutable
-              rule: self.?className == oldSelf.?className
+              rule: "has(self.className) ? has(oldSelf.className) && self.className == oldSelf.className : !has(oldSelf.className)"
             - message: ipFamily is immutable
-              rule: self.?ipFamily == oldSelf.?ipFamily
+              rule: "has(self.ipFamily) ? has(oldSelf.ipFamily) && self.ipFamily == oldSelf.ipFamily : !has(oldSelf.ipFamily)"
             - message: address is immutable
-              rule: self.?address == oldSelf.?address
+              rule: "has(self.address) ? has(oldSelf.address) && self.address == oldSelf.address : !has(oldSelf.address)"
             - message: scope is immutable
-              rule: self.?scope == oldSelf.?scope
+              rule: "has(self.scope) ? has(oldSelf.scope) && self.scope == oldSelf.scope : !has(oldSelf.scope)"
           status:
             nullable: true
             properties:
@@ -951,8 +951,8 @@ spec:
                 type: boolean
             type: object
             x-kubernetes-validations:
-            - message: "a claim is bound once: its address is immutable"
-              rule: "!has(oldSelf.address) || self.?address == oldSelf.?address"
+            - message: address is immutable
+              rule: "!has(oldSelf.address) || (has(self.address) && self.address == oldSelf.address)"
             - message: only a bound claim can have a holder
               rule: "!has(self.holder) || has(self.address)"
         required:
@@ -1083,13 +1083,13 @@ spec:
             type: object
             x-kubernetes-validations:
             - message: address is immutable
-              rule: self.?address == oldSelf.?address
+              rule: "has(self.address) ? has(oldSelf.address) && self.address == oldSelf.address : !has(oldSelf.address)"
             - message: pool is immutable
-              rule: self.?pool == oldSelf.?pool
+              rule: "has(self.pool) ? has(oldSelf.pool) && self.pool == oldSelf.pool : !has(oldSelf.pool)"
             - message: purpose is immutable
-              rule: self.?purpose == oldSelf.?purpose
+              rule: "has(self.purpose) ? has(oldSelf.purpose) && self.purpose == oldSelf.purpose : !has(oldSelf.purpose)"
             - message: scope is immutable
-              rule: self.?scope == oldSelf.?scope
+              rule: "has(self.scope) ? has(oldSelf.scope) && self.scope == oldSelf.scope : !has(oldSelf.scope)"
         required:
         - spec
         title: IPAllocation

@@ -52,7 +52,7 @@ pub struct IPClaimSpec {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [
-    rule("!has(oldSelf.address) || self.?address == oldSelf.?address", "a claim is bound once: its address is immutable"),
+    rule("!has(oldSelf.address) || (has(self.address) && self.address == oldSelf.address)", "address is immutable"),
     rule("!has(self.holder) || has(self.address)", "only a bound claim can have a holder"),
 ]))]
 pub struct IPClaimStatus {

@@ -114,7 +114,9 @@ pub(super) fn rule(rule: &str, message: &str) -> Value {
 
 /// A rule for the object that holds `field`, so that adding and removing the field are refused too.
 pub(super) fn immutable(field: &str) -> Value {
-    rule(&format!("self.?{field} == oldSelf.?{field}"), &format!("{field} is immutable"))
+    // Comparing optional values would be shorter, but the API server cannot bound its cost.
+    let (new, old) = (format!("self.{field}"), format!("oldSelf.{field}"));
+    rule(&format!("has({new}) ? has({old}) && {new} == {old} : !has({old})"), &format!("{field} is immutable"))
 }
 
 pub(super) fn scope(_: &mut SchemaGenerator) -> Schema {
