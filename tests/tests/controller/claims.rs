@@ -73,7 +73,7 @@ pub fn a_claim_that_cannot_bind_says_why_and_binds_once_it_can(api: &ControlPlan
     pool(api, "tiny-a", json!({"cidr": "10.3.0.0/32", "classNames": ["tiny"]}));
     assert_eq!(address(api, "early"), "10.3.0.0");
     for (name, spec, reason, words) in [
-        ("late", json!({}), "PoolExhausted", &["IPv4", "tiny-a (10.3.0.0/32)"][..]),
+        ("late", json!({}), "PoolExhausted", &["IPv4", "tiny-a (10.3.0.0)"][..]),
         ("rival", json!({"address": "10.3.0.0"}), "AddressTaken", &["default/early"]),
         ("astray", json!({"address": "10.3.9.9"}), "AddressOutsidePools", &["10.3.9.9"]),
         ("wide", json!({"address": "10.3.0.0/30"}), "AddressInvalid", &["10.3.0.0/30"]),

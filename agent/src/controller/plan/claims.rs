@@ -14,6 +14,9 @@ use crate::{
     policy::duration,
 };
 
+/// On an allocation: the UID of the claim whose deletion began its retention.
+const RETAINED_FROM: &str = "berth.dev/retained-from";
+
 pub fn plan(view: &View, steps: &mut Vec<Step>) {
     for claim in view.world.claims.all() {
         let metadata = &claim.metadata;
@@ -93,11 +96,9 @@ fn keep(view: &View, claim: &IPClaim, status: &IPClaimStatus, allocation: &IPAll
     if !metadata.is_protected() {
         return Some(Step::protect(Kind::Claim, metadata, true));
     }
-    if belongs(allocation, claim) && allocation.spec.retained.is_some() {
-        // Without the guard, a stale view of the claim would undo what `end` has just written.
-        return Some(
-            retain(allocation, None).only_if(Kind::Claim.key_of(metadata), Expect::Live(metadata.uid().into())),
-        );
+    // A stale view of the claim must not undo what `end` has written.
+    if belongs(allocation, claim) && allocation.spec.retained.is_some() && !is_retained_from(allocation, claim) {
+        return Some(retain(allocation, claim, None));
     }
     class_of(view, status).filter(|class| settings(class) != (status.masquerade, status.announce))?;
     let mut status = status.clone();
@@ -109,16 +110,24 @@ fn is_free_to_go(claim: &IPClaim) -> bool {
     claim.metadata.is_deleting() && claim.metadata.is_protected() && claim.holder().is_none()
 }
 
-fn retain(allocation: &IPAllocation, retention: Option<Retention>) -> Step {
+fn is_retained_from(allocation: &IPAllocation, claim: &IPClaim) -> bool {
+    allocation.metadata.annotations.as_ref().and_then(|all| all.get(RETAINED_FROM)) == claim.metadata.uid.as_ref()
+}
+
+fn retain(allocation: &IPAllocation, claim: &IPClaim, retention: Option<Retention>) -> Step {
     // A merge patch needs the null to drop an earlier end.
     let retained = retention.map(|it| json!({"since": it.since, "until": it.until}));
-    Step::patch(Kind::Allocation, &allocation.metadata, json!({"spec": {"retained": retained}}))
+    let annotations = json!({RETAINED_FROM: retention.map(|_| claim.metadata.uid())});
+    let patch = json!({"metadata": {"annotations": annotations}, "spec": {"retained": retained}});
+    Step::patch(Kind::Allocation, &allocation.metadata, patch)
 }
 
 /// Records on the allocation whether it is retained, and only then lets the claim go.
 fn end(view: &View, claim: &IPClaim, status: &IPClaimStatus, allocation: &IPAllocation) -> Option<Step> {
     let (metadata, class) = (&claim.metadata, class_of(view, status).map(|class| &class.spec));
-    let deleted = metadata.deletion_timestamp.as_ref().filter(|_| is_free_to_go(claim))?.0;
+    if !is_free_to_go(claim) {
+        return None;
+    }
     let policy = claim.spec.reclaim_policy.or(class.map(|class| class.reclaim_policy)).unwrap_or_default();
     let release = Step::protect(Kind::Claim, metadata, false);
     if !belongs(allocation, claim) {
@@ -132,15 +141,12 @@ fn end(view: &View, claim: &IPClaim, status: &IPClaimStatus, allocation: &IPAllo
     }
     Some(match (policy, allocation.spec.retained) {
         (ReclaimPolicy::Delete, None) => release,
-        (ReclaimPolicy::Delete, Some(_)) => retain(allocation, None),
-        (ReclaimPolicy::Retain, Some(retention)) if retention.since >= deleted => release.only_if(
-            Kind::Allocation.key_of(&allocation.metadata),
-            Expect::Generation(allocation.metadata.generation?),
-        ),
+        (ReclaimPolicy::Delete, Some(_)) => retain(allocation, claim, None),
+        (ReclaimPolicy::Retain, Some(_)) if is_retained_from(allocation, claim) => release,
         (ReclaimPolicy::Retain, _) => {
-            let since = view.now.max(deleted);
             let lease = class.and_then(|class| duration::parse(class.retention_lease.as_ref()?));
-            retain(allocation, Some(Retention { since, until: lease.and_then(|lease| since.checked_add(lease).ok()) }))
+            let until = lease.and_then(|lease| view.now.checked_add(lease).ok());
+            retain(allocation, claim, Some(Retention { since: view.now, until }))
         }
     })
 }

@@ -1,6 +1,6 @@
 //! Deletes allocations that nothing can come to use, and mirrors the rest as IPAddress objects.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use kube::api::ObjectMeta;
 use serde_json::json;
@@ -14,11 +14,11 @@ use crate::{
 /// Kubernetes leaves alone an IPAddress that another manager has labelled.
 pub const MIRROR_LABEL: [&str; 2] = ["ipaddress.kubernetes.io/managed-by", "berth.dev"];
 
-pub fn allocations(view: &View, carving: &BTreeSet<String>, steps: &mut Vec<Step>) {
-    steps.extend(view.world.allocations.all().filter_map(|allocation| collect(view, carving, allocation)));
+pub fn allocations(view: &View, steps: &mut Vec<Step>) {
+    steps.extend(view.world.allocations.all().filter_map(|allocation| collect(view, allocation)));
 }
 
-fn collect(view: &View, carving: &BTreeSet<String>, allocation: &IPAllocation) -> Option<Step> {
+fn collect(view: &View, allocation: &IPAllocation) -> Option<Step> {
     let (IPAllocation { metadata, spec }, world) = (allocation, view.world);
     let delete = || Step::delete(Kind::Allocation, metadata);
     let without_pool = |pool: &str| delete().only_if(Kind::Pool.key("", pool), Expect::Absent);
@@ -27,7 +27,10 @@ fn collect(view: &View, carving: &BTreeSet<String>, allocation: &IPAllocation) -
         Purpose::PoolCarve => {
             let name = spec.carved_pool.as_ref()?;
             match view.stock(name) {
-                None => (!carving.contains(name)).then(|| without_pool(name)),
+                // Another controller may be making the pool, so the prefix waits for it while its own pool lasts.
+                None => {
+                    world.pools.named(&spec.pool).is_none_or(|it| it.metadata.is_deleting()).then(|| without_pool(name))
+                }
                 Some(stock) if stock.carve().is_some_and(|carve| carve.uid == metadata.uid()) => None,
                 Some(stock) => {
                     let winner = Expect::Exists(stock.pool.metadata.uid().into());

@@ -34,7 +34,7 @@ pub fn plan(world: &World, now: Timestamp) -> Plan {
     ipam_claims::plan(&view, &mut steps);
     binding::plan(&view, &mut placer, &mut steps);
     made::plan(&view, &mut steps);
-    collect::allocations(&view, &placer.carving, &mut steps);
+    collect::allocations(&view, &mut steps);
     collect::mirrors(&view, &mut steps);
     let ends = world.allocations.all().filter_map(|allocation| allocation.spec.retained?.until);
     Plan { steps, wake: ends.filter(|until| *until > now).min() }

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     cluster::api::{Address, FINALIZER, IPAllocationSpec, IPPoolSpec, Purpose, names},
-    controller::step::{Kind, Step},
+    controller::step::{Expect, Kind, Meta, Step},
     ipam::{
         class::Shape,
         scope::{self, Scope},
@@ -39,7 +39,7 @@ pub struct Placer<'a> {
     taken: BTreeMap<(String, Scope), BTreeSet<u128>>,
     given: Vec<IPAllocationSpec>,
     /// The pools that claims are waiting to have carved.
-    pub carving: BTreeSet<String>,
+    carving: BTreeSet<String>,
 }
 
 impl<'a> Placer<'a> {
@@ -176,6 +176,7 @@ impl<'a> Placer<'a> {
                 let (cidr, scope) = (carve.spec.address, carve.spec.scope.clone());
                 let spec = IPPoolSpec { cidr, scope, class_names: vec![class.into()], ..IPPoolSpec::default() };
                 Step::create(Kind::Pool, &metadata, spec)
+                    .only_if(Kind::Allocation.key_of(&carve.metadata), Expect::Exists(carve.metadata.uid().into()))
             }
             None => {
                 let parent = shape.parent.as_deref().unwrap_or_default();

@@ -30,7 +30,12 @@ fn life(view: &View, stock: &Stock) -> Option<Step> {
     let (metadata, world) = (&stock.pool.metadata, view.world);
     if metadata.is_deleting() {
         let is_empty = stock.allocations.is_empty() && stock.taken.is_empty();
-        return (is_empty && metadata.is_protected()).then(|| Step::protect(Kind::Pool, metadata, false));
+        let carve =
+            stock.carve().and_then(|it| world.allocations.named(&it.name).filter(|own| own.metadata.uid() == it.uid));
+        return (is_empty && metadata.is_protected()).then(|| match carve {
+            Some(carve) => Step::delete(Kind::Allocation, &carve.metadata),
+            None => Step::protect(Kind::Pool, metadata, false),
+        });
     }
     if !metadata.is_protected() {
         return Some(Step::protect(Kind::Pool, metadata, true));
