@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, time::Duration};
 
 use serde_json::{Map, Value};
 
+use crate::cluster::api::names::{CLAIM, CLASS, DEFAULT_NETWORK, OVN_IPAM_CLAIM};
 use crate::model::{
     attachment::{Key, PodRef, Sandbox},
     clip,
@@ -165,8 +166,8 @@ fn add(environment: &Environment, config: &Value) -> Result<Add, Failure> {
     let rate = |name| field(config, &["runtimeConfig", "bandwidth", name]).and_then(Value::as_f64).unwrap_or(0.0);
     let shaped = rate("ingressRate") > 0.0 || rate("egressRate") > 0.0;
     let names = |name| annotation(name).and_then(Value::as_str).unwrap_or_default().trim();
-    let names_claims = names("v1.multus-cni.io/default-network").contains("ipam-claim-reference")
-        || ["berth.dev/claim", "berth.dev/class", "k8s.ovn.org/primary-udn-ipamclaim"].map(names) != [""; 3];
+    let names_claims =
+        names(DEFAULT_NETWORK).contains("ipam-claim-reference") || [CLAIM, CLASS, OVN_IPAM_CLAIM].map(names) != [""; 3];
     Ok(Add { key, sandbox: Sandbox { netns, pod, opted_out, shaped, attempt: String::new() }, requested, names_claims })
 }
 
