@@ -15,9 +15,10 @@ metadata:
   labels:
     app.kubernetes.io/name: berth
 rules:
+  # A claim is taken only after a fresh read of the Node and the Pod.
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [list, watch]
+    verbs: [get, list, watch]
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch]

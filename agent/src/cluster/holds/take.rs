@@ -37,6 +37,7 @@ enum Obstacle {
 
 impl From<kube::Error> for Obstacle {
     fn from(error: kube::Error) -> Self {
+        let error = if let kube::Error::Api(status) = &error { status.message.clone() } else { error.to_string() };
         Self::Passing(None, Code::TRY_LATER.because(format!("cannot take the pod's claims through the API: {error}")))
     }
 }
