@@ -2,10 +2,13 @@
 
 mod band;
 mod block;
+pub mod class;
 mod ledger;
 #[cfg(test)]
 mod model_test;
+pub mod pool;
 mod record;
+pub mod scope;
 
 pub use block::{Block, static_band_len};
 pub use ledger::Ledger;

@@ -1,0 +1,75 @@
+//! Classes and claims for pods that keep their addresses.
+
+use std::process::Command;
+
+use ipnet::IpNet;
+use serde_json::{Value, json};
+
+use super::{Api, ControlPlane, Daemon};
+use crate::lab::{Family, binary};
+
+const GROUP: &str = "/apis/berth.dev/v1alpha1";
+
+/// The path of an IPClaim in the namespace `default`.
+pub fn claim_path(name: &str) -> String {
+    format!("{GROUP}/namespaces/default/ipclaims/{name}")
+}
+
+/// `pod`, naming these claims, separated by commas.
+pub fn claiming(mut pod: Value, claims: &str) -> Value {
+    pod["metadata"]["annotations"]["berth.dev/claim"] = claims.into();
+    pod
+}
+
+impl ControlPlane {
+    /// Runs `berth controller` on the API server's host, with the rights that `deploy/berth.yaml` grants.
+    pub fn controller(&self) -> Daemon {
+        self.controller_with("")
+    }
+
+    /// The same with more arguments, split at white space.
+    pub fn controller_with(&self, arguments: &str) -> Daemon {
+        // Its watches would back off if they began before the kinds are served.
+        for kind in ["ipclasses", "ippools", "ipclaims", "ipallocations"] {
+            self.wait("the kind to be served", &format!("{GROUP}/{kind}?limit=1"), Value::is_object);
+        }
+        let kubeconfig = self.account_kubeconfig("berth-controller", &fastrand::u32(..).to_string());
+        let (kubeconfig, berth) = (kubeconfig.display(), binary("berth"));
+        self.host.daemon("env", &format!("KUBECONFIG={kubeconfig} {} controller {arguments}", berth.display()))
+    }
+
+    /// `berth` as an administrator, with these arguments, split at white space.
+    pub fn berth(&self, arguments: &str) -> Command {
+        let mut command = self.host.command(binary("berth"));
+        command.env("KUBECONFIG", self.pki.folder().join("admin.conf")).args(arguments.split_whitespace());
+        command
+    }
+}
+
+impl Api {
+    /// Creates a class with these settings, and a pool of the same name behind it.
+    #[track_caller]
+    pub fn add_class(&self, name: &str, cidr: &str, mut settings: Value) {
+        settings["ipFamily"] = Family::of(cidr.parse::<IpNet>().expect("a CIDR").addr()).pick("IPv4", "IPv6").into();
+        self.add_object("ipclasses", "IPClass", name, &settings);
+        self.add_object("ippools", "IPPool", name, &json!({"cidr": cidr, "classNames": [name]}));
+    }
+
+    /// Creates a claim and waits for its address or prefix.
+    #[track_caller]
+    pub fn add_claim(&self, name: &str, spec: &Value) -> IpNet {
+        self.add_object("namespaces/default/ipclaims", "IPClaim", name, spec);
+        let claim = self.wait("the claim to bind", &claim_path(name), |claim| claim["status"]["address"].is_string());
+        let text = claim["status"]["address"].as_str().unwrap_or_default();
+        text.parse().or_else(|_| text.parse::<std::net::IpAddr>().map(IpNet::from)).expect("an address or a prefix")
+    }
+
+    /// Creates one of berth's objects. `collection` is its path after the version.
+    #[track_caller]
+    pub fn add_object(&self, collection: &str, kind: &str, name: &str, spec: &Value) {
+        let object =
+            json!({"apiVersion": "berth.dev/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec});
+        self.wait("the kind to be served", &format!("{GROUP}/{collection}?limit=1"), Value::is_object);
+        self.create(&format!("{GROUP}/{collection}"), &object);
+    }
+}
