@@ -2,7 +2,6 @@
 
 use std::{
     io::{self, Read, Write},
-    process::ExitCode,
     time::{Duration, Instant, SystemTime},
 };
 
@@ -27,21 +26,17 @@ const PATIENCE: Duration = Duration::from_secs(20);
 const DEL_PATIENCE: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(20);
 
-pub fn main() -> ExitCode {
+/// Returns whether the call succeeded.
+pub fn main() -> bool {
     let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
     let variables = std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"CNI_"));
     let environment: Environment = variables.map(|(name, value)| (lossy(name), lossy(value))).collect();
     let mut version = VERSIONS[VERSIONS.len() - 1].to_owned();
-    let (output, code) = match run(&environment, &mut version) {
-        Ok(output) => (output, ExitCode::SUCCESS),
-        Err(Failure { code, message }) => {
-            (Some(json!({"cniVersion": version, "code": code, "msg": message})), ExitCode::FAILURE)
-        }
+    let (output, succeeded) = match run(&environment, &mut version) {
+        Ok(output) => (output, true),
+        Err(Failure { code, message }) => (Some(json!({"cniVersion": version, "code": code, "msg": message})), false),
     };
-    match output.map_or(Ok(()), |output| io::stdout().write_all(format!("{output}\n").as_bytes())) {
-        Ok(()) => code,
-        Err(_) => ExitCode::FAILURE,
-    }
+    output.is_none_or(|output| io::stdout().write_all(format!("{output}\n").as_bytes()).is_ok()) && succeeded
 }
 
 fn run(environment: &Environment, version: &mut String) -> Result<Option<Value>, Failure> {

@@ -223,6 +223,8 @@ impl<'a> Veth<'a> {
     fn confirm(&mut self) -> Result<()> {
         let deadline = Instant::now() + SETTLE;
         let mut pause = Duration::from_micros(50);
+        // The workers are queued on this CPU, and letting them run now spares a sleep and a second reading.
+        std::thread::yield_now();
         loop {
             self.read()?;
             if self.is_settled()? || Instant::now() > deadline {
