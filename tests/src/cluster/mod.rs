@@ -24,6 +24,7 @@ mod kernel_writes;
 mod objects;
 mod pki;
 mod pod;
+mod together;
 mod worker;
 
 use std::ops::Deref;
@@ -39,6 +40,7 @@ pub use kernel_writes::KernelWrites;
 pub use objects::{MASQUERADE_CONFIG, MadeUpNode, node_path, pod_on, pod_path};
 pub use pod::Pod;
 use serde_json::Value;
+pub use together::{Check, run_together};
 pub use worker::{Proxy, Worker};
 
 use crate::lab::{Netns, Node, binary, condition};

@@ -6,38 +6,11 @@ mod routes;
 mod workloads;
 
 use std::net::IpAddr;
-use std::thread;
-use std::time::Instant;
 
 use berth_tests::cluster::{Api, claim_path};
 use berth_tests::lab::{Echo, Netns, Protocol, condition, source_seen, wait_some};
+use berth_tests::together;
 use serde_json::Value;
-
-/// Runs functions on one fixture side by side, since each mostly waits. A failure does not hide the others.
-macro_rules! together {
-    ($fixture:expr, [$($check:path),+ $(,)?]) => {
-        $crate::run_together($fixture, &[$((stringify!($check), $check)),+])
-    };
-}
-use together;
-
-type Check<T> = (&'static str, fn(&T));
-
-fn run_together<T: Sync>(fixture: &T, checks: &[Check<T>]) {
-    let failed: Vec<&str> = thread::scope(|scope| {
-        let start = |&(name, check): &Check<T>| {
-            let run = move || {
-                let start = Instant::now();
-                check(fixture);
-                println!("check {name} ... ok in {:.1?}", start.elapsed());
-            };
-            (name, thread::Builder::new().name(name.into()).spawn_scoped(scope, run).expect("a thread can start"))
-        };
-        let running: Vec<_> = checks.iter().map(start).collect();
-        running.into_iter().filter_map(|(name, thread)| thread.join().is_err().then_some(name)).collect()
-    });
-    assert!(failed.is_empty(), "these checks failed: {failed:?}");
-}
 
 /// Serves on `address` in `server`, waits until `client` gets through, and returns the source that was seen.
 #[track_caller]

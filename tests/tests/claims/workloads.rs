@@ -100,14 +100,19 @@ fn a_deployments_address_follows_it_to_another_node(world @ World { cluster, .. 
 
 fn a_stateful_sets_slots_keep_their_addresses_until_scaled_away(world @ World { cluster, .. }: &World) {
     apply_example(cluster, "One address for each replica");
-    let before = ["db-0", "db-1"].map(|slot| running(cluster, "db", |pod| pod["metadata"]["name"] == slot));
-    assert_ne!(before[0].0.ip(Family::V4), before[1].0.ip(Family::V4));
+    let mut slots = ["db-0", "db-1"].map(|slot| running(cluster, "db", |pod| pod["metadata"]["name"] == slot));
+    assert_ne!(slots[0].0.ip(Family::V4), slots[1].0.ip(Family::V4));
 
-    cluster.kubectl("delete pod db-0 db-1 --wait=false").run();
-    for (old, object) in &before {
-        let is_successor =
-            |pod: &Value| pod["metadata"]["name"] == *old.name && pod["metadata"]["uid"] != object["metadata"]["uid"];
-        assert_networked(world, &running(cluster, "db", is_successor).0, old.ip(Family::V4));
+    for redeploy in ["delete pod db-0 db-1 --wait=false", "rollout restart statefulset db"] {
+        cluster.kubectl(redeploy).run();
+        slots = slots.map(|(old, object)| {
+            let is_successor = |pod: &Value| {
+                pod["metadata"]["name"] == *old.name && pod["metadata"]["uid"] != object["metadata"]["uid"]
+            };
+            let successor = running(cluster, "db", is_successor);
+            assert_networked(world, &successor.0, old.ip(Family::V4));
+            successor
+        });
     }
     cluster.kubectl("scale statefulset db --replicas 1").run();
     cluster.wait("the slot's claim to end", &claim_path("db-1.fixed"), Value::is_null);

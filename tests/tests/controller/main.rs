@@ -7,49 +7,31 @@ mod pools;
 mod scopes;
 mod support;
 
-use std::thread;
-
-use berth_tests::cluster::ControlPlane;
-
-type Check = (&'static str, fn(&ControlPlane));
-
-macro_rules! named {
-    ($($check:path),+ $(,)?) => { [$((stringify!($check), $check as fn(&ControlPlane))),+] };
-}
+use berth_tests::together;
 
 #[test]
 fn classes_pools_and_claims_behave_as_documented() {
     let api = support::installed();
     let _controller = api.controller();
-    let checks: &[Check] = &named![
-        pods::the_examples_give_a_first_address_after_an_event_has_said_what_is_missing,
-        pods::a_pod_gets_all_of_its_classes_or_none_and_they_end_with_it,
-        pods::an_ipam_claim_takes_its_networks_classes_and_always_gives_its_addresses_up,
-        claims::a_claim_binds_once_and_both_sides_record_it,
-        claims::bad_objects_and_edits_are_refused_by_the_api_server,
-        claims::a_claim_that_cannot_bind_says_why_and_binds_once_it_can,
-        claims::retain_keeps_an_address_for_the_same_name_until_its_lease_ends,
-        claims::a_hold_outlasts_the_claims_deletion_and_ends_on_an_operators_word,
-        claims::a_lost_allocation_is_written_again_and_a_stray_one_collected,
-        claims::a_namespace_selector_fails_closed,
-        pools::reservations_are_allocations_that_no_claim_gets,
-        pools::a_draining_pool_shows_who_remains_and_a_deleted_one_waits_for_them,
-        pools::an_overlapping_pool_is_not_used_and_says_why,
-        scopes::each_rack_gets_a_pool_of_its_own_on_demand,
-        scopes::cycles_of_parents_are_refused,
-        scopes::scopes_may_hold_the_same_address_and_the_class_shows_the_fullest,
-    ];
-    let failed: Vec<_> = thread::scope(|scope| {
-        let start = |(name, check): &Check| {
-            let (name, check, api) = (*name, *check, &api);
-            let run = move || {
-                check(api);
-                println!("check {name} ... ok");
-            };
-            (name, thread::Builder::new().name(name.into()).spawn_scoped(scope, run).unwrap())
-        };
-        let running: Vec<_> = checks.iter().map(start).collect();
-        running.into_iter().filter_map(|(name, check)| check.join().is_err().then_some(name)).collect()
-    });
-    assert!(failed.is_empty(), "these checks failed: {failed:#?}");
+    together!(
+        &api,
+        [
+            pods::the_examples_give_a_first_address_after_an_event_has_said_what_is_missing,
+            pods::a_pod_gets_all_of_its_classes_or_none_and_they_end_with_it,
+            pods::an_ipam_claim_takes_its_networks_classes_and_always_gives_its_addresses_up,
+            claims::a_claim_binds_once_and_both_sides_record_it,
+            claims::bad_objects_and_edits_are_refused_by_the_api_server,
+            claims::a_claim_that_cannot_bind_says_why_and_binds_once_it_can,
+            claims::retain_keeps_an_address_for_the_same_name_until_its_lease_ends,
+            claims::a_hold_outlasts_the_claims_deletion_and_ends_on_an_operators_word,
+            claims::a_lost_allocation_is_written_again_and_a_stray_one_collected,
+            claims::a_namespace_selector_fails_closed,
+            pools::reservations_are_allocations_that_no_claim_gets,
+            pools::a_draining_pool_shows_who_remains_and_a_deleted_one_waits_for_them,
+            pools::an_overlapping_pool_is_not_used_and_says_why,
+            scopes::each_rack_gets_a_pool_of_its_own_on_demand,
+            scopes::cycles_of_parents_are_refused,
+            scopes::scopes_may_hold_the_same_address_and_the_class_shows_the_fullest,
+        ]
+    );
 }
