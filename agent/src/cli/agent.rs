@@ -98,7 +98,7 @@ async fn serve(args: Args) -> Result<()> {
     let (masquerade, runtime, shared) = (args.masquerade(), tokio::runtime::Handle::current(), board.clone());
     node::spawn("start-up", move || Ok(_ = started.send(Node::start(shared, masquerade, pods, runtime))))?;
     let node = node.await??;
-    if let Some(listener) = optional(server::bind(&args.socket), &args)? {
+    if let Some(listener) = optional(server::bind(&args.location.socket), &args)? {
         let node = node.clone();
         let serve = move |stream, reprieve: status::connections::Reprieve| {
             server::serve(node.clone(), stream, move || reprieve.grant())
@@ -107,7 +107,8 @@ async fn serve(args: Args) -> Result<()> {
     }
     if args.cni_bin_dir.is_some() || args.cni_conf_dir.is_some() {
         board.set_pending("plugin", Some("not installed yet".into()));
-        let (installer, board) = (Installer::new(args.cni_bin_dir, args.cni_conf_dir, args.socket), board.clone());
+        let (installer, board) =
+            (Installer::new(args.cni_bin_dir, args.cni_conf_dir, args.location.socket), board.clone());
         node::spawn("installer", move || keep_installed(installer, &board))?;
     }
     board.set_pending("start-up", None);

@@ -9,13 +9,15 @@ use anyhow::{Result, ensure};
 use clap::{ArgAction, ValueEnum};
 use ipnet::IpNet;
 
-use super::compat::{GoSwitch, MasqArgs};
+use super::{
+    compat::{GoSwitch, MasqArgs},
+    location::Location,
+};
 use crate::{
     dataplane::fastpath::{self, Hook},
     model::{
         net::overlap,
         peers::{NodeFacts, TunnelMode, View, parse_block},
-        wire::DEFAULT_SOCKET,
     },
     node::{FastPathMode, Masquerade, Pods},
     policy::{Options, Translation},
@@ -39,17 +41,16 @@ pub struct Args {
     #[arg(long, env = "BERTH_NODE_NAME", value_name = "NAME")]
     node_name: Option<String>,
 
-    /// The folder of the store.
-    #[arg(long, env = "BERTH_STATE_DIR", value_name = "DIR", default_value = "/var/lib/berth")]
-    state_dir: PathBuf,
-
-    /// The socket for the plugin and the CLI.
-    #[arg(long, env = "BERTH_SOCKET", value_name = "PATH", default_value = DEFAULT_SOCKET)]
-    pub socket: PathBuf,
+    #[command(flatten)]
+    pub location: Location,
 
     /// Where to serve /healthz, /readyz and /status.
     #[arg(long, env = "BERTH_LISTEN", value_name = "ADDRESS:PORT", default_value = "127.0.0.1:9742")]
     pub listen: SocketAddr,
+
+    /// Where to serve /metrics alone, for Prometheus.
+    #[arg(long, env = "BERTH_METRICS_LISTEN", value_name = "ADDRESS:PORT")]
+    pub metrics_listen: Option<SocketAddr>,
 
     /// The masquerade config to watch. In a cluster the ConfigMap is watched instead.
     #[arg(long, env = "BERTH_MASQ_CONFIG", value_name = "PATH", default_value = "/etc/config/ip-masq-agent")]
@@ -58,10 +59,6 @@ pub struct Args {
     /// Stand in for ip-masq-agent beside another CNI plugin.
     #[arg(long, env = "BERTH_MASQUERADE_ONLY", default_value = "false", action = ArgAction::Set, go_switch())]
     pub masquerade_only: bool,
-
-    /// Where the BPF file system is mounted.
-    #[arg(long, env = "BERTH_BPFFS", value_name = "DIR", default_value = "/sys/fs/bpf")]
-    bpffs: PathBuf,
 
     /// Where the kernel cannot run it, auto carries on with nftables and on exits.
     #[arg(long, env = "BERTH_FAST_PATH", default_value = "auto")]
@@ -217,8 +214,8 @@ impl Args {
             FastPathHook::Clsact => Some(Hook::Clsact),
         };
         Ok(Some(Pods {
-            state_dir: self.state_dir.clone(),
-            socket: self.socket.clone(),
+            state_dir: self.location.state_dir.clone(),
+            socket: self.location.socket.clone(),
             view: if self.in_cluster() { Vec::new() } else { vec![View::Local(local), View::Peers(peers)] },
             fast_path_mode: match self.fast_path {
                 FastPath::Auto => FastPathMode::Auto,
@@ -226,7 +223,7 @@ impl Args {
                 FastPath::Off => FastPathMode::Off,
             },
             fast_path: fastpath::Settings {
-                bpffs: self.bpffs.clone(),
+                bpffs: self.location.bpffs.clone(),
                 mark: self.fast_path_mark,
                 flows: self.fast_path_flows,
                 hook,

@@ -3,13 +3,20 @@
 mod agent;
 mod agent_args;
 pub mod check_config;
+mod cleanup;
 pub mod compat;
 mod controller;
 mod crds;
+mod doctor;
+mod explain;
 mod inventory;
+mod kubectl;
+mod location;
+mod plan;
 mod release;
 pub mod retire;
 mod status;
+mod uninstall;
 
 use std::process::ExitCode;
 
@@ -31,6 +38,16 @@ enum Command {
     Crds,
     /// Show this node's conditions, blocks and attachments.
     Status(status::Args),
+    /// Say what happens to a pod's traffic to a destination, and why.
+    Explain(explain::Args),
+    /// Check this node for faults, and give the cure for each.
+    Doctor(doctor::Args),
+    /// Size a cluster's ranges offline.
+    Plan(Box<plan::Args>),
+    /// Remove all that berth made on this node.
+    Cleanup(cleanup::Args),
+    /// Remove berth from the cluster, in an order that strands no pod.
+    Uninstall(uninstall::Args),
     /// Validate a masquerade config offline, and print the effective policy.
     CheckConfig(check_config::Args),
     /// Remove ip-masq-agent's iptables chain once berth's table is in force, or roll back.
@@ -44,17 +61,29 @@ pub enum Output {
 }
 
 pub fn main() -> ExitCode {
+    report(if kubectl::is_plugin() { kubectl::run() } else { run() })
+}
+
+fn run() -> anyhow::Result<()> {
     let subcommands: Vec<String> = Command::command().get_subcommands().map(|it| it.get_name().into()).collect();
-    let outcome = match Command::parse_from(compat::normalise(std::env::args_os().collect(), &subcommands)) {
+    match Command::parse_from(compat::normalise(std::env::args_os().collect(), &subcommands)) {
         Command::Agent(args) => agent::run(*args),
         Command::Controller(args) => controller::run(&args),
         Command::Inventory(args) => inventory::run(&args),
         Command::Release(args) => release::run(&args),
         Command::Crds => crds::run(),
         Command::Status(args) => status::run(&args),
+        Command::Explain(args) => explain::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Plan(args) => plan::run(&args),
+        Command::Cleanup(args) => cleanup::run(&args),
+        Command::Uninstall(args) => uninstall::run(&args),
         Command::CheckConfig(args) => check_config::run(args),
         Command::RetireChain(args) => retire::run(args),
-    };
+    }
+}
+
+fn report(outcome: anyhow::Result<()>) -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         // The reader has seen enough, as with `| head`.

@@ -1,35 +1,25 @@
 //! `berth status`.
 
-use std::{io::Write, path::PathBuf, time::Duration};
+use std::io::Write;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::Output;
-use crate::{
-    cni::client,
-    model::{
-        clip,
-        condition::{ALLOCATED, Conditions, PROGRAMMED},
-        list,
-        status::Status,
-        wire::{DEFAULT_SOCKET, Request},
-    },
+use super::{Output, location::Location};
+use crate::model::{
+    clip,
+    condition::{ALLOCATED, Conditions, PROGRAMMED},
+    list,
+    status::Status,
+    wire::Request,
 };
 
 const EVENTS_SHOWN: usize = 5;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The agent's socket.
-    #[arg(long, env = "BERTH_SOCKET", value_name = "PATH", default_value = DEFAULT_SOCKET)]
-    socket: PathBuf,
-
-    /// Every command takes the agent's locations, so that one set of flags serves all.
-    #[arg(long, hide = true)]
-    state_dir: Option<PathBuf>,
-    #[arg(long, hide = true)]
-    bpffs: Option<PathBuf>,
+    #[command(flatten)]
+    location: Location,
 
     /// The JSON is the document at /status.
     #[arg(short, long, default_value = "table")]
@@ -37,13 +27,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let document: Value =
-        client::ask(&args.socket, &Request::Status, Duration::from_secs(10)).with_context(|| {
-            format!(
-                "cannot ask the agent at {}; run this as root on a node where it runs, or give --socket",
-                args.socket.display()
-            )
-        })??;
+    let document: Value = args.location.ask(&Request::Status)?;
     let text = match args.output {
         Output::Json => format!("{document:#}\n"),
         Output::Table => render(&serde_json::from_value(document).context("cannot understand the agent's status")?),

@@ -1,11 +1,13 @@
 //! The only code that touches the kernel.
 
 pub mod announce;
+pub mod cleanup;
 pub mod config_files;
 pub mod config_watch;
 pub mod conntrack;
 pub mod fastpath;
 pub mod foreign;
+pub mod inspect;
 mod netfilter;
 pub mod netlink;
 mod nfnetlink;

@@ -37,6 +37,16 @@ impl Band {
         self.resting.keys().copied()
     }
 
+    /// The first and last address.
+    pub fn ends(&self) -> Option<[u128; 2]> {
+        Some([self.first, self.first + self.len.checked_sub(1)?])
+    }
+
+    /// The resting addresses with the order of their release, newest first.
+    pub fn releases(&self) -> impl Iterator<Item = (u64, u128)> {
+        self.resting_by_age.iter().rev().copied()
+    }
+
     pub fn next(&self) -> Option<u128> {
         self.next_rested().or_else(|| self.resting_by_age.first().map(|(_, address)| *address))
     }

@@ -49,6 +49,17 @@ impl Block {
         self.bands.iter().map(Band::used).sum()
     }
 
+    pub fn static_band(&self) -> Option<[IpAddr; 2]> {
+        Some(self.bands[1].ends()?.map(|address| self.family().address(address)))
+    }
+
+    /// Up to `limit` free addresses, the one released last first.
+    pub fn last_released(&self, limit: usize) -> Vec<IpAddr> {
+        let mut releases: Vec<_> = self.bands.iter().flat_map(|band| band.releases().take(limit)).collect();
+        releases.sort_unstable();
+        releases.iter().rev().take(limit).map(|(_, address)| self.family().address(*address)).collect()
+    }
+
     pub fn can_give(&self, address: IpAddr) -> bool {
         self.family().has(address) && self.bands.iter().any(|band| band.contains(number(address)))
     }

@@ -9,6 +9,7 @@ mod model_test;
 pub mod pool;
 mod record;
 pub mod scope;
+pub mod sizing;
 
 pub use block::{Block, static_band_len};
 pub use ledger::Ledger;

@@ -4,6 +4,7 @@ pub mod alias;
 pub mod attachment;
 pub mod condition;
 pub mod damper;
+pub mod explain;
 pub mod holds;
 pub mod kernel;
 pub mod mesh;

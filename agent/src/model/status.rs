@@ -31,6 +31,15 @@ pub struct BlockStatus {
     pub cidr: IpNet,
     pub capacity: String,
     pub used: String,
+    /// The first and last address of the static band.
+    #[serde(default, rename = "staticBand", skip_serializing_if = "Option::is_none")]
+    pub static_band: Option<[IpAddr; 2]>,
+    /// The free addresses that were released last, newest first.
+    #[serde(default)]
+    pub released: Vec<IpAddr>,
+    /// Whether the block is on its way back, and so gives out no address.
+    #[serde(default)]
+    pub draining: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

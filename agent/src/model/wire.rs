@@ -7,7 +7,10 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::attachment::{Key, Sandbox};
+use super::{
+    attachment::{Key, Sandbox},
+    explain::Question,
+};
 
 pub const DEFAULT_SOCKET: &str = "/run/berth/agent.sock";
 /// Enough for a GC that lists 10,000 attachments.
@@ -31,6 +34,7 @@ pub enum Request {
     Ready,
     /// The document at `/status`.
     Status,
+    Explain(Question),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

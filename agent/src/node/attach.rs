@@ -92,7 +92,7 @@ impl Owner {
                 return self.remove_then(stale, reply, Ok(None));
             }
             Request::Check { key } => self.check(&key).map(Some),
-            Request::Ready | Request::Status => {
+            Request::Ready | Request::Status | Request::Explain(_) => {
                 self.lacks_block().map_or(Ok(None), |cure| Err(Code::UNAVAILABLE.because(cure)))
             }
         };

@@ -18,6 +18,7 @@ use crate::{
         holds::Order,
         status::{AttachmentStatus, Drift, Event, Hooking, Report, Status},
     },
+    policy::Policy,
 };
 
 const MAX_EVENTS: usize = 64;
@@ -54,6 +55,7 @@ struct Inner {
     beats: BTreeMap<&'static str, Instant>,
     events: VecDeque<Event>,
     maps: Option<Arc<Maps>>,
+    policy: Option<Arc<Policy>>,
     reports: Option<UnboundedSender<Report>>,
 }
 
@@ -126,10 +128,22 @@ impl Board {
         self.lock().maps = Some(maps);
     }
 
+    pub(super) fn maps(&self) -> Option<Arc<Maps>> {
+        self.lock().maps.clone()
+    }
+
+    /// The last good policy.
+    pub fn policy(&self) -> Option<Arc<Policy>> {
+        self.lock().policy.clone()
+    }
+
+    pub(super) fn set_policy(&self, policy: Arc<Policy>) {
+        self.lock().policy = Some(policy);
+    }
+
     /// Sends every flow's next packet through the stack, after a change that may concern it.
     pub(super) fn revoke_leases(&self) {
-        let maps = self.lock().maps.clone();
-        maps.inspect(|maps| maps.revoke_leases());
+        self.maps().inspect(|maps| maps.revoke_leases());
     }
 
     pub(super) fn set_condition(&self, kind: &str, state: &State) {

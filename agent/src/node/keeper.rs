@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     net::IpAddr,
-    sync::mpsc::Receiver,
+    sync::{Arc, mpsc::Receiver},
     time::{Duration, Instant},
 };
 
@@ -245,6 +245,8 @@ impl Keeper {
         if self.rules.snat != policy.snat {
             (self.rules.snat, self.is_stale) = (policy.snat.clone(), true);
         }
+        let policy = Arc::new(policy);
+        self.node.board.set_policy(policy.clone());
         self.node.tell_owner(owner::Message::GoodPolicy(policy));
         self.agenda.soon(Task::Write);
         self.agenda.after(Task::Resync, self.resync_interval());

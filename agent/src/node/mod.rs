@@ -3,6 +3,7 @@
 mod agenda;
 mod attach;
 mod board;
+pub mod explain;
 mod fast_path;
 mod holds;
 mod keeper;

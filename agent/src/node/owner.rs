@@ -2,7 +2,10 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
-    sync::mpsc::{Receiver, Sender},
+    sync::{
+        Arc,
+        mpsc::{Receiver, Sender},
+    },
     time::{Duration, Instant},
 };
 
@@ -32,6 +35,8 @@ use crate::{
     store::{Store, tombstones::Tombstones},
 };
 
+/// Of each block, in the status.
+const RELEASES_SHOWN: usize = 32;
 const TICK: Duration = Duration::from_millis(500);
 /// A safety net for changes that send no notification.
 const AUDIT: Duration = Duration::from_secs(300);
@@ -50,7 +55,7 @@ pub enum Message {
     /// Whether the masquerade rules are in force.
     Rules(bool),
     Fence(u64),
-    GoodPolicy(Policy),
+    GoodPolicy(Arc<Policy>),
     VethDeleted(Key, Result<()>),
     /// The outcome of making an ADD durable.
     Synced(Key, Result<()>),
@@ -325,6 +330,9 @@ impl Owner {
             cidr: block.cidr(),
             capacity: block.capacity().to_string(),
             used: block.used().to_string(),
+            static_band: block.static_band(),
+            released: block.last_released(RELEASES_SHOWN),
+            draining: false,
         });
         self.board.edit(|status| status.blocks = blocks.collect());
         self.board.set_condition(ALLOCATED, &state);

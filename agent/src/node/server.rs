@@ -42,6 +42,9 @@ pub async fn serve(node: Node, mut stream: UnixStream, heard: impl FnOnce()) {
     heard();
     let answer = match request {
         Ok(Request::Status) => serde_json::to_vec(&Response::Ok(node.board.status())),
+        Ok(Request::Explain(question)) => {
+            serde_json::to_vec(&Response::from(super::explain::answer(node.board.clone(), question).await))
+        }
         Ok(request) => serde_json::to_vec(&Response::from(node.ask(request).await)),
         Err(failure) => serde_json::to_vec(&Response::<()>::Error(failure)),
     };

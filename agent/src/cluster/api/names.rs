@@ -14,6 +14,20 @@ pub const CLAIM: &str = "berth.dev/claim";
 pub const CLASS: &str = "berth.dev/class";
 pub const OVN_IPAM_CLAIM: &str = "k8s.ovn.org/primary-udn-ipamclaim";
 pub const DEFAULT_NETWORK: &str = "v1.multus-cni.io/default-network";
+/// On the IPClass whose prefixes become node blocks.
+pub const IS_NODE_BLOCK_CLASS: &str = "berth.dev/is-node-block-class";
+/// A label on the claim of a node's block, with the Node's UID as its value.
+pub const NODE_BLOCK: &str = "berth.dev/node-block";
+/// Where the claims of node blocks are. The label means nothing elsewhere.
+pub const NODE_BLOCK_NAMESPACE: &str = "kube-system";
+/// An operator's annotation on a Node: `true` empties its podCIDRs.
+pub const DRAIN_POD_CIDRS: &str = "berth.dev/drain-pod-cidrs";
+/// The agent's annotation on its Node: the podCIDRs that it has given up for good, separated by commas.
+pub const RETIRED_POD_CIDRS: &str = "berth.dev/retired-pod-cidrs";
+/// The extended resource: how many pods a node's blocks can serve.
+pub const IP_RESOURCE: &str = "berth.dev/ip";
+pub const FULL_TAINT: &str = "berth.dev/full";
+pub const RESERVE_FIRST: &str = "berth.dev/reserve-first";
 /// Every annotation that [`Wants::read`] looks at.
 pub const ANNOTATIONS: [&str; 4] = [CLAIM, CLASS, OVN_IPAM_CLAIM, DEFAULT_NETWORK];
 /// A StatefulSet's pods keep this label when they are orphaned.

@@ -1,0 +1,36 @@
+//! Where the agent keeps its things. Every command on a node takes these, so that one set of flags serves all.
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+
+use crate::{
+    cni::client,
+    model::wire::{DEFAULT_SOCKET, Request},
+};
+
+#[derive(Debug, clap::Args)]
+pub struct Location {
+    /// The socket for the plugin and the CLI.
+    #[arg(long, env = "BERTH_SOCKET", value_name = "PATH", default_value = DEFAULT_SOCKET)]
+    pub socket: PathBuf,
+
+    /// The folder of the store.
+    #[arg(long, env = "BERTH_STATE_DIR", value_name = "DIR", default_value = "/var/lib/berth")]
+    pub state_dir: PathBuf,
+
+    /// Where the BPF file system is mounted.
+    #[arg(long, env = "BERTH_BPFFS", value_name = "DIR", default_value = "/sys/fs/bpf")]
+    pub bpffs: PathBuf,
+}
+
+impl Location {
+    pub fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        let answer = client::ask(&self.socket, request, Duration::from_secs(10)).with_context(|| {
+            let socket = self.socket.display();
+            format!("cannot ask the agent at {socket}; run this as root on a node where it runs, or give --socket")
+        })?;
+        Ok(answer?)
+    }
+}

@@ -1,0 +1,1 @@
+//! Removes what berth made on a node.

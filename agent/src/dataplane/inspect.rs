@@ -1,0 +1,1 @@
+//! Reads the kernel for `berth explain` and `berth doctor`, and changes nothing.
