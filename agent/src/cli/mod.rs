@@ -16,6 +16,7 @@ mod plan;
 mod release;
 pub mod retire;
 mod status;
+pub mod table;
 mod uninstall;
 
 use std::process::ExitCode;

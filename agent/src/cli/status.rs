@@ -5,6 +5,7 @@ use std::io::Write;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
+pub(super) use super::table::table;
 use super::{Output, location::Location};
 use crate::model::{
     clip,
@@ -87,19 +88,4 @@ fn render(status: &Status) -> String {
         table(["EVENT", "REASON", "POD", "MESSAGE"], events),
     ];
     sections.into_iter().flatten().collect::<Vec<_>>().join("\n")
-}
-
-/// None without rows. Control characters in a cell must not reach the terminal.
-pub(super) fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Option<String> {
-    let rows: Vec<_> = [header.map(String::from)]
-        .into_iter()
-        .chain(rows.map(|row| row.map(|it| it.replace(char::is_control, " "))))
-        .collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|at| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0));
-    let line = |row: &[String; N]| {
-        let cells: Vec<String> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-        format!("{}\n", cells.join("  ").trim_end())
-    };
-    (rows.len() > 1).then(|| rows.iter().map(line).collect())
 }
