@@ -17,6 +17,9 @@ pub struct Status {
     pub version: String,
     pub conditions: Conditions,
     pub blocks: Vec<BlockStatus>,
+    /// The Node's `berth.dev/ip` as the API has it: how many pods the scheduler may put here. Absent when standalone.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub advertised: Option<u64>,
     pub attachments: Vec<AttachmentStatus>,
     pub policy: PolicyStatus,
     pub fast_path: FastPathStatus,
