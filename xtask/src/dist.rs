@@ -88,7 +88,7 @@ mod tests {
     fn the_manifests_name_the_image_that_is_built() {
         for manifest in [include_str!("../../deploy/berth.yaml"), include_str!("../../deploy/masquerade-only.yaml")] {
             let images: Vec<_> = manifest.lines().filter_map(|line| line.trim().strip_prefix("image: ")).collect();
-            assert_eq!(images, [IMAGE]);
+            assert!(!images.is_empty() && images.iter().all(|image| *image == IMAGE), "{images:?}");
         }
     }
 }

@@ -78,7 +78,9 @@ fn run(environment: &Environment, version: &mut String) -> Result<Option<Value>,
             call.previous.iter().try_for_each(|previous| result::compare(previous, &attached))?;
         }
         Request::Gc { .. } => _ = call.ask::<IgnoredAny>(&request, Code::TRY_LATER, || ())?,
-        Request::Ready | Request::Status => _ = call.ask::<IgnoredAny>(&request, Code::UNAVAILABLE, || ())?,
+        Request::Ready | Request::Status | Request::Explain(_) => {
+            _ = call.ask::<IgnoredAny>(&request, Code::UNAVAILABLE, || ())?
+        }
     }
     Ok(None)
 }
