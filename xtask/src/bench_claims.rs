@@ -8,8 +8,8 @@ use berth_tests::cluster::{CLUSTER_PATIENCE, ControlPlane, claim_path, manifest}
 use berth_tests::lab::{Node, condition};
 use serde_json::json;
 
-use crate::bench_cluster::rerun_as_root;
-use crate::shell::say;
+use crate::shell::{is_rerun, say};
+use crate::suites;
 
 const TARGET: Duration = Duration::from_millis(100);
 
@@ -21,8 +21,8 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    if let Some(outcome) = rerun_as_root() {
-        return outcome;
+    if !is_rerun() {
+        return suites::rerun_with_cluster();
     }
     say("starting etcd, the API server and the controller");
     let api = ControlPlane::start(Node::new());

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use berth_tests::cluster::{CLUSTER_PATIENCE, ControlPlane, KernelWrites, MadeUpNode, manifest};
@@ -10,8 +10,8 @@ use berth_tests::lab::{Agent, Echo, Family, Node, PATIENCE, POLICY, Protocol, so
 use nix::time::ClockId;
 use nix::unistd::Pid;
 
-use crate::shell::{Run, as_root, say};
-use crate::{dist, tools};
+use crate::shell::{is_rerun, say};
+use crate::suites;
 
 const CHANGES: u16 = 21;
 const HEARTBEATS: u16 = 300;
@@ -32,8 +32,8 @@ type Figure = (String, &'static str, String);
 
 pub fn run(args: Args) -> Result<()> {
     ensure!(args.nodes.is_sorted(), "give the sizes in ascending order");
-    if let Some(outcome) = rerun_as_root() {
-        return outcome;
+    if !is_rerun() {
+        return suites::rerun_with_cluster();
     }
     say("starting etcd and the API server");
     let [node, control_plane] = Node::several();
@@ -57,17 +57,6 @@ pub fn run(args: Args) -> Result<()> {
         println!("| {what} | {target} | {} |", values.join(" | "));
     }
     Ok(())
-}
-
-/// Runs this command again with all that a cluster needs. None if it has that already.
-pub fn rerun_as_root() -> Option<Result<()>> {
-    let rerun = || {
-        tools::for_namespace_tests()?;
-        let (binaries, kubernetes) = (dist::binaries()?, tools::for_cluster_tests()?);
-        let variables = [("BERTH_BIN_DIR", binaries.as_os_str()), ("BERTH_KUBERNETES_DIR", kubernetes.as_os_str())];
-        as_root(env::current_exe()?, &variables).args(env::args_os().skip(1)).run()
-    };
-    (!nix::unistd::geteuid().is_root() || env::var_os("BERTH_KUBERNETES_DIR").is_none()).then(rerun)
 }
 
 fn populate(api: &ControlPlane, indexes: Range<u16>) {

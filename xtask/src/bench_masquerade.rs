@@ -1,8 +1,8 @@
 //! Measures `--masquerade-only` against its targets, with real packets in namespaces.
 
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use anyhow::{Result, ensure};
 use berth_tests::lab::{Family, Node, PATIENCE, Protocol};
@@ -10,8 +10,8 @@ use berth_tests::masquerade::{Mode, Site};
 
 use crate::bench::cpu::Meter;
 use crate::bench::report::Spread;
-use crate::shell::{Run, as_root, say};
-use crate::{dist, tools};
+use crate::shell::{is_rerun, say};
+use crate::suites;
 
 const LONG_LIST: u32 = 10_000;
 const SAMPLES: usize = 9;
@@ -28,10 +28,8 @@ struct Figure {
 }
 
 pub fn run() -> Result<()> {
-    if !nix::unistd::geteuid().is_root() || env::var_os("BERTH_BIN_DIR").is_none() {
-        tools::for_namespace_tests()?;
-        let binaries = dist::binaries()?;
-        return as_root(env::current_exe()?, &[("BERTH_BIN_DIR", binaries.as_os_str())]).arg("bench-masquerade").run();
+    if !is_rerun() {
+        return suites::rerun_in_lab();
     }
     say("measuring, which takes under a minute");
     let figure = |what, unit, limit, samples| Figure { what, unit, samples, limit };

@@ -9,8 +9,8 @@ use anyhow::{Context, Result, ensure};
 use berth_tests::cluster::{CLUSTER_PATIENCE, Cluster, Proxy, claiming, pod_on, pod_path};
 use serde_json::json;
 
-use crate::bench_cluster::rerun_as_root;
-use crate::shell::say;
+use crate::shell::{is_rerun, say};
+use crate::suites;
 
 const TARGET_SECONDS: f64 = 1.0;
 /// A lost SYN must not cost TCP's own second.
@@ -28,8 +28,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    if let Some(outcome) = rerun_as_root() {
-        return outcome;
+    if !is_rerun() {
+        return suites::rerun_with_cluster();
     }
     say("starting a cluster");
     let cluster = Cluster::start(&[Proxy::Nftables, Proxy::Nftables]);

@@ -6,18 +6,18 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use berth_tests::lab::{Agent, Connection, Echo, Family, Node, POLICY, Pod, Protocol, binary, source_seen, wait_for};
 
-use crate::shell::{Run, as_root, cargo, say, target_dir};
+use crate::shell::{Run, cargo, is_rerun, rerun_as_root, say, target_dir};
 use crate::tools;
 
 /// The reverse of [`POLICY`].
 const EDITED_POLICY: &str = "nonMasqueradeCIDRs: [203.0.113.0/24, '2001:db8:ffff::/64']\n";
 
 pub fn run() -> Result<()> {
-    tools::programs(&[("ip", "iproute2"), ("nft", "nftables")])?;
-    let given = env::var_os("BERTH_BIN_DIR");
-    if given.is_some() && nix::unistd::geteuid().is_root() {
+    if is_rerun() {
         return tour();
     }
+    tools::programs(&[("ip", "iproute2"), ("nft", "nftables")])?;
+    let given = env::var_os("BERTH_BIN_DIR");
     if given.is_none() {
         tools::programs(&[("cc", "build-essential")])?;
         say("building berth");
@@ -25,7 +25,7 @@ pub fn run() -> Result<()> {
     }
     let binaries = given.unwrap_or_else(|| target_dir().join("debug").into());
     say("going on as root, which network namespaces need; this machine's own network is not touched");
-    as_root(env::current_exe()?, &[("BERTH_BIN_DIR", &binaries)]).arg("demo").run()
+    rerun_as_root(&[("BERTH_BIN_DIR", &binaries)])
 }
 
 fn tour() -> Result<()> {

@@ -7,7 +7,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
-use crate::shell::{self, Run, cargo, say, target_dir, workspace};
+use crate::shell::{self, Run, cargo, files_below, say, target_dir, workspace};
 use crate::tools;
 
 const OBJECT: &str = "agent/src/dataplane/fastpath/berth.bpf.o";
@@ -114,18 +114,8 @@ fn build() -> Result<Vec<u8>> {
 
 /// A digest of the names and contents of the sources and manifests below `root`.
 fn digest(root: &Path) -> Result<String> {
-    let (mut folders, mut files) = (vec![root.to_owned()], Vec::new());
-    while let Some(folder) = folders.pop() {
-        for entry in fs::read_dir(&folder).with_context(|| format!("cannot list {}", folder.display()))? {
-            let path = entry?.path();
-            if path.is_dir() && !path.ends_with("target") {
-                folders.push(path);
-            } else if path.extension().is_some_and(|kind| kind == "rs" || kind == "toml" || kind == "lock") {
-                files.push(path);
-            }
-        }
-    }
-    files.sort();
+    let mut files = files_below(root)?;
+    files.retain(|path| path.extension().is_some_and(|kind| kind == "rs" || kind == "toml" || kind == "lock"));
     let mut digest = Sha256::new();
     for file in files {
         let content = fs::read(&file)?;

@@ -105,13 +105,7 @@ fn debian_kernel() -> Result<(PathBuf, String)> {
         let release =
             format!("6.1.0-{}-amd64", newest.context("apt offers no 6.1 kernel: this needs Debian 12's sources")?);
         say(format!("downloading Linux {release} into {}", folder.display()));
-        let download = tempfile::tempdir()?;
-        Command::new("apt-get")
-            .args(["download", "-qq", &format!("linux-image-{release}")])
-            .current_dir(&download)
-            .run()?;
-        let package = fs::read_dir(&download)?.next().context("apt downloaded nothing")??.path();
-        Command::new("dpkg-deb").arg("-x").args([&package, &folder]).run()?;
+        tools::unpack(&format!("linux-image-{release}"), &folder)?;
         Command::new(which("depmod").context("no depmod")?).arg("-b").arg(&folder).arg(&release).run()?;
         fs::write(&complete, release)?;
     }

@@ -10,6 +10,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{SigHandler, Signal, signal};
 
+const RERUN: &str = "XTASK_IS_RERUN";
+
 /// The root of the checkout.
 pub fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
@@ -18,6 +20,22 @@ pub fn workspace() -> &'static Path {
 /// Where builds go.
 pub fn target_dir() -> PathBuf {
     workspace().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
+}
+
+/// In order, and without what is in a `target` folder.
+pub fn files_below(root: &Path) -> Result<Vec<PathBuf>> {
+    let (mut folders, mut files) = (vec![root.to_owned()], Vec::new());
+    while let Some(folder) = folders.pop() {
+        for entry in std::fs::read_dir(&folder).with_context(|| format!("cannot list {}", folder.display()))? {
+            match entry?.path() {
+                path if !path.is_dir() => files.push(path),
+                path if !path.ends_with("target") => folders.push(path),
+                _ => {}
+            }
+        }
+    }
+    files.sort();
+    Ok(files)
 }
 
 pub fn say(what: impl Display) {
@@ -45,12 +63,27 @@ pub fn as_root(program: impl AsRef<OsStr>, variables: &[(&str, &OsStr)]) -> Comm
     if command.get_program() == "sudo" {
         command.arg("env");
     }
-    command.arg(format!("PATH={}:/usr/sbin:/sbin", env::var("PATH").unwrap_or_default()));
+    command.arg(format!("PATH={}", root_path()));
     let inherited = env::vars().filter(|(name, _)| name.starts_with("BERTH_") || name == "RUST_BACKTRACE");
     command.args(inherited.map(|(name, value)| format!("{name}={value}")));
     command.args(variables.iter().map(|(name, value)| format!("{name}={}", value.display())));
     command.arg(program);
     command
+}
+
+/// `PATH`, with the folders that only root has on it.
+pub fn root_path() -> String {
+    format!("{}:/usr/sbin:/sbin", env::var("PATH").unwrap_or_default())
+}
+
+/// Whether this process was started by [`rerun_as_root`].
+pub fn is_rerun() -> bool {
+    env::var_os(RERUN).is_some()
+}
+
+/// Runs this command again as root. Installing and building come first, so that root owns nothing in the checkout.
+pub fn rerun_as_root(variables: &[(&str, &OsStr)]) -> Result<()> {
+    as_root(env::current_exe()?, &[variables, &[(RERUN, "1".as_ref())]].concat()).args(env::args_os().skip(1)).run()
 }
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
@@ -91,9 +124,7 @@ impl Run for Command {
 
 /// Finds a program on `PATH`, or in the folders that only root has on it.
 pub fn which(program: &str) -> Option<PathBuf> {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let folders = env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
-    folders.map(|folder| folder.join(program)).find(|file| file.is_file())
+    env::split_paths(&root_path()).map(|folder| folder.join(program)).find(|file| file.is_file())
 }
 
 /// One field of `rustc -vV`, such as `host` or `release`.

@@ -1,11 +1,12 @@
-//! Builds the workspace's test binaries, all at once so that dependencies are compiled once.
+//! The workspace's test binaries, and what they and the benchmarks need in order to run.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde_json::Value;
 
-use crate::shell::{Run, cargo, say, workspace};
+use crate::shell::{Run, cargo, rerun_as_root, say, workspace};
+use crate::{dist, tools};
 
 /// One test binary.
 pub struct Suite {
@@ -17,6 +18,20 @@ pub struct Suite {
     pub black_box: bool,
 }
 
+/// Runs this command again as root, with the binaries and tools of the namespace suites.
+pub fn rerun_in_lab() -> Result<()> {
+    tools::for_namespace_tests()?;
+    rerun_as_root(&[("BERTH_BIN_DIR", dist::binaries()?.as_os_str())])
+}
+
+/// The same, with those of the cluster suites.
+pub fn rerun_with_cluster() -> Result<()> {
+    tools::for_namespace_tests()?;
+    let (binaries, kubernetes) = (dist::binaries()?, tools::for_cluster_tests()?);
+    rerun_as_root(&[("BERTH_BIN_DIR", binaries.as_os_str()), ("BERTH_KUBERNETES_DIR", kubernetes.as_os_str())])
+}
+
+/// Builds them all at once, so that dependencies are compiled once.
 pub fn build() -> Result<Vec<Suite>> {
     say("building the tests");
     let arguments = ["test", "--workspace", "--locked", "--no-run", "--message-format=json-render-diagnostics"];

@@ -1,7 +1,7 @@
 //! Installs the programs that the commands need. What apt does not have goes into a cache outside the checkout.
 
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
@@ -40,6 +40,33 @@ pub fn for_cluster_tests() -> Result<PathBuf> {
     programs(&[("busybox", "busybox-static"), ("containerd", "containerd"), ("openssl", "openssl"), ("runc", "runc")])?;
     let parts = ["server", "node", "client"].map(|part| format!("kubernetes-{part}={KUBERNETES}"));
     Ok(conda(&format!("kubernetes-{KUBERNETES}"), &[&parts[0], &parts[1], &parts[2], "etcd"])?.join("bin"))
+}
+
+/// The folder of helm, actionlint and cargo-deny.
+pub fn for_lint() -> Result<PathBuf> {
+    Ok(conda("linters", &["kubernetes-helm=4", "actionlint", "cargo-deny"])?.join("bin"))
+}
+
+/// Installs the browser for the status page, and returns the folder of promtool.
+pub fn for_status_tests() -> Result<PathBuf> {
+    programs(&[("chromium", "chromium"), ("chromedriver", "chromium-driver")])?;
+    let (folder, complete) = (cache()?.join("prometheus"), cache()?.join("prometheus/.complete"));
+    if !complete.exists() {
+        // Installing the package would start a server.
+        say(format!("downloading promtool into {}", folder.display()));
+        apt_update()?;
+        unpack("prometheus", &folder)?;
+        fs::write(complete, "")?;
+    }
+    Ok(folder.join("usr/bin"))
+}
+
+/// Puts a Debian package's files into `folder`, without installing it.
+pub fn unpack(package: &str, folder: &Path) -> Result<()> {
+    let download = tempfile::tempdir()?;
+    Command::new("apt-get").args(["download", "-qq", package]).current_dir(&download).run()?;
+    let file = fs::read_dir(&download)?.next().context("apt downloaded nothing")??.path();
+    Command::new("dpkg-deb").arg("-x").args([&file, folder]).run()
 }
 
 /// Installs the Debian package of each program (or absolute path) that is missing. One that came

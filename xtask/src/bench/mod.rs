@@ -9,12 +9,12 @@ mod host;
 pub mod report;
 mod setup;
 
-use std::{env, fs};
+use std::fs;
 
 use anyhow::{Result, ensure};
 
-use crate::shell::{Run, as_root, say, target_dir, workspace};
-use crate::{dist, tools};
+use crate::shell::{is_rerun, say, target_dir, workspace};
+use crate::suites;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,9 +23,6 @@ pub struct Args {
     /// Draw the chart into docs/performance.svg.
     #[arg(long)]
     docs: bool,
-    /// Measure, as root, with everything installed and built.
-    #[arg(long, hide = true)]
-    prepared: bool,
 }
 
 /// The user's choice of rows.
@@ -50,16 +47,13 @@ pub fn run(args: Args) -> Result<()> {
     let table = folder.join("performance.md");
     let chart = if args.docs { workspace().join("docs") } else { folder.clone() }.join("performance.svg");
 
-    if !args.prepared {
-        tools::for_namespace_tests()?;
-        let binaries = dist::binaries()?;
+    if !is_rerun() {
         // Made here, so that they do not belong to root.
         fs::create_dir_all(folder)?;
         for file in [&table, &chart] {
             fs::File::options().create(true).append(true).open(file)?;
         }
-        let mut measure = as_root(env::current_exe()?, &[("BERTH_BIN_DIR", binaries.as_os_str())]);
-        return measure.args(["bench", "--prepared"]).args(env::args_os().skip(2)).run();
+        return suites::rerun_in_lab();
     }
 
     let mut rows = forwarding::measure(&filter)?;

@@ -1,11 +1,14 @@
 //! Every check, in the order that finds faults soonest.
 
+mod layers;
+
+use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::shell::{Run, as_root, cargo, say, workspace};
+use crate::shell::{Run, as_root, cargo, root_path, say, workspace};
 use crate::suites::{self, Suite};
 use crate::{dist, ebpf, tools};
 
@@ -49,6 +52,8 @@ fn lint() -> Result<()> {
     cargo().args(["fmt", "--check"]).current_dir(workspace().join("ebpf")).run()?;
     say("checking the digest of the eBPF sources");
     ebpf::check_digest()?;
+    say("checking the direction of imports");
+    layers::check()?;
     say("running shellcheck");
     tools::programs(&[("shellcheck", "shellcheck")])?;
     Command::new("shellcheck").current_dir(workspace()).args([".ci/run", "xtask/src/kernel-init.sh"]).run()?;
@@ -62,7 +67,7 @@ fn lint() -> Result<()> {
 fn stage_of(suite: &Suite) -> &'static str {
     match suite.name.as_str() {
         _ if !suite.black_box => "unit",
-        "cluster" | "claims" | "controller" => "cluster",
+        "cluster" | "claims" | "controller" | "scheduling" | "install" => "cluster",
         _ => "namespace",
     }
 }
@@ -80,15 +85,7 @@ fn run_suites(args: &Args) -> Result<()> {
         }
         let mut command = match &binaries {
             None => Command::new(&suite.program),
-            Some(binaries) => {
-                let cluster = stage_of(suite) == "cluster";
-                let kubernetes = cluster.then(tools::for_cluster_tests).transpose()?;
-                let mut variables = vec![("BERTH_BIN_DIR", binaries.as_os_str())];
-                variables.extend(kubernetes.as_ref().map(|folder| ("BERTH_KUBERNETES_DIR", folder.as_os_str())));
-                let mut command = as_root(&suite.program, &variables);
-                command.arg(if cluster { CLUSTER_THREADS } else { NAMESPACE_THREADS });
-                command
-            }
+            Some(binaries) => black_box(suite, binaries)?,
         };
         say(format!("running the {} tests in {}", stage_of(suite), suite.name));
         if command.current_dir(&suite.folder).args(&args.filter).run().is_err() {
@@ -105,4 +102,22 @@ fn run_suites(args: &Args) -> Result<()> {
             .context("doc tests")?;
     }
     Ok(())
+}
+
+/// Installs what the suite needs, and returns the command that runs it as root.
+fn black_box(suite: &Suite, binaries: &Path) -> Result<Command> {
+    let has_cluster = stage_of(suite) == "cluster";
+    let kubernetes = has_cluster.then(tools::for_cluster_tests).transpose()?;
+    let extra = match suite.name.as_str() {
+        "status" => Some(tools::for_status_tests()?),
+        "install" => Some(tools::for_lint()?),
+        _ => None,
+    };
+    let path = extra.map(|folder| format!("{}:{}", folder.display(), root_path()));
+    let mut variables = vec![("BERTH_BIN_DIR", binaries.as_os_str())];
+    variables.extend(kubernetes.as_ref().map(|folder| ("BERTH_KUBERNETES_DIR", folder.as_os_str())));
+    variables.extend(path.as_ref().map(|path| ("PATH", path.as_ref())));
+    let mut command = as_root(&suite.program, &variables);
+    command.arg(if has_cluster { CLUSTER_THREADS } else { NAMESPACE_THREADS });
+    Ok(command)
 }
