@@ -1,333 +1,30 @@
 # berth as the cluster's network plugin: kubectl apply -f deploy/berth.yaml
-# Nodes need spec.podCIDRs, which kube-controller-manager sets with --allocate-node-cidrs.
+# Nodes need spec.podCIDRs, or the cluster needs a node-block class.
+# Written by `cargo xtask manifests` from deploy/chart.
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: berth
+  labels:
+    app.kubernetes.io/name: berth
+    app.kubernetes.io/part-of: berth
   namespace: kube-system
-  labels:
-    app.kubernetes.io/name: berth
 ---
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: berth
-  labels:
-    app.kubernetes.io/name: berth
-rules:
-  # A claim is taken only after a fresh read of the Node and the Pod.
-  - apiGroups: [""]
-    resources: [nodes]
-    verbs: [get, list, watch]
-  - apiGroups: [""]
-    resources: [pods]
-    verbs: [get, list, watch]
-  # The berth.dev/Allocated and berth.dev/Programmed conditions.
-  - apiGroups: [""]
-    resources: [nodes/status, pods/status]
-    verbs: [patch]
-  - apiGroups: [""]
-    resources: [events]
-    verbs: [create]
-  - apiGroups: [berth.dev]
-    resources: [ipclaims, ipallocations]
-    verbs: [get, list, watch]
-  # Holds, and the Programmed condition.
-  - apiGroups: [berth.dev]
-    resources: [ipclaims/status]
-    verbs: [update, patch]
-  - apiGroups: [k8s.cni.cncf.io]
-    resources: [ipamclaims]
-    verbs: [get]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: berth
-  labels:
-    app.kubernetes.io/name: berth
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: berth
-subjects:
-  - kind: ServiceAccount
-    name: berth
-    namespace: kube-system
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: berth
-  namespace: kube-system
-  labels:
-    app.kubernetes.io/name: berth
-rules:
-  - apiGroups: [""]
-    resources: [configmaps]
-    resourceNames: [ip-masq-agent]
-    verbs: [list, watch]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: berth
-  namespace: kube-system
-  labels:
-    app.kubernetes.io/name: berth
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: Role
-  name: berth
-subjects:
-  - kind: ServiceAccount
-    name: berth
-    namespace: kube-system
----
-apiVersion: apps/v1
-kind: DaemonSet
-metadata:
-  name: berth
-  namespace: kube-system
-  labels:
-    app.kubernetes.io/name: berth
-spec:
-  selector:
-    matchLabels:
-      app.kubernetes.io/name: berth
-  # One node at a time, so a bad release stops at the first. A node refuses a second agent, so no surge.
-  updateStrategy:
-    type: RollingUpdate
-    rollingUpdate:
-      maxUnavailable: 1
-      maxSurge: 0
-  minReadySeconds: 3
-  template:
-    metadata:
-      labels:
-        app.kubernetes.io/name: berth
-    spec:
-      serviceAccountName: berth
-      hostNetwork: true
-      priorityClassName: system-node-critical
-      terminationGracePeriodSeconds: 10
-      enableServiceLinks: false
-      nodeSelector:
-        kubernetes.io/os: linux
-      # A node is not ready until this pod runs, and pods on tainted nodes need addresses too.
-      tolerations:
-        - operator: Exists
-      containers:
-        - name: agent
-          image: berth.dev/berth:0.1.0
-          imagePullPolicy: IfNotPresent
-          command: [berth, agent]
-          args:
-            - --cni-bin-dir=/opt/cni/bin
-            - --cni-conf-dir=/etc/cni/net.d
-          env:
-            - name: BERTH_NODE_NAME
-              valueFrom:
-                fieldRef:
-                  fieldPath: spec.nodeName
-          securityContext:
-            # It enters pods' namespaces, loads eBPF programs and writes the node's network sysctls.
-            privileged: true
-            readOnlyRootFilesystem: true
-          resources:
-            requests:
-              cpu: 50m
-              memory: 64Mi
-            # The eBPF maps count towards this. There is no CPU limit, which would slow pod start-up.
-            limits:
-              memory: 256Mi
-          startupProbe:
-            httpGet: {host: 127.0.0.1, port: 9742, path: /healthz}
-            periodSeconds: 1
-            failureThreshold: 120
-          livenessProbe:
-            httpGet: {host: 127.0.0.1, port: 9742, path: /healthz}
-            periodSeconds: 10
-            timeoutSeconds: 5
-            failureThreshold: 6
-          readinessProbe:
-            httpGet: {host: 127.0.0.1, port: 9742, path: /readyz}
-            periodSeconds: 3
-            timeoutSeconds: 3
-          terminationMessagePolicy: FallbackToLogsOnError
-          volumeMounts:
-            - {name: state, mountPath: /var/lib/berth}
-            - {name: run, mountPath: /run/berth}
-            # The runtime mounts each pod's namespace here after this container has started.
-            - {name: netns, mountPath: /run/netns, mountPropagation: HostToContainer}
-            - {name: bpffs, mountPath: /sys/fs/bpf, mountPropagation: HostToContainer}
-            - {name: cni-bin, mountPath: /opt/cni/bin}
-            - {name: cni-conf, mountPath: /etc/cni/net.d}
-      volumes:
-        - name: state
-          hostPath: {path: /var/lib/berth, type: DirectoryOrCreate}
-        - name: run
-          hostPath: {path: /run/berth, type: DirectoryOrCreate}
-        - name: netns
-          hostPath: {path: /run/netns, type: DirectoryOrCreate}
-        - name: bpffs
-          hostPath: {path: /sys/fs/bpf, type: Directory}
-        - name: cni-bin
-          hostPath: {path: /opt/cni/bin, type: DirectoryOrCreate}
-        - name: cni-conf
-          hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}
----
-# The controller gives addresses to claims. Ordinary pods do not need it.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: berth-controller
+  labels:
+    app.kubernetes.io/name: berth-controller
+    app.kubernetes.io/part-of: berth
   namespace: kube-system
-  labels:
-    app.kubernetes.io/name: berth-controller
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: berth-controller
-  labels:
-    app.kubernetes.io/name: berth-controller
-rules:
-  - apiGroups: [""]
-    resources: [namespaces, nodes, pods]
-    verbs: [get, list, watch]
-  - apiGroups: [""]
-    resources: [events]
-    verbs: [create]
-  - apiGroups: [apps]
-    resources: [statefulsets]
-    verbs: [get, list, watch]
-  - apiGroups: [networking.k8s.io]
-    resources: [servicecidrs]
-    verbs: [list, watch]
-  - apiGroups: [networking.k8s.io]
-    resources: [ipaddresses]
-    verbs: [list, watch, create, delete]
-  - apiGroups: [berth.dev]
-    resources: [ipclasses]
-    verbs: [get, list, watch]
-  - apiGroups: [berth.dev]
-    resources: [ippools, ipclaims, ipallocations]
-    verbs: [get, list, watch, create, patch, delete]
-  - apiGroups: [berth.dev]
-    resources: [ipclasses/status, ippools/status, ipclaims/status]
-    verbs: [update]
-  - apiGroups: [k8s.cni.cncf.io]
-    resources: [ipamclaims]
-    verbs: [get, list, watch, patch]
-  - apiGroups: [k8s.cni.cncf.io]
-    resources: [ipamclaims/status]
-    verbs: [update]
-  # It installs this CRD where no other project has.
-  - apiGroups: [apiextensions.k8s.io]
-    resources: [customresourcedefinitions]
-    resourceNames: [ipamclaims.k8s.cni.cncf.io]
-    verbs: [get, create, patch]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: berth-controller
-  labels:
-    app.kubernetes.io/name: berth-controller
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: berth-controller
-subjects:
-  - kind: ServiceAccount
-    name: berth-controller
-    namespace: kube-system
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: berth-controller
-  namespace: kube-system
-  labels:
-    app.kubernetes.io/name: berth-controller
-rules:
-  - apiGroups: [coordination.k8s.io]
-    resources: [leases]
-    verbs: [create]
-  - apiGroups: [coordination.k8s.io]
-    resources: [leases]
-    resourceNames: [berth-controller]
-    verbs: [get, update]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: berth-controller
-  namespace: kube-system
-  labels:
-    app.kubernetes.io/name: berth-controller
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: Role
-  name: berth-controller
-subjects:
-  - kind: ServiceAccount
-    name: berth-controller
-    namespace: kube-system
----
-apiVersion: apps/v1
-kind: Deployment
-metadata:
-  name: berth-controller
-  namespace: kube-system
-  labels:
-    app.kubernetes.io/name: berth-controller
-spec:
-  # More replicas wait as stand-bys.
-  replicas: 1
-  selector:
-    matchLabels:
-      app.kubernetes.io/name: berth-controller
-  template:
-    metadata:
-      labels:
-        app.kubernetes.io/name: berth-controller
-    spec:
-      serviceAccountName: berth-controller
-      # It must run before the pod network does.
-      hostNetwork: true
-      priorityClassName: system-cluster-critical
-      terminationGracePeriodSeconds: 10
-      enableServiceLinks: false
-      nodeSelector:
-        kubernetes.io/os: linux
-      tolerations:
-        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoSchedule}
-        - {key: node.kubernetes.io/network-unavailable, operator: Exists}
-        - {key: node-role.kubernetes.io/control-plane, operator: Exists}
-        - {key: berth.dev/full, operator: Exists}
-      containers:
-        - name: controller
-          image: berth.dev/berth:0.1.0
-          imagePullPolicy: IfNotPresent
-          command: [berth, controller]
-          securityContext:
-            runAsNonRoot: true
-            runAsUser: 65532
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
-          resources:
-            requests:
-              cpu: 20m
-              memory: 64Mi
-          terminationMessagePolicy: FallbackToLogsOnError
-# The rest is the output of `berth crds`.
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    helm.sh/resource-policy: keep
   name: ipclasses.berth.dev
 spec:
   group: berth.dev
@@ -577,6 +274,8 @@ spec:
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    helm.sh/resource-policy: keep
   name: ippools.berth.dev
 spec:
   group: berth.dev
@@ -756,6 +455,8 @@ spec:
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    helm.sh/resource-policy: keep
   name: ipclaims.berth.dev
 spec:
   group: berth.dev
@@ -971,6 +672,8 @@ spec:
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    helm.sh/resource-policy: keep
   name: ipallocations.berth.dev
 spec:
   group: berth.dev
@@ -1097,3 +800,530 @@ spec:
         type: object
     served: true
     storage: true
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: berth
+  labels:
+    app.kubernetes.io/name: berth
+    app.kubernetes.io/part-of: berth
+rules:
+  # A claim is taken only after a fresh read of the Node and the Pod.
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [get, list, watch]
+  # berth's conditions and annotations, and the capacity for berth.dev/ip.
+  - apiGroups: [""]
+    resources: [nodes/status, pods/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  - apiGroups: [berth.dev]
+    resources: [ipclasses, ipallocations]
+    verbs: [list, watch]
+  - apiGroups: [berth.dev]
+    resources: [ipclaims]
+    verbs: [get, list, watch]
+  # Holds, and the Programmed condition.
+  - apiGroups: [berth.dev]
+    resources: [ipclaims/status]
+    verbs: [update]
+  - apiGroups: [k8s.cni.cncf.io]
+    resources: [ipamclaims]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: berth-controller
+  labels:
+    app.kubernetes.io/name: berth-controller
+    app.kubernetes.io/part-of: berth
+rules:
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get, list, watch]
+  # It patches the taint berth.dev/full, and the gate berth.dev/reserve-first with the pod's affinity.
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  - apiGroups: [apps]
+    resources: [statefulsets]
+    verbs: [get, list, watch]
+  # Full nodes are tainted only where this policy is not in force.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingadmissionpolicies, mutatingadmissionpolicybindings]
+    resourceNames: [berth-address-request]
+    verbs: [get]
+  - apiGroups: [networking.k8s.io]
+    resources: [servicecidrs]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [ipaddresses]
+    verbs: [list, watch, create, delete]
+  - apiGroups: [berth.dev]
+    resources: [ipclasses]
+    verbs: [get, list, watch]
+  - apiGroups: [berth.dev]
+    resources: [ippools, ipclaims, ipallocations]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [berth.dev]
+    resources: [ipclasses/status, ippools/status, ipclaims/status]
+    verbs: [update]
+  - apiGroups: [k8s.cni.cncf.io]
+    resources: [ipamclaims]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [k8s.cni.cncf.io]
+    resources: [ipamclaims/status]
+    verbs: [update]
+  # It installs this CRD where no other project has.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [ipamclaims.k8s.cni.cncf.io]
+    verbs: [get, create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: berth
+  labels:
+    app.kubernetes.io/name: berth
+    app.kubernetes.io/part-of: berth
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: berth
+subjects:
+  - kind: ServiceAccount
+    name: berth
+    namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: berth-controller
+  labels:
+    app.kubernetes.io/name: berth-controller
+    app.kubernetes.io/part-of: berth
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: berth-controller
+subjects:
+  - kind: ServiceAccount
+    name: berth-controller
+    namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: berth
+  labels:
+    app.kubernetes.io/name: berth
+    app.kubernetes.io/part-of: berth
+  namespace: kube-system
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [ip-masq-agent]
+    verbs: [list, watch]
+  # The claims for its node's blocks.
+  - apiGroups: [berth.dev]
+    resources: [ipclaims]
+    verbs: [create, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: berth-controller
+  labels:
+    app.kubernetes.io/name: berth-controller
+    app.kubernetes.io/part-of: berth
+  namespace: kube-system
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [berth-controller]
+    verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: berth
+  labels:
+    app.kubernetes.io/name: berth
+    app.kubernetes.io/part-of: berth
+  namespace: kube-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: berth
+subjects:
+  - kind: ServiceAccount
+    name: berth
+    namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: berth-controller
+  labels:
+    app.kubernetes.io/name: berth-controller
+    app.kubernetes.io/part-of: berth
+  namespace: kube-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: berth-controller
+subjects:
+  - kind: ServiceAccount
+    name: berth-controller
+    namespace: kube-system
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: berth
+  labels:
+    app.kubernetes.io/name: berth
+    app.kubernetes.io/part-of: berth
+  namespace: kube-system
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: berth
+  # A bad release stops at the first nodes. A node refuses a second agent, so there is no surge.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: 1
+      maxSurge: 0
+  minReadySeconds: 3
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: berth
+        app.kubernetes.io/part-of: berth
+    spec:
+      hostNetwork: true
+      priorityClassName: system-node-critical
+      terminationGracePeriodSeconds: 10
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      serviceAccountName: berth
+      tolerations:
+        - operator: Exists
+      containers:
+        - name: agent
+          image: berth.dev/berth:0.1.0
+          imagePullPolicy: IfNotPresent
+          command: [berth, agent]
+          args:
+            - --cni-bin-dir=/opt/cni/bin
+            - --cni-conf-dir=/etc/cni/net.d
+          env:
+            - name: BERTH_NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: BERTH_LISTEN
+              value: 127.0.0.1:9742
+            - name: NODE_ADDRESS
+              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+            # The brackets suit an address of either family.
+            - name: BERTH_METRICS_LISTEN
+              value: "[$(NODE_ADDRESS)]:9743"
+          ports:
+            - {name: metrics, containerPort: 9743}
+          securityContext:
+            # It enters pods' namespaces, loads eBPF programs and writes the node's network sysctls.
+            privileged: true
+            readOnlyRootFilesystem: true
+          resources:
+            requests:
+              cpu: 50m
+              memory: 64Mi
+            # The eBPF maps count towards this. There is no CPU limit, which would slow pod start-up.
+            limits:
+              memory: 256Mi
+          startupProbe:
+            httpGet: {host: 127.0.0.1, port: 9742, path: /healthz}
+            periodSeconds: 1
+            failureThreshold: 120
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, port: 9742, path: /healthz}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, port: 9742, path: /readyz}
+            periodSeconds: 3
+            timeoutSeconds: 3
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/berth}
+            - {name: run, mountPath: /run/berth}
+            # The runtime mounts each pod's namespace here after this container has started.
+            - {name: netns, mountPath: /run/netns, mountPropagation: HostToContainer}
+            - {name: bpffs, mountPath: /sys/fs/bpf, mountPropagation: HostToContainer}
+            - {name: cni-bin, mountPath: /opt/cni/bin}
+            - {name: cni-conf, mountPath: /etc/cni/net.d}
+      volumes:
+        - name: state
+          hostPath: {path: /var/lib/berth, type: DirectoryOrCreate}
+        - name: run
+          hostPath: {path: /run/berth, type: DirectoryOrCreate}
+        - name: netns
+          hostPath: {path: /run/netns, type: DirectoryOrCreate}
+        - name: bpffs
+          hostPath: {path: /sys/fs/bpf, type: Directory}
+        - name: cni-bin
+          hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}
+        - name: cni-conf
+          hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}
+---
+# The controller gives addresses to claims. Pods in a node's podCIDRs do not need it.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: berth-controller
+  labels:
+    app.kubernetes.io/name: berth-controller
+    app.kubernetes.io/part-of: berth
+  namespace: kube-system
+spec:
+  # More replicas wait as stand-bys.
+  replicas: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: berth-controller
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: berth-controller
+        app.kubernetes.io/part-of: berth
+    spec:
+      hostNetwork: true
+      priorityClassName: system-cluster-critical
+      terminationGracePeriodSeconds: 10
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      serviceAccountName: berth-controller
+      # It must run before the pod network does.
+      tolerations:
+        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoSchedule}
+        - {key: node.kubernetes.io/network-unavailable, operator: Exists}
+        - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+        - {key: berth.dev/full, operator: Exists}
+      containers:
+        - name: controller
+          image: berth.dev/berth:0.1.0
+          imagePullPolicy: IfNotPresent
+          command: [berth, controller]
+          env:
+            - {name: BERTH_TAINT_FULL_NODES, value: "true"}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            runAsGroup: 65532
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          resources:
+            requests:
+              cpu: 20m
+              memory: 64Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: berth
+  labels:
+    app.kubernetes.io/name: berth
+    app.kubernetes.io/part-of: berth
+spec:
+  failurePolicy: Fail
+  matchConditions:
+    - name: berths-account
+      expression: request.userInfo.username == 'system:serviceaccount:kube-system:berth'
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE]
+        resources: [nodes/status, pods/status, events]
+      - apiGroups: [berth.dev]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE, DELETE]
+        resources: [ipclaims, ipclaims/status]
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+    - {name: resource, expression: request.resource.resource}
+    - {name: old, expression: dyn(oldObject)}
+    - {name: new, expression: dyn(object)}
+    - name: isHold
+      expression: variables.resource == 'ipclaims' && request.operation == 'UPDATE'
+    - name: claim
+      expression: "request.operation == 'CREATE' ? variables.new.metadata : variables.old.metadata"
+    - name: isBlock
+      expression: request.namespace == 'kube-system' && variables.claim.?labels[?'berth.dev/node-block'].hasValue()
+    - name: isOwnBlock
+      expression: >-
+        variables.isBlock && variables.claim.?ownerReferences.orValue([]).size() == 1 &&
+        variables.claim.ownerReferences.all(owner, owner.apiVersion == 'v1' && owner.kind == 'Node' &&
+          owner.name == variables.node && owner.uid == variables.claim.labels['berth.dev/node-block'])
+  # The default reason is Invalid, which an agent takes for an object that has been replaced.
+  validations:
+    - reason: Forbidden
+      message: the token names no node; an agent needs the token that the kubelet gives its pod
+      expression: variables.node != ''
+    - reason: Forbidden
+      message: an agent may write only to its own Node
+      expression: variables.resource != 'nodes' || request.name == variables.node
+    - reason: Forbidden
+      message: an agent may write only to the Pods of its own node
+      expression: variables.resource != 'pods' || variables.old.spec.?nodeName.orValue('') == variables.node
+    - reason: Forbidden
+      message: an agent may change only berth's conditions, annotation and capacity on its Node
+      expression: |-
+        variables.resource != 'nodes' ||
+        [[variables.old.?metadata.orValue({}), variables.new.?metadata.orValue({})]].all(pair,
+          pair.all(side, side.all(key, key in ['annotations', 'generation', 'managedFields', 'resourceVersion'] || pair[0][?key] == pair[1][?key]))) &&
+        [[variables.old.?metadata.?annotations.orValue({}), variables.new.?metadata.?annotations.orValue({})]].all(pair,
+          pair.all(side, side.all(key, key == 'berth.dev/retired-pod-cidrs' || pair[0][?key] == pair[1][?key]))) &&
+        [[variables.old.?status.orValue({}), variables.new.?status.orValue({})]].all(pair,
+          pair.all(side, side.all(key, key in ['allocatable', 'capacity', 'conditions'] || pair[0][?key] == pair[1][?key]))) &&
+        [[variables.old.?status.?allocatable.orValue({}), variables.new.?status.?allocatable.orValue({})]].all(pair,
+          pair.all(side, side.all(key, key == 'berth.dev/ip' || pair[0][?key] == pair[1][?key]))) &&
+        [[variables.old.?status.?capacity.orValue({}), variables.new.?status.?capacity.orValue({})]].all(pair,
+          pair.all(side, side.all(key, key == 'berth.dev/ip' || pair[0][?key] == pair[1][?key]))) &&
+        [[variables.old.?status.?conditions.orValue([]), variables.new.?status.?conditions.orValue([])]].all(pair,
+          pair.all(side, side.all(item, item.type.startsWith('berth.dev/') || item.type == 'NetworkUnavailable' || item in pair[0] && item in pair[1])))
+    - reason: Forbidden
+      message: an agent may change only berth's conditions and the network status on a Pod
+      expression: |-
+        variables.resource != 'pods' ||
+        [[variables.old.?metadata.orValue({}), variables.new.?metadata.orValue({})]].all(pair,
+          pair.all(side, side.all(key, key in ['annotations', 'generation', 'managedFields', 'resourceVersion'] || pair[0][?key] == pair[1][?key]))) &&
+        [[variables.old.?metadata.?annotations.orValue({}), variables.new.?metadata.?annotations.orValue({})]].all(pair,
+          pair.all(side, side.all(key, key == 'k8s.v1.cni.cncf.io/network-status' || pair[0][?key] == pair[1][?key]))) &&
+        [[variables.old.?status.orValue({}), variables.new.?status.orValue({})]].all(pair,
+          pair.all(side, side.all(key, key == 'conditions' || pair[0][?key] == pair[1][?key]))) &&
+        [[variables.old.?status.?conditions.orValue([]), variables.new.?status.?conditions.orValue([])]].all(pair,
+          pair.all(side, side.all(item, item.type.startsWith('berth.dev/') || item in pair[0] && item in pair[1])))
+    - reason: Forbidden
+      message: an agent may raise Events only in its own node's name, about that Node or a Pod
+      expression: >-
+        variables.resource != 'events' ||
+        variables.new.?source.?component.orValue('') == 'berth' &&
+        variables.new.source.?host.orValue('') == variables.node &&
+        variables.new.?reportingComponent.orValue('') in ['', 'berth'] &&
+        variables.new.?reportingInstance.orValue('') in ['', variables.node] &&
+        (variables.new.involvedObject.?kind.orValue('') == 'Pod' ||
+         variables.new.involvedObject.?kind.orValue('') == 'Node' && variables.new.involvedObject.name == variables.node)
+    - reason: Forbidden
+      message: an agent may make, hold and delete only the block claims that its own Node owns
+      expression: variables.resource != 'ipclaims' || variables.isOwnBlock || variables.isHold && !variables.isBlock
+    - reason: Forbidden
+      message: the claim for a block may name only a class, and has no finalizer yet
+      expression: >-
+        variables.resource != 'ipclaims' || request.operation != 'CREATE' ||
+        !has(variables.claim.finalizers) && !has(variables.new.spec.address) &&
+        variables.new.spec.?scope.orValue({}).size() == 0
+    - reason: Forbidden
+      message: an agent may take only a free claim, for its own node, and end only its own node's hold
+      expression: >-
+        !variables.isHold ||
+        [variables.old, variables.new].exists(claim, claim.?status.?holder.hasValue()) &&
+        [variables.old, variables.new].all(claim, claim.?status.?holder.nodeName.orValue(variables.node) == variables.node)
+    - reason: Forbidden
+      message: an agent may change only the holder and the Programmed condition of a claim
+      expression: |-
+        !variables.isHold ||
+        [[variables.old.?status.orValue({}), variables.new.?status.orValue({})]].all(pair,
+          pair.all(side, side.all(key, key in ['conditions', 'holder'] || pair[0][?key] == pair[1][?key]))) &&
+        [[variables.old.?status.?conditions.orValue([]), variables.new.?status.?conditions.orValue([])]].all(pair,
+          pair.all(side, side.all(item, item.type == 'Programmed' || item in pair[0] && item in pair[1])))
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: berth-controller
+  labels:
+    app.kubernetes.io/name: berth-controller
+    app.kubernetes.io/part-of: berth
+spec:
+  failurePolicy: Fail
+  matchConditions:
+    - name: berths-account
+      expression: request.userInfo.username == 'system:serviceaccount:kube-system:berth-controller'
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        operations: [UPDATE]
+        resources: [nodes, pods]
+  variables:
+    - {name: resource, expression: request.resource.resource}
+    - {name: old, expression: dyn(oldObject)}
+    - {name: new, expression: dyn(object)}
+  validations:
+    - reason: Forbidden
+      message: the controller may change no label, finalizer or owner, and no annotation but berth.dev/waiting-for
+      expression: |-
+        [[variables.old.?metadata.orValue({}), variables.new.?metadata.orValue({})]].all(pair,
+          pair.all(side, side.all(key, key in ['annotations', 'generation', 'managedFields', 'resourceVersion'] || pair[0][?key] == pair[1][?key]))) &&
+        [[variables.old.?metadata.?annotations.orValue({}), variables.new.?metadata.?annotations.orValue({})]].all(pair,
+          pair.all(side, side.all(key, key == 'berth.dev/waiting-for' || pair[0][?key] == pair[1][?key])))
+    - reason: Forbidden
+      message: the controller may change only the taint berth.dev/full on a Node, with the effect NoSchedule
+      expression: |-
+        variables.resource != 'nodes' ||
+        [[variables.old.?spec.orValue({}), variables.new.?spec.orValue({})]].all(pair,
+          pair.all(side, side.all(key, key == 'taints' || pair[0][?key] == pair[1][?key]))) &&
+        [[variables.old.?spec.?taints.orValue([]), variables.new.?spec.?taints.orValue([])]].all(pair,
+          pair.all(side, side.all(item, item.key == 'berth.dev/full' && item.effect == 'NoSchedule' || item in pair[0] && item in pair[1])))
+    - reason: Forbidden
+      message: the controller may change only a Pod that has the gate berth.dev/reserve-first, and there only that gate and the node affinity
+      expression: |-
+        variables.resource != 'pods' ||
+        variables.old.spec.?schedulingGates.orValue([]).exists(gate, gate.name == 'berth.dev/reserve-first') &&
+        [[variables.old.?spec.orValue({}), variables.new.?spec.orValue({})]].all(pair,
+          pair.all(side, side.all(key, key in ['affinity', 'schedulingGates'] || pair[0][?key] == pair[1][?key]))) &&
+        [[variables.old.?spec.?schedulingGates.orValue([]), variables.new.?spec.?schedulingGates.orValue([])]].all(pair,
+          pair.all(side, side.all(item, item.name == 'berth.dev/reserve-first' || item in pair[0] && item in pair[1])))
+---
+# All agents share one account. This confines each to the node that its token names.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: berth
+  labels:
+    app.kubernetes.io/name: berth
+    app.kubernetes.io/part-of: berth
+spec:
+  policyName: berth
+  validationActions: [Deny]
+---
+# RBAC cannot limit a patch to some fields, and the right to patch a Pod includes its image.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: berth-controller
+  labels:
+    app.kubernetes.io/name: berth-controller
+    app.kubernetes.io/part-of: berth
+spec:
+  policyName: berth-controller
+  validationActions: [Deny]

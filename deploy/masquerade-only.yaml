@@ -1,17 +1,21 @@
 # berth in place of ip-masq-agent, beside another network plugin: kubectl apply -f deploy/masquerade-only.yaml
 # It reads the ConfigMap kube-system/ip-masq-agent from a volume and never calls the API.
 # Do not run it beside deploy/berth.yaml, which masquerades too.
+# Written by `cargo xtask manifests` from deploy/chart.
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: berth-masquerade
-  namespace: kube-system
   labels:
     app.kubernetes.io/name: berth-masquerade
+    app.kubernetes.io/part-of: berth
+  namespace: kube-system
 spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: berth-masquerade
+  # A bad release stops at the first nodes. A node refuses a second agent, so there is no surge.
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
@@ -22,14 +26,15 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: berth-masquerade
+        app.kubernetes.io/part-of: berth
     spec:
-      automountServiceAccountToken: false
       hostNetwork: true
       priorityClassName: system-node-critical
       terminationGracePeriodSeconds: 10
       enableServiceLinks: false
       nodeSelector:
         kubernetes.io/os: linux
+      automountServiceAccountToken: false
       tolerations:
         - operator: Exists
       containers:
@@ -40,12 +45,24 @@ spec:
           # ip-masq-agent's flags go here too, such as --enable-ipv6.
           args:
             - --masquerade-only
+          env:
+            - name: BERTH_NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: BERTH_LISTEN
+              value: 127.0.0.1:9742
+            - name: NODE_ADDRESS
+              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+            # The brackets suit an address of either family.
+            - name: BERTH_METRICS_LISTEN
+              value: "[$(NODE_ADDRESS)]:9743"
+          ports:
+            - {name: metrics, containerPort: 9743}
           securityContext:
             allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
               add: [NET_ADMIN]
+            readOnlyRootFilesystem: true
           resources:
             requests:
               cpu: 10m
@@ -53,6 +70,10 @@ spec:
             # nft needs most of this while it loads the longest allowed list of ranges.
             limits:
               memory: 256Mi
+          startupProbe:
+            httpGet: {host: 127.0.0.1, port: 9742, path: /healthz}
+            periodSeconds: 1
+            failureThreshold: 120
           livenessProbe:
             httpGet: {host: 127.0.0.1, port: 9742, path: /healthz}
             periodSeconds: 10

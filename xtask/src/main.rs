@@ -6,6 +6,7 @@ mod bench_cluster;
 mod bench_masquerade;
 mod bench_move;
 mod chaos;
+mod chart;
 mod demo;
 mod dist;
 mod ebpf;
@@ -27,6 +28,8 @@ enum Task {
     Ebpf,
     /// Build the static binaries and the image into target/dist.
     Dist(dist::Args),
+    /// Write the manifests in deploy/ from the Helm chart.
+    Manifests(chart::Args),
     /// Run the lints and the tests, or one stage of them.
     Test(test::Args),
     /// Run the datapath tests on Debian's 6.1 kernel in QEMU.
@@ -50,6 +53,7 @@ fn main() -> std::process::ExitCode {
         Task::Demo => demo::run(),
         Task::Ebpf => ebpf::run(),
         Task::Dist(args) => dist::run(args).map(drop),
+        Task::Manifests(args) => chart::run(&args),
         Task::Test(args) => test::run(args),
         Task::TestKernel(args) => kernel::run(args),
         Task::Chaos(args) => chaos::run(args),

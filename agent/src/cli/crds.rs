@@ -18,8 +18,10 @@ pub fn run() -> Result<()> {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn the_manifest_ends_with_the_generated_crds() {
-        let (_, shipped) = include_str!("../../../deploy/berth.yaml").split_once("`berth crds`.\n").unwrap();
-        assert!(shipped == super::render().unwrap(), "replace the end of deploy/berth.yaml with `berth crds`");
+    fn the_chart_holds_the_generated_crds() {
+        assert!(
+            include_str!("../../../deploy/chart/files/crds.yaml") == super::render().unwrap(),
+            "run `berth crds > deploy/chart/files/crds.yaml`, then `cargo xtask manifests`"
+        );
     }
 }

@@ -1,4 +1,4 @@
-//! The API as an administrator: JSON by way of `kubectl proxy`, which is cheap to poll, and `kubectl` itself.
+//! The API as one user: JSON by way of `kubectl proxy`, which is cheap to poll, and `kubectl` itself.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -11,22 +11,29 @@ use super::objects::{MASQUERADE_CONFIG, pod_path};
 use super::{CLUSTER_PATIENCE, kubernetes};
 use crate::lab::{Netns, Run, http, wait_within};
 
-pub(super) const PROXY_PORT: u16 = 8001;
-
 pub struct Api {
     netns: Netns,
     kubeconfig: PathBuf,
+    port: u16,
 }
 
 impl Api {
-    pub(super) fn new(netns: Netns, kubeconfig: PathBuf) -> Self {
-        Self { netns, kubeconfig }
+    pub(super) fn new(netns: Netns, kubeconfig: PathBuf, port: u16) -> Self {
+        Self { netns, kubeconfig, port }
     }
 
     /// `kubectl` with these arguments, split at white space.
     pub fn kubectl(&self, arguments: &str) -> Command {
         let mut command = self.netns.command(kubernetes("kubectl"));
         command.env_clear().env("HOME", self.kubeconfig.with_file_name("")).env("KUBECONFIG", &self.kubeconfig);
+        command.args(arguments.split_whitespace());
+        command
+    }
+
+    /// `helm` with these arguments, split at white space.
+    pub fn helm(&self, arguments: &str) -> Command {
+        let mut command = self.netns.command("helm");
+        command.env("HOME", self.kubeconfig.with_file_name("")).env("KUBECONFIG", &self.kubeconfig);
         command.args(arguments.split_whitespace());
         command
     }
@@ -45,7 +52,7 @@ impl Api {
     /// The status code and the body, for a request that may be refused. `kind` is the `application/` subtype.
     pub fn request(&self, method: &str, path: &str, kind: &str, body: &Value) -> io::Result<(u16, Value)> {
         let (kind, body) = (format!("application/{kind}"), (!body.is_null()).then(|| body.to_string()));
-        let (code, text) = http(&self.netns, PROXY_PORT, method, path, body.as_deref().map(|body| (&*kind, body)))?;
+        let (code, text) = http(&self.netns, self.port, method, path, body.as_deref().map(|body| (&*kind, body)))?;
         Ok((code, serde_json::from_str(&text).unwrap_or(Value::String(text))))
     }
 

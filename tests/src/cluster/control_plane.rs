@@ -6,15 +6,18 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use super::api::{Api, PROXY_PORT};
+use super::api::Api;
+use super::objects::BUSYBOX;
 use super::pki::Pki;
 use super::{CLUSTER_PATIENCE, Daemon, Host, POD_RANGES, kubernetes};
 use crate::lab::{Family, Launch, Node, wait_within};
 
+const PROXY_PORT: u16 = 8001;
 const SERVICE_RANGES: &str = "10.96.0.0/16,fd00:96::/112";
 const AGENT_ACCOUNT: &str = "system:serviceaccount:kube-system:berth";
+const CONTROLLER_ACCOUNT: &str = "system:serviceaccount:kube-system:berth-controller";
 
-/// A request that an agent made, from the API server's audit log.
+/// A request that an agent or the controller made, from the API server's audit log.
 #[derive(Debug)]
 pub struct Request {
     pub verb: String,
@@ -63,7 +66,8 @@ impl ControlPlane {
         pki.issue("apiserver", "/CN=kube-apiserver", &[address, "10.96.0.1".into()]);
         pki.issue("tokens", "/CN=service-account-tokens", &[]);
         let admin = pki.issue("admin", "/O=system:masters/CN=admin", &[]);
-        let audited = json!({"level": "Metadata", "users": [AGENT_ACCOUNT], "omitStages": ["RequestReceived"]});
+        let users = [AGENT_ACCOUNT, CONTROLLER_ACCOUNT];
+        let audited = json!({"level": "Metadata", "users": users, "omitStages": ["RequestReceived"]});
         host.write(
             "/etc/audit.json",
             json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [audited]}).to_string(),
@@ -72,7 +76,8 @@ impl ControlPlane {
         let etcd = "--data-dir /var/lib/etcd --unsafe-no-fsync --logger zap";
         let proxy = format!("--kubeconfig {} proxy --port {PROXY_PORT}", admin.display());
         let daemons = vec![host.daemon(kubernetes("etcd"), etcd), host.daemon(kubernetes("kubectl"), &proxy)];
-        let mut control_plane = Self { api: Api::new(host.netns.clone(), admin), api_server: None, daemons, host, pki };
+        let api = Api::new(host.netns.clone(), admin, PROXY_PORT);
+        let mut control_plane = Self { api, api_server: None, daemons, host, pki };
         control_plane.spawn_api_server();
         control_plane
     }
@@ -138,20 +143,58 @@ impl ControlPlane {
     /// Prepares an agent on a lab node as the Node `name`, with the rights that `deploy/berth.yaml` grants.
     /// That manifest must have been applied.
     pub fn agent(&self, node: &Node, name: &str) -> Launch {
-        let kubeconfig = self.account_kubeconfig("berth", name);
+        let kubeconfig = self.agent_kubeconfig(name);
         node.agent().blocks(&[]).env("KUBECONFIG", &kubeconfig.to_string_lossy()).args(["--node-name", name])
     }
 
-    pub(super) fn account_kubeconfig(&self, account: &str, name: &str) -> PathBuf {
-        let request = json!({"spec": {"expirationSeconds": 86400}});
-        let granted = self.create(&format!("/api/v1/namespaces/kube-system/serviceaccounts/{account}/token"), &request);
-        self.pki.kubeconfig(&format!("{account}-{name}"), json!({"token": granted["status"]["token"]}))
+    /// With a token that names the node `name`, as a kubelet's would. Like that, it is bound to a Pod, which this
+    /// makes, and so outlasts the Node.
+    pub fn agent_kubeconfig(&self, name: &str) -> PathBuf {
+        let (pods, pod) = ("/api/v1/namespaces/kube-system/pods", format!("berth-{name}"));
+        if self.get(&format!("{pods}/{pod}")).is_null() {
+            let containers = json!([{"name": "agent", "image": BUSYBOX}]);
+            let spec =
+                json!({"nodeName": name, "hostNetwork": true, "serviceAccountName": "berth", "containers": containers});
+            self.create(pods, &json!({"metadata": {"name": pod}, "spec": spec}));
+        }
+        self.kubeconfig("berth", &json!({"apiVersion": "v1", "kind": "Pod", "name": pod}))
     }
 
-    /// Every request so far by berth's service account, oldest first.
+    /// With a token of an account in kube-system that names no node.
+    pub fn account_kubeconfig(&self, account: &str) -> PathBuf {
+        self.kubeconfig(account, &Value::Null)
+    }
+
+    fn kubeconfig(&self, account: &str, bound_to: &Value) -> PathBuf {
+        let request = json!({"spec": {"expirationSeconds": 86400, "boundObjectRef": bound_to}});
+        let granted = self.create(&format!("/api/v1/namespaces/kube-system/serviceaccounts/{account}/token"), &request);
+        self.pki.kubeconfig(&format!("{account}-{}", fastrand::u32(..)), json!({"token": granted["status"]["token"]}))
+    }
+
+    /// The API as the user of `kubeconfig`.
+    pub fn acting_as(&mut self, kubeconfig: PathBuf) -> Api {
+        let port = PROXY_PORT + u16::try_from(self.daemons.len()).expect("a few daemons");
+        let proxy = format!("--kubeconfig {} proxy --port {port}", kubeconfig.display());
+        self.daemons.push(self.host.daemon(kubernetes("kubectl"), &proxy));
+        let api = Api::new(self.host.netns.clone(), kubeconfig, port);
+        wait_within(CLUSTER_PATIENCE, "the proxy", || api.request("GET", "/version", "", &Value::Null).ok());
+        api
+    }
+
+    /// Every request so far by the agents' service account, oldest first.
     pub fn agent_requests(&self) -> Vec<Request> {
+        self.requests(AGENT_ACCOUNT)
+    }
+
+    /// The same for the controller's.
+    pub fn controller_requests(&self) -> Vec<Request> {
+        self.requests(CONTROLLER_ACCOUNT)
+    }
+
+    fn requests(&self, account: &str) -> Vec<Request> {
         let log = fs::read_to_string(self.host.file("/var/log/audit.log")).unwrap_or_default();
         let entries = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        let entries = entries.filter(|entry| entry["user"]["username"] == account);
         // A watch is logged when it starts and again when it ends.
         let once = entries.filter(|entry| (entry["verb"] == "watch") == (entry["stage"] == "ResponseStarted"));
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();

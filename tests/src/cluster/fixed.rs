@@ -33,7 +33,7 @@ impl ControlPlane {
         for kind in ["ipclasses", "ippools", "ipclaims", "ipallocations"] {
             self.wait("the kind to be served", &format!("{GROUP}/{kind}?limit=1"), Value::is_object);
         }
-        let kubeconfig = self.account_kubeconfig("berth-controller", &fastrand::u32(..).to_string());
+        let kubeconfig = self.account_kubeconfig("berth-controller");
         let (kubeconfig, berth) = (kubeconfig.display(), binary("berth"));
         self.host.daemon("env", &format!("KUBECONFIG={kubeconfig} {} controller {arguments}", berth.display()))
     }

@@ -59,6 +59,15 @@ pub struct Cluster {
 impl Cluster {
     /// Starts a worker for each entry of `proxies`, three at most, named `node1` and up.
     pub fn start(proxies: &[Proxy]) -> Self {
+        Self::boot(proxies, true)
+    }
+
+    /// [`Cluster::start`] with Nodes that have no podCIDRs.
+    pub fn start_without_pod_cidrs(proxies: &[Proxy]) -> Self {
+        Self::boot(proxies, false)
+    }
+
+    fn boot(proxies: &[Proxy], has_pod_cidrs: bool) -> Self {
         let [nodes @ .., last] = Node::several::<4>();
         assert!(proxies.len() <= nodes.len(), "at most {} workers", nodes.len());
         let mut control_plane = ControlPlane::spawn(last);
@@ -67,7 +76,7 @@ impl Cluster {
         control_plane.wait_ready();
         control_plane.start_controllers();
         for (worker, proxy) in workers.iter_mut().zip(proxies) {
-            worker.join(&control_plane, *proxy);
+            worker.join(&control_plane, *proxy, has_pod_cidrs);
         }
         for worker in &workers {
             control_plane.wait("the kubelet to report", &node_path(&worker.name), |node| {

@@ -3,6 +3,7 @@
 use std::fs;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use serde_json::{Value, json};
 
@@ -22,6 +23,8 @@ pub enum Proxy {
 pub struct Worker {
     pub name: String,
     daemons: Vec<Daemon>,
+    /// With its arguments.
+    kubelet: Mutex<Option<(Daemon, String)>>,
     pub host: Host,
 }
 
@@ -48,16 +51,17 @@ impl Worker {
             privileged_without_host_devices = true"#
         );
         host.write("/etc/containerd.toml", config);
-        let worker = Self { name, daemons: vec![host.daemon("containerd", "--config /etc/containerd.toml")], host };
+        let daemons = vec![host.daemon("containerd", "--config /etc/containerd.toml")];
+        let worker = Self { name, daemons, kubelet: Mutex::default(), host };
         wait_for("containerd", || worker.file("/run/containerd/containerd.sock").exists());
         worker.load_image(&busybox_image(&worker.dir));
         worker
     }
 
-    pub(super) fn join(&mut self, control_plane: &ControlPlane, proxy: Proxy) {
+    pub(super) fn join(&mut self, control_plane: &ControlPlane, proxy: Proxy, has_pod_cidrs: bool) {
         let (name, pki) = (&self.name, &control_plane.pki);
         // The blocks that the lab's router expects, where a controller would hand them out in any order.
-        let blocks = Family::BOTH.map(|family| self.block(family).to_string());
+        let blocks = has_pod_cidrs.then(|| Family::BOTH.map(|family| self.block(family).to_string()));
         control_plane.create("/api/v1/nodes", &json!({"metadata": {"name": name}, "spec": {"podCIDRs": blocks}}));
 
         let addresses = Family::BOTH.map(|family| self.ip(family).to_string());
@@ -94,8 +98,16 @@ impl Worker {
             format!("{proxy:?}").to_lowercase(),
             POD_RANGES.join(",")
         );
-        self.daemons.push(self.host.daemon(kubernetes("kubelet"), &kubelet));
+        self.kubelet = Mutex::new(Some((self.host.daemon(kubernetes("kubelet"), &kubelet), kubelet)));
         self.daemons.push(self.host.daemon(kubernetes("kube-proxy"), &kube_proxy));
+    }
+
+    /// Kills the kubelet and starts it again. Its pods keep running.
+    pub fn restart_kubelet(&self) {
+        let mut kubelet = self.kubelet.lock().unwrap_or_else(PoisonError::into_inner);
+        let (daemon, arguments) = kubelet.take().expect("the worker has joined");
+        drop(daemon);
+        *kubelet = Some((self.host.daemon(kubernetes("kubelet"), &arguments), arguments));
     }
 
     /// Imports an OCI archive.

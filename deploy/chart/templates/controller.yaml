@@ -1,0 +1,44 @@
+{{- if not .Values.masqueradeOnly }}
+{{- $controller := .Values.controller }}
+# The controller gives addresses to claims. Pods in a node's podCIDRs do not need it.
+apiVersion: apps/v1
+kind: Deployment
+{{ include "berth.namespacedMetadata" "berth-controller" }}
+spec:
+  # More replicas wait as stand-bys.
+  replicas: {{ $controller.replicas }}
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: berth-controller
+  template:
+    {{- include "berth.pod" (dict "name" "berth-controller" "pod" $controller "root" .) | nindent 4 }}
+      serviceAccountName: berth-controller
+      # It must run before the pod network does.
+      tolerations:
+        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoSchedule}
+        - {key: node.kubernetes.io/network-unavailable, operator: Exists}
+        - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+        - {key: berth.dev/full, operator: Exists}
+        {{- with $controller.tolerations }}{{ toYaml . | nindent 8 }}{{ end }}
+      containers:
+        - name: controller
+          {{- include "berth.image" . | nindent 10 }}
+          command: [berth, controller]
+          {{- with $controller.args }}
+          args: {{- toYaml . | nindent 12 }}
+          {{- end }}
+          env:
+            - {name: BERTH_TAINT_FULL_NODES, value: {{ quote $controller.taintFullNodes }}}
+            {{- with include "berth.apiServer" . }}{{ nindent 12 . }}{{ end }}
+            {{- with $controller.env }}{{ toYaml . | nindent 12 }}{{ end }}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            runAsGroup: 65532
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          resources: {{- toYaml $controller.resources | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}

@@ -1,0 +1,58 @@
+{{- with .Values.scheduling }}{{ if .enabled }}
+{{- if $.Values.masqueradeOnly }}{{ fail "scheduling.enabled cannot go with masqueradeOnly: no node would offer berth.dev/ip, so no pod could be scheduled" }}{{ end }}
+apiVersion: admissionregistration.k8s.io/{{ .apiVersion }}
+kind: MutatingAdmissionPolicy
+{{ include "berth.metadata" "berth-address-request" }}
+spec:
+  # A pod without the request still runs, and its agent takes its address off the node's capacity.
+  failurePolicy: Ignore
+  # A later webhook may add the first container.
+  reinvocationPolicy: IfNeeded
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [CREATE]
+        resources: [pods]
+  matchConditions:
+    - name: on-the-pod-network
+      expression: "!object.spec.?hostNetwork.orValue(false)"
+    - name: not-a-mirror
+      expression: "!object.metadata.?annotations['kubernetes.io/config.mirror'].hasValue()"
+    - name: not-for-windows
+      expression: >-
+        object.spec.?os.name.orValue('') != 'windows' &&
+        object.spec.?nodeSelector['kubernetes.io/os'].orValue('') != 'windows'
+    - name: names-no-claim-or-class
+      expression: >-
+        ['berth.dev/claim', 'berth.dev/class', 'k8s.ovn.org/primary-udn-ipamclaim'].all(key,
+          !object.metadata.?annotations[key].orValue('').matches(r'[^,\s]')) &&
+        !object.metadata.?annotations['v1.multus-cni.io/default-network'].orValue('')
+          .matches(r'"ipam-claim-reference"\s*:\s*"[^"]')
+    - name: does-not-ask-yet
+      expression: >-
+        object.spec.?containers.orValue([]).size() > 0 &&
+        (object.spec.containers + object.spec.?initContainers.orValue([])).all(container,
+          !container.?resources.limits['berth.dev/ip'].hasValue() &&
+          !container.?resources.requests['berth.dev/ip'].hasValue())
+  mutations:
+    - patchType: ApplyConfiguration
+      applyConfiguration:
+        expression: >-
+          Object{spec: Object.spec{containers: [Object.spec.containers{
+            name: object.spec.containers[0].name,
+            resources: Object.spec.containers.resources{
+              requests: {'berth.dev/ip': '1'},
+              limits: {'berth.dev/ip': '1'}
+            }
+          }]}}
+---
+apiVersion: admissionregistration.k8s.io/{{ .apiVersion }}
+kind: MutatingAdmissionPolicyBinding
+{{ include "berth.metadata" "berth-address-request" }}
+spec:
+  policyName: berth-address-request
+  {{- if or .namespaceSelector .objectSelector }}
+  matchResources: {{- pick . "namespaceSelector" "objectSelector" | toYaml | nindent 4 }}
+  {{- end }}
+{{- end }}{{ end }}

@@ -1,0 +1,93 @@
+# Everything goes into kube-system, whichever namespace holds the release.
+
+image:
+  repository: berth.dev/berth
+  # The chart's appVersion when empty.
+  tag: ""
+  # Such as sha256:..., in place of the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets in kube-system.
+  pullSecrets: []
+
+# Stand in for ip-masq-agent beside another network plugin: no addresses, controller, CRDs or API access.
+masqueradeOnly: false
+
+masquerade:
+  # The content of the ConfigMap ip-masq-agent, such as {nonMasqueradeCIDRs: [10.0.0.0/8]}.
+  # When empty the chart makes no ConfigMap, and yours applies.
+  config: {}
+
+cni:
+  # Where the container runtime looks for plugins and their configs.
+  binDir: /opt/cni/bin
+  confDir: /etc/cni/net.d
+
+agent:
+  # More flags for `berth agent`, such as --tunnel=always.
+  args: []
+  env: []
+  # When empty: 50m and 64Mi (10m and 16Mi with masqueradeOnly), and a limit of 256Mi.
+  resources: {}
+  priorityClassName: system-node-critical
+  nodeSelector:
+    kubernetes.io/os: linux
+  affinity: {}
+  # A node is not ready until its agent runs, and pods on tainted nodes need addresses too.
+  tolerations:
+    - operator: Exists
+  podLabels: {}
+  podAnnotations: {}
+  # Nodes that update at once: a number, or a share such as 10%.
+  maxUnavailable: 1
+  minReadySeconds: 3
+  # On the node's loopback, for the probes and the page.
+  statusPort: 9742
+
+controller:
+  # More replicas wait as stand-bys.
+  replicas: 1
+  # Where the policy under `scheduling` is not in force, taint a node while it has no free address.
+  taintFullNodes: true
+  args: []
+  env: []
+  resources:
+    requests:
+      cpu: 20m
+      memory: 64Mi
+  priorityClassName: system-cluster-critical
+  nodeSelector:
+    kubernetes.io/os: linux
+  affinity: {}
+  # Besides those that it needs to start before the pod network does.
+  tolerations: []
+  podLabels: {}
+  podAnnotations: {}
+
+# For clusters where the Service `kubernetes` does not work until the pod network does.
+apiServer:
+  host: ""
+  port: 6443
+
+# The ValidatingAdmissionPolicies that confine each agent to its node, and the controller to its own fields.
+confinement:
+  enabled: true
+
+# The MutatingAdmissionPolicy that makes pods request berth.dev/ip.
+scheduling:
+  enabled: false
+  # v1beta1 for Kubernetes 1.34 and 1.35, where the API must be turned on, and v1 from 1.36.
+  apiVersion: v1beta1
+  # Leave out pods that run on nodes without berth.
+  namespaceSelector: {}
+  objectSelector: {}
+
+metrics:
+  # Serve /metrics on each node's address.
+  enabled: true
+  port: 9743
+  # For the Prometheus operator.
+  podMonitor:
+    enabled: false
+    interval: 30s
+    labels: {}

@@ -1,0 +1,66 @@
+# Makes each pod that will use a node-block address request berth.dev/ip, so that it is scheduled
+# only where one is free. Apply it after deploy/berth.yaml. On Kubernetes 1.34 and 1.35 the API
+# server needs --feature-gates=MutatingAdmissionPolicy=true and
+# --runtime-config=admissionregistration.k8s.io/v1beta1=true. From 1.36, change v1beta1 to v1.
+# Written by `cargo xtask manifests` from deploy/chart.
+---
+apiVersion: admissionregistration.k8s.io/v1beta1
+kind: MutatingAdmissionPolicy
+metadata:
+  name: berth-address-request
+  labels:
+    app.kubernetes.io/name: berth-address-request
+    app.kubernetes.io/part-of: berth
+spec:
+  # A pod without the request still runs, and its agent takes its address off the node's capacity.
+  failurePolicy: Ignore
+  # A later webhook may add the first container.
+  reinvocationPolicy: IfNeeded
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [CREATE]
+        resources: [pods]
+  matchConditions:
+    - name: on-the-pod-network
+      expression: "!object.spec.?hostNetwork.orValue(false)"
+    - name: not-a-mirror
+      expression: "!object.metadata.?annotations['kubernetes.io/config.mirror'].hasValue()"
+    - name: not-for-windows
+      expression: >-
+        object.spec.?os.name.orValue('') != 'windows' &&
+        object.spec.?nodeSelector['kubernetes.io/os'].orValue('') != 'windows'
+    - name: names-no-claim-or-class
+      expression: >-
+        ['berth.dev/claim', 'berth.dev/class', 'k8s.ovn.org/primary-udn-ipamclaim'].all(key,
+          !object.metadata.?annotations[key].orValue('').matches(r'[^,\s]')) &&
+        !object.metadata.?annotations['v1.multus-cni.io/default-network'].orValue('')
+          .matches(r'"ipam-claim-reference"\s*:\s*"[^"]')
+    - name: does-not-ask-yet
+      expression: >-
+        object.spec.?containers.orValue([]).size() > 0 &&
+        (object.spec.containers + object.spec.?initContainers.orValue([])).all(container,
+          !container.?resources.limits['berth.dev/ip'].hasValue() &&
+          !container.?resources.requests['berth.dev/ip'].hasValue())
+  mutations:
+    - patchType: ApplyConfiguration
+      applyConfiguration:
+        expression: >-
+          Object{spec: Object.spec{containers: [Object.spec.containers{
+            name: object.spec.containers[0].name,
+            resources: Object.spec.containers.resources{
+              requests: {'berth.dev/ip': '1'},
+              limits: {'berth.dev/ip': '1'}
+            }
+          }]}}
+---
+apiVersion: admissionregistration.k8s.io/v1beta1
+kind: MutatingAdmissionPolicyBinding
+metadata:
+  name: berth-address-request
+  labels:
+    app.kubernetes.io/name: berth-address-request
+    app.kubernetes.io/part-of: berth
+spec:
+  policyName: berth-address-request
