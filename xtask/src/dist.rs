@@ -1,6 +1,7 @@
-//! Builds what is shipped: two static binaries and the image.
+//! Builds what is shipped: two static binaries, the kubectl plugin and the image.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -34,6 +35,10 @@ pub fn run(args: Args) -> Result<PathBuf> {
         fs::copy(&source, &partial).with_context(|| format!("cannot copy {}", source.display()))?;
         fs::rename(partial, dist.join(program))?;
     }
+    // Under this name the same program is the kubectl plugin.
+    let plugin = dist.join("kubectl-berth");
+    _ = fs::remove_file(&plugin);
+    symlink("berth", &plugin).with_context(|| format!("cannot make {}", plugin.display()))?;
     pack(&dist)?;
     for name in PROGRAMS.into_iter().chain(["berth-image.tar"]) {
         let path = dist.join(name);
