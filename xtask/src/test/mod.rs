@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::shell::{Run, as_root, cargo, root_path, say, workspace};
 use crate::suites::{self, Suite};
-use crate::{dist, ebpf, tools};
+use crate::{chart, dist, ebpf, tools};
 
 /// Namespace tests mostly wait, so a few can share a core.
 const NAMESPACE_THREADS: &str = "--test-threads=4";
@@ -57,6 +57,7 @@ fn lint() -> Result<()> {
     say("running shellcheck");
     tools::programs(&[("shellcheck", "shellcheck")])?;
     Command::new("shellcheck").current_dir(workspace()).args([".ci/run", "xtask/src/kernel-init.sh"]).run()?;
+    chart::check()?;
     say("running cargo check and clippy");
     let everything = ["--workspace", "--all-targets", "--locked"];
     cargo().arg("check").args(everything).run()?;
