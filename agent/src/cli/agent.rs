@@ -1,8 +1,9 @@
 //! `berth agent`: joins the node, its listeners and the cluster.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
+use futures::future::BoxFuture;
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
@@ -18,10 +19,13 @@ use crate::{
     dataplane::process,
     model::{
         condition::State,
+        explain::{Explanation, Question},
         peers::View,
-        status::{Drift, Status},
+        status::{Drift, Meters, Settings, Status},
+        wire::Failure,
     },
     node::{self, Board, Node, Part, server},
+    policy::Policy,
     status::{self, connections::accept_all},
 };
 
@@ -30,6 +34,7 @@ const MAX_HTTP_CLIENTS: usize = 64;
 /// Veths are deleted side by side, since each mostly waits.
 const MAX_SLOW_CALLS: usize = 32;
 const INSTALL_POLL: Duration = Duration::from_millis(500);
+const LISTEN_RETRY: Duration = Duration::from_secs(2);
 
 pub fn run(args: Args) -> Result<()> {
     process::spare_memory();
@@ -76,6 +81,8 @@ async fn serve(args: Args) -> Result<()> {
     tracing::info!(version = env!("CARGO_PKG_VERSION"), masquerade_only = args.masquerade_only, "starting");
     let (to_cluster, reports) = mpsc::unbounded_channel();
     let board = Board::new(cluster.is_some().then_some(to_cluster));
+    board.edit(|status| (status.node, status.settings) = (args.node_name().unwrap_or_default(), settings(&args)));
+    board.read_drops();
     board.set_pending("start-up", Some("reconciling the store with the kernel".into()));
 
     // In ip-masq-agent's place there may be no writable folder and no free port, and masquerading needs neither.
@@ -92,6 +99,9 @@ async fn serve(args: Args) -> Result<()> {
     if let Some(listener) = optional(http, &args)? {
         let router = status::router(Arc::new(board.clone()));
         tokio::spawn(accept_all(MAX_HTTP_CLIENTS, listener, move |stream, _| status::serve(router.clone(), stream)));
+    }
+    if let Some(address) = args.metrics_listen {
+        tokio::spawn(serve_metrics(address, board.clone()));
     }
 
     let (started, node) = oneshot::channel();
@@ -116,6 +126,35 @@ async fn serve(args: Args) -> Result<()> {
         cluster.run(&node, reports).await;
     }
     std::future::pending().await
+}
+
+fn settings(args: &Args) -> Settings {
+    // JSON has no place for a path that is not UTF-8.
+    let shown = |path: &PathBuf| std::path::absolute(path).unwrap_or_default().to_string_lossy().into_owned().into();
+    let masquerade = args.masquerade();
+    Settings {
+        masquerade_only: args.masquerade_only,
+        masq_config: masquerade.file.as_ref().map(shown),
+        masq_chain: masquerade.old_chain,
+        cni_conf_dir: args.cni_conf_dir.as_ref().map(shown),
+    }
+}
+
+/// Pods must not go without a network for want of this port, so a failure is only a notice.
+async fn serve_metrics(address: SocketAddr, board: Board) {
+    let listener = loop {
+        match TcpListener::bind(address).await {
+            Ok(listener) => break listener,
+            Err(error) => board.set_notices(
+                "metrics",
+                vec![format!("cannot serve metrics on {address}: {error}; free it, or change --metrics-listen")],
+            ),
+        }
+        tokio::time::sleep(LISTEN_RETRY).await;
+    };
+    board.set_notices("metrics", Vec::new());
+    let router = status::metrics_router(Arc::new(board));
+    accept_all(MAX_HTTP_CLIENTS, listener, move |stream, _| status::serve(router.clone(), stream)).await;
 }
 
 fn keep_installed(mut installer: Installer, board: &Board) -> Result<()> {
@@ -147,6 +186,18 @@ fn keep_installed(mut installer: Installer, board: &Board) -> Result<()> {
 impl status::Source for Board {
     fn status(&self) -> Status {
         Board::status(self)
+    }
+
+    fn meters(&self) -> Meters {
+        Board::meters(self)
+    }
+
+    fn policy(&self) -> Option<Arc<Policy>> {
+        Board::policy(self)
+    }
+
+    fn explain(&self, question: Question) -> BoxFuture<'static, Result<Explanation, Failure>> {
+        Box::pin(node::explain::answer(self.clone(), question))
     }
 
     fn stuck(&self) -> Vec<String> {

@@ -1,6 +1,6 @@
 //! Where the agent keeps its things. Every command on a node takes these, so that one set of flags serves all.
 
-use std::{path::PathBuf, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
@@ -33,4 +33,10 @@ impl Location {
         })?;
         Ok(answer?)
     }
+}
+
+/// Also reads an IPv4 address in brackets, so that a manifest can say `[$(HOST_IP)]:9743` for either family.
+pub fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let unbracketed = || text.strip_prefix('[')?.replacen("]:", ":", 1).parse().ok();
+    text.parse().ok().or_else(unbracketed).ok_or("write ADDRESS:PORT, as in 192.0.2.1:9743 or [2001:db8::1]:9743")
 }

@@ -9,9 +9,10 @@ mod controller;
 mod crds;
 mod doctor;
 mod explain;
+mod help;
 mod inventory;
 mod kubectl;
-mod location;
+pub mod location;
 mod plan;
 mod release;
 pub mod retire;
@@ -19,25 +20,31 @@ mod status;
 pub mod table;
 mod uninstall;
 
-use std::process::ExitCode;
+use std::{io::Write, process::ExitCode};
 
 use clap::{CommandFactory, Parser};
 
 /// Pod addresses, masquerade and eBPF forwarding for Kubernetes nodes.
 #[derive(Debug, Parser)]
-#[command(name = "berth", bin_name = "berth", version, propagate_version = true)]
+#[command(name = "berth", bin_name = "berth", version, propagate_version = true, after_help = help::TOP)]
 enum Command {
     /// Run the node agent.
+    #[command(after_help = help::AGENT)]
     Agent(Box<agent_args::Args>),
     /// Run the controller, which gives addresses to claims.
+    #[command(after_help = help::CONTROLLER)]
     Controller(controller::Args),
     /// List the cluster's allocations.
+    #[command(after_help = help::INVENTORY)]
     Inventory(inventory::Args),
     /// End the hold of a node that is off, or free a retained address.
+    #[command(after_help = help::RELEASE)]
     Release(release::Args),
     /// Print berth's CustomResourceDefinitions.
+    #[command(after_help = help::CRDS)]
     Crds,
-    /// Show this node's conditions, blocks and attachments.
+    /// Show this node's faults, conditions, blocks and pods on one screen.
+    #[command(after_help = help::STATUS)]
     Status(status::Args),
     /// Say what happens to a pod's traffic to a destination, and why.
     Explain(explain::Args),
@@ -50,9 +57,14 @@ enum Command {
     /// Remove berth from the cluster, in an order that strands no pod.
     Uninstall(uninstall::Args),
     /// Validate a masquerade config offline, and print the effective policy.
+    #[command(after_help = help::CHECK_CONFIG)]
     CheckConfig(check_config::Args),
     /// Remove ip-masq-agent's iptables chain once berth's table is in force, or roll back.
+    #[command(after_help = help::RETIRE_CHAIN)]
     RetireChain(retire::Args),
+    /// Print a shell's completion script.
+    #[command(after_help = help::COMPLETIONS)]
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -81,6 +93,12 @@ fn run() -> anyhow::Result<()> {
         Command::Uninstall(args) => uninstall::run(&args),
         Command::CheckConfig(args) => check_config::run(args),
         Command::RetireChain(args) => retire::run(args),
+        Command::Completions { shell } => {
+            // The generator panics on a closed pipe.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "berth", &mut script);
+            Ok(std::io::stdout().write_all(&script)?)
+        }
     }
 }
 

@@ -1,91 +1,117 @@
 //! `berth status`.
 
-use std::io::Write;
+mod filter;
+mod screen;
 
-use anyhow::{Context, Result};
-use serde_json::Value;
-
-pub(super) use super::table::table;
-use super::{Output, location::Location};
-use crate::model::{
-    clip,
-    condition::{ALLOCATED, Conditions, PROGRAMMED},
-    list,
-    status::Status,
-    wire::Request,
+use std::{
+    io::{IsTerminal, Write, stdout},
+    time::Duration,
 };
 
-const EVENTS_SHOWN: usize = 5;
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::Value;
+
+use self::{filter::Filter, screen::Size};
+pub(super) use super::table::table;
+use super::{Output, location::Location, table::Tone};
+use crate::model::{status::Status, wire::Request};
+
+/// Moves the cursor to the top left, and clears from there.
+const REDRAW: &str = "\x1b[H\x1b[J";
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    location: Location,
+    filter: Filter,
 
-    /// The JSON is the document at /status.
+    /// Show every row in full, however many screens that takes.
+    #[arg(short, long)]
+    all: bool,
+
+    /// Redraw until interrupted. Into a pipe, and as JSON (one document a line), print each change.
+    #[arg(short, long)]
+    watch: bool,
+
+    /// How often --watch asks the agent.
+    #[arg(long, value_name = "SECONDS", default_value_t = 2, requires = "watch")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=3600))]
+    interval: u16,
+
+    /// The JSON is the document at /status, less the attachments and events that a filter leaves out.
     #[arg(short, long, default_value = "table")]
     output: Output,
+
+    #[command(flatten)]
+    location: Location,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let document: Value = args.location.ask(&Request::Status)?;
+    if args.watch {
+        return watch(args);
+    }
     let text = match args.output {
-        Output::Json => format!("{document:#}\n"),
-        Output::Table => render(&serde_json::from_value(document).context("cannot understand the agent's status")?),
+        Output::Json => format!("{:#}\n", args.document()?),
+        Output::Table => args.screen(&args.location.ask(&Request::Status)?),
     };
-    Ok(std::io::stdout().write_all(text.as_bytes())?)
+    Ok(stdout().write_all(text.as_bytes())?)
 }
 
-fn render(status: &Status) -> String {
-    let conditions = status.conditions.0.iter().map(|it| {
-        [
-            it.kind.clone(),
-            format!("{:?}", it.status),
-            it.reason.clone(),
-            format!("{:.0}", it.last_transition_time),
-            it.message.clone(),
-        ]
-    });
-    let blocks = status.blocks.iter().map(|block| [block.cidr.to_string(), block.used.clone(), block.capacity.clone()]);
-    let brief = |conditions: &Conditions, kind| match conditions.get(kind) {
-        Some(condition) if !condition.holds() => format!("False ({})", condition.reason),
-        Some(_) => "True".into(),
-        None => "Unknown".into(),
-    };
-    let attachments = status.attachments.iter().map(|it| {
-        let fast = it.traffic.map(|it| {
-            (it.sent.fast_packets + it.received.fast_packets, it.sent.stack_packets + it.received.stack_packets)
+/// Outlasts the agent, since its restart is often what is being watched.
+fn watch(args: &Args) -> Result<()> {
+    let redraws = stdout().is_terminal() && matches!(args.output, Output::Table);
+    let mut last = None;
+    loop {
+        let now = args.location.ask(&Request::Status).and_then(|whole: Value| {
+            let status = understand(&whole)?;
+            Ok((args.filter.narrow(whole, &status), status))
         });
-        [
-            if it.pod.is_empty() { clip(&it.key.container_id, 20).into() } else { it.pod.clone() },
-            it.key.ifname.clone(),
-            list(&it.addresses),
-            brief(&it.conditions, ALLOCATED),
-            brief(&it.conditions, PROGRAMMED),
-            match fast.filter(|(fast, stack)| fast + stack > 0) {
-                Some((fast, stack)) => format!("{}% of {} packets", fast * 100 / (fast + stack), fast + stack),
-                None => format!("{:?}", it.fast_path),
-            },
-        ]
-    });
-    let (policy, peers) = (&status.policy, status.peers);
-    let mut facts =
-        vec![["policy".into(), format!("{} ranges from {} {}", policy.ranges, policy.source, policy.version)]];
-    if peers.direct + peers.tunnelled > 0 {
-        facts.push(["other nodes".into(), format!("{} direct, {} tunnelled", peers.direct, peers.tunnelled)]);
+        let seen = Some(now.as_ref().map(|(document, _)| document.clone()).map_err(|error| format!("{error:#}")));
+        if redraws || seen != last {
+            let text = match (now, args.output) {
+                (Ok((document, _)), Output::Json) => format!("{document}\n"),
+                (Ok((_, status)), Output::Table) if redraws => format!("{REDRAW}{}", args.screen(&status)),
+                (Ok((_, status)), Output::Table) => format!("{:.0}\n{}\n", Timestamp::now(), args.screen(&status)),
+                (Err(error), _) if redraws => format!("{REDRAW}{}\n", Tone::Bad.paint(&format!("{error:#}"))),
+                (Err(error), _) => {
+                    eprintln!("error: {error:#}");
+                    String::new()
+                }
+            };
+            stdout().write_all(text.as_bytes())?;
+        }
+        last = seen;
+        std::thread::sleep(Duration::from_secs(args.interval.into()));
     }
-    if !status.repairs.is_empty() {
-        facts.push(["repairs".into(), list(status.repairs.iter().map(|(kind, count)| format!("{kind} {count}")))]);
+}
+
+fn understand(document: &Value) -> Result<Status> {
+    Status::deserialize(document).context("cannot understand the agent's status")
+}
+
+impl Args {
+    fn document(&self) -> Result<Value> {
+        let whole: Value = self.location.ask(&Request::Status)?;
+        if !self.filter.is_set() {
+            return Ok(whole);
+        }
+        let status = understand(&whole)?;
+        Ok(self.filter.narrow(whole, &status))
     }
-    let latest = status.events.iter().skip(status.events.len().saturating_sub(EVENTS_SHOWN));
-    let events = latest.map(|it| [format!("{:.0}", it.time), it.reason.clone(), it.pod.clone(), it.message.clone()]);
-    let sections = [
-        table(["CONDITION", "STATUS", "REASON", "SINCE", "MESSAGE"], conditions),
-        table(["BLOCK", "USED", "CAPACITY"], blocks),
-        table(["POD", "INTERFACE", "ADDRESSES", "ALLOCATED", "PROGRAMMED", "FAST PATH"], attachments),
-        table(["NODE", ""], facts.into_iter()),
-        table(["NOTICE"], status.notices.iter().map(|notice| [notice.clone()])),
-        table(["EVENT", "REASON", "POD", "MESSAGE"], events),
-    ];
-    sections.into_iter().flatten().collect::<Vec<_>>().join("\n")
+
+    fn screen(&self, status: &Status) -> String {
+        screen::render(status, &self.filter, if self.all { Size::ENDLESS } else { size() }, Timestamp::now())
+    }
+}
+
+/// The terminal's size. `kubectl exec` gives none by default, yet its output is read on one.
+fn size() -> Size {
+    let mut window = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
+    // SAFETY: the call writes one `winsize`, or fails and writes nothing.
+    unsafe { libc::ioctl(libc::STDOUT_FILENO, libc::TIOCGWINSZ, &raw mut window) };
+    match (window.ws_row, window.ws_col) {
+        (0, _) | (_, 0) => Size::USUAL,
+        (rows, columns) => Size { rows: rows.into(), columns: columns.into() },
+    }
 }

@@ -5,6 +5,7 @@ use std::{io::IsTerminal, sync::LazyLock};
 use anstyle::{AnsiColor, Style};
 
 const GAP: &str = "  ";
+const STILL_LEGIBLE: usize = 20;
 
 /// See <https://no-color.org>.
 static HAS_COLOUR: LazyLock<bool> = LazyLock::new(|| {
@@ -66,13 +67,40 @@ pub fn harmless(text: &str) -> String {
     text.replace(|it: char| it.is_control() || matches!(it, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}'), " ")
 }
 
+/// Cuts from the middle, as a pod's name ends with what tells it from its siblings, and a message with its cure.
+pub fn shorten(text: &str, width: usize) -> String {
+    let length = text.chars().count();
+    if length <= width {
+        return text.into();
+    }
+    let (head, tail) = (width - width / 3, width / 3);
+    text.chars().take(head.saturating_sub(1)).chain(['…']).chain(text.chars().skip(length - tail)).take(width).collect()
+}
+
 /// Aligned lines, each with its newline. None without rows.
 pub fn table<const N: usize, C: Into<Cell>>(header: [&str; N], rows: impl Iterator<Item = [C; N]>) -> Option<String> {
+    table_within(usize::MAX, 0, header, rows)
+}
+
+/// A [`table`] no wider than `width`. The column `first_to_give` is cut first, and then whichever is widest.
+pub fn table_within<const N: usize, C: Into<Cell>>(
+    width: usize,
+    first_to_give: usize,
+    header: [&str; N],
+    rows: impl Iterator<Item = [C; N]>,
+) -> Option<String> {
     let rows: Vec<[Cell; N]> =
         [header.map(|it| Tone::Strong.cell(it))].into_iter().chain(rows.map(|row| row.map(Into::into))).collect();
-    let widths: [usize; N] = std::array::from_fn(|at| rows.iter().map(|row| row[at].width()).max().unwrap_or(0));
+    let mut widths: [usize; N] = std::array::from_fn(|at| rows.iter().map(|row| row[at].width()).max().unwrap_or(0));
+    for _ in width..widths.iter().sum::<usize>() + GAP.len() * (N - 1) {
+        let widest = (0..N).max_by_key(|at| widths[*at])?;
+        let giver = if widths[first_to_give] > STILL_LEGIBLE { first_to_give } else { widest };
+        widths[giver] = widths[giver].saturating_sub(1);
+    }
     let line = |row: &[Cell; N]| {
-        let pad = |(cell, width): (&Cell, usize)| cell.tone.paint(&cell.text) + &" ".repeat(width - cell.width());
+        let pad = |(cell, width): (&Cell, usize)| {
+            cell.tone.paint(&shorten(&cell.text, width)) + &" ".repeat(width.saturating_sub(cell.width()))
+        };
         format!("{}\n", row.iter().zip(widths).map(pad).collect::<Vec<_>>().join(GAP).trim_end())
     };
     (rows.len() > 1).then(|| rows.iter().map(line).collect())

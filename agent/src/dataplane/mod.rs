@@ -5,6 +5,7 @@ pub mod cleanup;
 pub mod config_files;
 pub mod config_watch;
 pub mod conntrack;
+pub mod drops;
 pub mod fastpath;
 pub mod foreign;
 pub mod inspect;

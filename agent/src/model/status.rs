@@ -1,20 +1,25 @@
 //! The document at `/status`.
 
-use std::{collections::BTreeMap, net::IpAddr};
+mod meters;
+
+use std::{collections::BTreeMap, net::IpAddr, path::PathBuf};
 
 use ipnet::IpNet;
 use jiff::Timestamp;
+pub use meters::{Calls, Dropped, Meters, Tally};
 use serde::{Deserialize, Serialize};
 
 use super::{
     attachment::{Key, PodRef},
-    condition::Conditions,
+    condition::{Condition, Conditions},
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Status {
     pub version: String,
+    /// The Node's name, or the host's.
+    pub node: String,
     pub conditions: Conditions,
     pub blocks: Vec<BlockStatus>,
     /// The Node's `berth.dev/ip` as the API has it: how many pods the scheduler may put here. Absent when standalone.
@@ -27,6 +32,18 @@ pub struct Status {
     pub repairs: BTreeMap<String, u64>,
     pub notices: Vec<String>,
     pub events: Vec<Event>,
+    pub settings: Settings,
+}
+
+/// The flags that tell `berth doctor` where to look.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Settings {
+    pub masquerade_only: bool,
+    /// None when the ConfigMap is watched instead.
+    pub masq_config: Option<PathBuf>,
+    pub masq_chain: String,
+    pub cni_conf_dir: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,6 +77,13 @@ pub struct AttachmentStatus {
     pub fast_path: Hooking,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub traffic: Option<Traffic>,
+}
+
+impl AttachmentStatus {
+    /// The first condition that does not hold.
+    pub fn fault(&self) -> Option<&Condition> {
+        self.conditions.0.iter().find(|condition| !condition.holds())
+    }
 }
 
 /// Whether the fast path's programs are on a pod's veth, and if not, why.

@@ -1,5 +1,7 @@
 //! What the agent has to say of itself. Its threads write here, and `/status` and the cluster read.
 
+mod meters;
+
 use std::{
     collections::{BTreeMap, VecDeque},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -16,7 +18,7 @@ use crate::{
         clip,
         condition::{ALLOCATED, Conditions, FAST_PATH, PROGRAMMED, State},
         holds::Order,
-        status::{AttachmentStatus, Drift, Event, Hooking, Report, Status},
+        status::{AttachmentStatus, Drift, Event, Hooking, Report, Status, Tally},
     },
     policy::Policy,
 };
@@ -57,28 +59,34 @@ struct Inner {
     maps: Option<Arc<Maps>>,
     policy: Option<Arc<Policy>>,
     reports: Option<UnboundedSender<Report>>,
+    tally: Tally,
+}
+
+struct Shared {
+    inner: Mutex<Inner>,
+    totals: Mutex<meters::Totals>,
 }
 
 #[derive(Clone)]
-pub struct Board(Arc<Mutex<Inner>>);
+pub struct Board(Arc<Shared>);
 
 impl Board {
     pub fn new(reports: Option<UnboundedSender<Report>>) -> Self {
         let status = Status { version: env!("CARGO_PKG_VERSION").into(), ..Status::default() };
-        let board = Self(Arc::new(Mutex::new(Inner { status, reports, ..Inner::default() })));
+        let inner = Mutex::new(Inner { status, reports, ..Inner::default() });
+        let board = Self(Arc::new(Shared { inner, totals: Mutex::default() }));
         board.set_part(Part::Rules, State::no("Starting", "the rules are not loaded yet"));
         board.set_pending("rules", Some("not loaded yet".into()));
         board
     }
 
     fn lock(&self) -> MutexGuard<'_, Inner> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.inner.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn status(&self) -> Status {
         let inner = self.lock();
-        let mut status = inner.status.clone();
-        status.notices = inner.notices.values().flatten().cloned().collect();
+        let mut status = inner.summary();
         status.events = inner.events.iter().cloned().collect();
         let rows: Vec<_> = inner.rows.values().map(|row| (row.status.clone(), row.ifindex)).collect();
         let maps = inner.maps.clone();
@@ -120,11 +128,12 @@ impl Board {
         self.lock().beats.insert(name, Instant::now());
     }
 
-    pub(super) fn edit(&self, edit: impl FnOnce(&mut Status)) {
+    pub fn edit(&self, edit: impl FnOnce(&mut Status)) {
         edit(&mut self.lock().status);
     }
 
     pub(super) fn set_maps(&self, maps: Arc<Maps>) {
+        self.totals().start(&maps);
         self.lock().maps = Some(maps);
     }
 
@@ -267,6 +276,10 @@ impl Board {
 }
 
 impl Inner {
+    fn summary(&self) -> Status {
+        Status { notices: self.notices.values().flatten().cloned().collect(), ..self.status.clone() }
+    }
+
     fn report(&self, report: Report) {
         _ = self.reports.as_ref().map(|reports| reports.send(report));
     }

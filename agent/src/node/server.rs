@@ -4,7 +4,7 @@ use std::{
     fs::{self, DirBuilder, Permissions},
     os::unix::fs::{DirBuilderExt, FileTypeExt, PermissionsExt},
     path::Path,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -14,7 +14,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::Node;
+use super::{Node, owner::Answer};
 use crate::model::wire::{Code, Failure, MAX_REQUEST, Request, Response};
 
 /// How long a client may take to send its request, and to take the answer.
@@ -41,17 +41,32 @@ pub async fn serve(node: Node, mut stream: UnixStream, heard: impl FnOnce()) {
     let request = request.unwrap_or_else(|_| Err(Code::TRY_LATER.because("the request took too long to arrive")));
     heard();
     let answer = match request {
-        Ok(Request::Status) => serde_json::to_vec(&Response::Ok(node.board.status())),
+        Ok(Request::Status) => {
+            // With thousands of pods this takes long enough to hold up an ADD.
+            let write = move || serde_json::to_vec(&Response::Ok(node.board.status()));
+            tokio::task::spawn_blocking(write).await.unwrap_or_else(|error| Err(serde::ser::Error::custom(error)))
+        }
         Ok(Request::Explain(question)) => {
             serde_json::to_vec(&Response::from(super::explain::answer(node.board.clone(), question).await))
         }
-        Ok(request) => serde_json::to_vec(&Response::from(node.ask(request).await)),
+        Ok(request) => serde_json::to_vec(&Response::from(ask_and_count(&node, request).await)),
         Err(failure) => serde_json::to_vec(&Response::<()>::Error(failure)),
     };
     if let Ok(mut answer) = answer {
         answer.push(b'\n');
         _ = timeout(CLIENT_PATIENCE, stream.write_all(&answer)).await;
     }
+}
+
+async fn ask_and_count(node: &Node, request: Request) -> Answer {
+    let (is_add, is_del) = (matches!(request, Request::Add(_)), matches!(request, Request::Del { .. }));
+    let started = Instant::now();
+    let answer = node.ask(request).await;
+    if is_add || is_del {
+        let (took, error) = (started.elapsed(), answer.as_ref().err().map(|failure| failure.code));
+        node.board.count(|tally| if is_add { &mut tally.adds } else { &mut tally.dels }.count(took, error));
+    }
+    answer
 }
 
 async fn read(stream: &mut UnixStream) -> Result<Request, Failure> {

@@ -1,0 +1,95 @@
+//! The examples that end each command's help.
+
+pub const TOP: &str = "\
+Examples:
+  berth status                            # this node at a glance
+  berth doctor                            # its faults, each with the cure
+  berth explain shop/web-0 192.0.2.7:443  # what happens to that traffic
+  berth check-config ip-masq-agent.yaml   # before you apply it
+
+Run the node's commands in its agent's pod, or install this program as kubectl-berth.
+`berth help COMMAND` has more examples.";
+
+pub const AGENT: &str = "\
+Examples:
+  berth agent --node-name node1 --cni-bin-dir /opt/cni/bin --cni-conf-dir /etc/cni/net.d
+  berth agent --pod-cidr 10.244.1.0/24          # without Kubernetes
+  berth agent --masquerade-only --enable-ipv6   # in ip-masq-agent's place
+  berth agent --metrics-listen 192.0.2.11:9743  # for Prometheus";
+
+pub const CONTROLLER: &str = "\
+Examples:
+  berth controller
+  berth controller --leader-elect false --log-level debug";
+
+pub const INVENTORY: &str = "\
+Examples:
+  berth inventory --address 10.40.0.7  # who has this address?
+  berth inventory --node node2         # what does this node hold?
+  berth inventory -n shop --state retained -o json";
+
+pub const RELEASE: &str = "\
+Examples:
+  berth release shop/db       # end one claim's hold
+  berth release --node node2  # end every hold of a node that is off
+  berth release 10.40.0.7     # free a retained address";
+
+pub const CRDS: &str = "\
+Examples:
+  berth crds | kubectl apply --server-side -f -";
+
+pub const STATUS: &str = "\
+Examples:
+  berth status                  # one screen, faults first
+  berth status --watch
+  berth status 10.244.1.17      # who has this address?
+  berth status -n shop web      # pods in shop with web in their name
+  berth status --faulty --all   # every faulty pod, with its whole message
+  berth status -n shop -o json";
+
+pub const CHECK_CONFIG: &str = "\
+Examples:
+  berth check-config ip-masq-agent.yaml
+  berth check-config /etc/config --destination 100.64.0.1  # is it masqueraded?
+  kubectl -n kube-system get configmap ip-masq-agent -o yaml | berth check-config -";
+
+pub const RETIRE_CHAIN: &str = "\
+Examples:
+  berth retire-chain              # once berth runs on this node
+  berth retire-chain --roll-back  # once ip-masq-agent runs here again";
+
+pub const COMPLETIONS: &str = "\
+Examples:
+  berth completions bash > /etc/bash_completion.d/berth
+  berth completions zsh > ~/.zfunc/_berth
+  berth completions fish > ~/.config/fish/completions/berth.fish";
+
+#[cfg(test)]
+mod tests {
+    use clap::{CommandFactory, Parser};
+
+    use crate::cli::Command;
+
+    /// The calls of berth in the indented lines of a command's help.
+    fn examples(command: &clap::Command) -> Vec<String> {
+        let texts = [command.get_after_help(), command.get_after_long_help()].into_iter().flatten();
+        let text: String = texts.map(|text| format!("{text}\n")).collect::<String>().replace("\\\n", " ");
+        let commands = text
+            .lines()
+            .filter(|line| line.starts_with("  "))
+            .flat_map(|line| line.split(" #").next().unwrap().split(" > ").next().unwrap().split(" | ").map(str::trim));
+        commands.filter(|command| command.starts_with("berth ")).map(String::from).collect()
+    }
+
+    #[test]
+    fn every_example_in_any_help_parses() {
+        let top = Command::command();
+        let all: Vec<_> = top.get_subcommands().chain([&top]).flat_map(examples).collect();
+        assert!(all.len() > 20, "{all:?}");
+        for example in all {
+            if let Err(error) = Command::try_parse_from(example.split_whitespace()) {
+                panic!("`{example}` does not parse: {error}");
+            }
+        }
+    }
+}
