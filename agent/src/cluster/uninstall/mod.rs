@@ -1,0 +1,1 @@
+//! Takes berth out of a cluster.
