@@ -3,6 +3,7 @@
 use std::{
     net::{IpAddr, SocketAddr},
     path::PathBuf,
+    time::Duration,
 };
 
 use anyhow::{Result, ensure};
@@ -16,11 +17,12 @@ use super::{
 use crate::{
     dataplane::fastpath::{self, Hook},
     model::{
+        blocks::Settings,
         net::overlap,
         peers::{NodeFacts, TunnelMode, View, parse_block},
     },
     node::{FastPathMode, Masquerade, Pods},
-    policy::{Options, Translation},
+    policy::{Options, Translation, duration},
 };
 
 #[derive(Debug, clap::Args)]
@@ -93,6 +95,15 @@ pub struct Args {
     #[arg(long, env = "BERTH_MTU", value_parser = clap::value_parser!(u32).range(576..=65535))]
     mtu: Option<u32>,
 
+    /// With a node-block class: get another block when fewer addresses than this are free and unpromised.
+    #[arg(long, env = "BERTH_SPARE_ADDRESSES", value_name = "COUNT", default_value_t = Settings::default().spare)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=1024))]
+    spare_addresses: u32,
+
+    /// How long a block is empty and surplus before it goes back to its pool.
+    #[arg(long, env = "BERTH_BLOCK_RETURN_DELAY", value_name = "DURATION", default_value = "1m", value_parser = delay)]
+    block_return_delay: Duration,
+
     /// Install the plugin here.
     #[arg(long, env = "BERTH_CNI_BIN_DIR", value_name = "DIR")]
     pub cni_bin_dir: Option<PathBuf>,
@@ -152,6 +163,12 @@ fn mark(text: &str) -> Result<u32, String> {
 fn flows(text: &str) -> Result<u32, String> {
     let count = text.parse().ok().filter(|count: &u32| count.is_power_of_two() && (2..=1 << 20).contains(count));
     count.ok_or("give a power of two from 2 to 1048576".into())
+}
+
+fn delay(text: &str) -> Result<Duration, String> {
+    duration::parse(text)
+        .filter(|it| it.as_secs() >= 1)
+        .ok_or("give a duration of at least 1s, such as 90s or 5m".into())
 }
 
 impl Args {
@@ -231,6 +248,7 @@ impl Args {
             tunnel_mode: (!self.no_node_routes).then_some(tunnel_mode),
             tunnel_port: self.vxlan_port,
             mtu: self.mtu,
+            growth: Settings { spare: self.spare_addresses, return_delay: self.block_return_delay },
         }))
     }
 }

@@ -2,7 +2,9 @@
 //!
 //! Nothing here is on a pod's way to its address, so the API server may be away at any time.
 
+mod amounts;
 pub mod api;
+mod blocks;
 mod events;
 mod holds;
 mod objects;
@@ -11,6 +13,7 @@ mod report;
 use std::{collections::BTreeMap, fmt::Debug, pin::pin, time::Duration};
 
 use anyhow::{Context, Result};
+use blocks::Blocks;
 use futures::{FutureExt, StreamExt};
 use holds::Holds;
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -27,6 +30,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use crate::model::{
+    blocks::News as BlockNews,
     holds::{News, NodeId},
     peers::View,
     status::Report,
@@ -69,26 +73,45 @@ impl Cluster {
     /// Runs for ever.
     pub async fn run(self, listener: &impl Listener, reports: UnboundedReceiver<Report>) {
         let reporter = Reporter::new(self.client.clone(), &self.node_name, self.routes);
-        let own_pods = watcher::Config::default().fields(&format!("spec.nodeName={}", self.node_name));
-        let pods =
-            watch("Pods", Api::<Pod>::all(self.client.clone()), own_pods, listener, |event| reporter.see_pod(event));
+        let blocks = Blocks::new(self.client.clone(), &self.node_name);
         let (holds, orders) = Holds::new(self.client.clone(), &self.node_name);
         tokio::join!(
-            holds.run(orders, listener),
-            holds.first_look().then(|()| self.watch_nodes(listener, &reporter)),
+            holds.run(orders, &blocks, listener),
+            blocks.run(listener),
+            holds.first_look().then(|()| self.watch_nodes(listener, &reporter, &blocks)),
             self.watch_config(listener),
-            pods,
+            self.watch_pods(listener, &reporter),
             reporter.run(reports, listener, |order| holds.order(order))
         );
     }
 
-    async fn watch_nodes(&self, listener: &impl Listener, reporter: &Reporter) {
+    async fn watch_pods(&self, listener: &impl Listener, reporter: &Reporter) {
+        let mut listed = BTreeMap::new();
+        let tell = |news| listener.see(View::Blocks(news));
+        let each = |event: Event<Pod>| {
+            match &event {
+                Event::Init => listed.clear(),
+                Event::InitApply(pod) => listed.extend(pod.need().map(|need| (pod.full_name(), need))),
+                Event::InitDone => tell(BlockNews::Pods(std::mem::take(&mut listed))),
+                Event::Apply(pod) => tell(BlockNews::Pod(pod.full_name(), pod.need())),
+                Event::Delete(pod) => tell(BlockNews::Pod(pod.full_name(), None)),
+            }
+            reporter.see_pod(event);
+        };
+        let own = watcher::Config::default().fields(&format!("spec.nodeName={}", self.node_name));
+        watch("Pods", Api::all(self.client.clone()), own, listener, each).await;
+    }
+
+    async fn watch_nodes(&self, listener: &impl Listener, reporter: &Reporter, blocks: &Blocks) {
         let mut listed = BTreeMap::new();
         let mut is_listed = false;
         let see_own = |node: Option<&Node>| {
             listener.see(View::Local(node.map(Node::facts).unwrap_or_default()));
             let uid = node.and_then(|node| node.metadata.uid.clone()).unwrap_or_default();
             listener.see(View::Claims(News::ThisNode(NodeId { name: self.node_name.clone(), uid })));
+            let own = node.map(Node::own).unwrap_or_default();
+            listener.see(View::Blocks(BlockNews::Node(own.clone())));
+            blocks.see_node(own);
             reporter.see_node(node);
         };
         let each = |event: Event<Node>| match event {

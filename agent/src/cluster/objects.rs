@@ -1,12 +1,18 @@
 //! The few fields of Nodes and Pods that berth reads. The rest is skipped unparsed.
 
-use std::net::IpAddr;
+use std::{collections::BTreeMap, net::IpAddr};
 
+use ipnet::IpNet;
 use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope, api::core::v1::ConfigMap};
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Deserializer};
 
+use super::{
+    amounts::{Amounts, PodSpec},
+    api::names::{ANNOTATIONS, DRAIN_POD_CIDRS, PodIdentity, RETIRED_POD_CIDRS, Wants},
+};
 use crate::model::{
+    blocks::{OwnNode, PodName, PodNeed},
     list,
     peers::{NodeFacts, parse_block},
 };
@@ -44,21 +50,19 @@ pub const MIRROR: &str = "kubernetes.io/config.mirror";
 
 fn slim_metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
     #[derive(Deserialize)]
-    struct Annotations {
-        #[serde(rename = "kubernetes.io/config.mirror")]
-        mirror: Option<String>,
-    }
-    #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Slim {
         name: Option<String>,
         namespace: Option<String>,
         uid: Option<String>,
         resource_version: Option<String>,
-        annotations: Option<Annotations>,
+        annotations: Option<BTreeMap<String, String>>,
     }
-    let Slim { name, namespace, uid, resource_version, annotations } = Slim::deserialize(input)?;
-    let annotations = annotations.and_then(|it| it.mirror).map(|uid| [(MIRROR.into(), uid)].into());
+    let Slim { name, namespace, uid, resource_version, mut annotations } = Slim::deserialize(input)?;
+    let is_read =
+        |key: &str| [MIRROR, DRAIN_POD_CIDRS, RETIRED_POD_CIDRS].iter().chain(&ANNOTATIONS).any(|it| *it == key);
+    annotations.iter_mut().for_each(|all| all.retain(|key, _| is_read(key)));
+    let annotations = annotations.filter(|all| !all.is_empty());
     Ok(ObjectMeta { name, namespace, uid, resource_version, annotations, ..ObjectMeta::default() })
 }
 
@@ -93,6 +97,8 @@ struct NodeSpec {
 #[serde(default)]
 pub struct NodeStatus {
     addresses: Vec<NodeAddress>,
+    capacity: Amounts,
+    allocatable: Amounts,
     pub conditions: Vec<ObjectCondition>,
 }
 
@@ -116,10 +122,33 @@ impl Node {
         // A cloud translates external addresses, so they count only where there is nothing else.
         let addresses =
             Some(of_kind("InternalIP")).filter(|it| !it.is_empty()).unwrap_or_else(|| of_kind("ExternalIP"));
-        // The API server takes a block with host bits.
-        let aligned = |text: &String| parse_block(&text.parse::<ipnet::IpNet>().ok()?.trunc().to_string()).ok();
-        NodeFacts { addresses, blocks: self.spec.pod_cidrs.iter().filter_map(aligned).collect() }
+        let retired = self.retired();
+        let blocks = self.spec.pod_cidrs.iter().filter_map(|text| aligned(text)).filter(|it| !retired.contains(it));
+        NodeFacts { addresses, blocks: blocks.collect() }
     }
+
+    pub fn own(&self) -> OwnNode {
+        OwnNode {
+            uid: self.metadata.uid.clone().unwrap_or_default(),
+            drains: self.annotation(DRAIN_POD_CIDRS) == "true",
+            retired: self.retired(),
+            capacity: self.status.capacity.ip(),
+            allocatable: self.status.allocatable.ip(),
+        }
+    }
+
+    fn annotation(&self, key: &str) -> &str {
+        self.metadata.annotations.as_ref().and_then(|all| all.get(key)).map_or("", String::as_str)
+    }
+
+    fn retired(&self) -> Vec<IpNet> {
+        self.annotation(RETIRED_POD_CIDRS).split(',').filter_map(aligned).collect()
+    }
+}
+
+/// The API server takes a block with host bits.
+fn aligned(text: &str) -> Option<IpNet> {
+    parse_block(&text.trim().parse::<IpNet>().ok()?.trunc().to_string()).ok()
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -127,7 +156,25 @@ pub struct Pod {
     #[serde(deserialize_with = "slim_metadata")]
     pub metadata: ObjectMeta,
     #[serde(default)]
+    spec: PodSpec,
+    #[serde(default)]
     pub status: PodStatus,
+}
+
+impl Pod {
+    pub fn full_name(&self) -> PodName {
+        (self.metadata.namespace.clone().unwrap_or_default(), self.metadata.name.clone().unwrap_or_default())
+    }
+
+    /// None once it has finished, when the scheduler stops counting it.
+    pub fn need(&self) -> Option<PodNeed> {
+        let names_claims = |annotations| !Wants::read(annotations).is_ok_and(|wants| wants.is_empty());
+        (!["Succeeded", "Failed"].contains(&self.status.phase.as_str())).then(|| PodNeed {
+            uid: PodIdentity::of(&self.metadata).uid,
+            request: self.spec.request(),
+            uses_block: !self.spec.host_network && !self.metadata.annotations.as_ref().is_some_and(names_claims),
+        })
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -135,6 +182,7 @@ pub struct Pod {
 pub struct PodStatus {
     #[serde(rename = "podIP")]
     pub pod_ip: String,
+    phase: String,
     pub conditions: Vec<ObjectCondition>,
 }
 

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
 use super::{
     band::Band,
@@ -15,10 +16,23 @@ pub fn static_band_len(size: u128) -> u128 {
     if size <= 16 { 0 } else { (size / 16).clamp(16, 256) }
 }
 
+/// Whether a block gives out addresses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Usage {
+    #[default]
+    Open,
+    /// It counts for no capacity, and serves only a pod that would otherwise go without.
+    Draining,
+    /// It is no longer this node's.
+    Lost,
+}
+
 #[derive(Debug)]
 pub struct Block {
     cidr: IpNet,
     order: u64,
+    is_pooled: bool,
+    pub(super) usage: Usage,
     /// The dynamic band, then the static one: the order in which they fill.
     bands: [Band; 2],
 }
@@ -30,7 +44,29 @@ impl Block {
         let usable = span.saturating_sub(Family::of(cidr.addr()).pick(1, 0));
         let lower = static_band_len(span.saturating_add(1));
         let first = number(cidr.network()).saturating_add(1);
-        Self { cidr, order, bands: [Band::new(first + lower, usable - lower), Band::new(first, lower)] }
+        let bands = [Band::new(first + lower, usable - lower), Band::new(first, lower)];
+        Self { cidr, order, is_pooled: false, usage: Usage::Open, bands }
+    }
+
+    /// A block cut from a pool, which uses every address. Its static band ends where a podCIDR's would.
+    pub(super) fn pooled(cidr: IpNet, order: u64) -> Self {
+        let first = number(cidr.network());
+        let size = (number(cidr.broadcast()) - first).saturating_add(1);
+        let lower = Some(static_band_len(size)).filter(|len| *len > 0).map_or(0, |len| len + 1);
+        let bands = [Band::new(first + lower, size - lower), Band::new(first, lower)];
+        Self { cidr, order, is_pooled: true, usage: Usage::Open, bands }
+    }
+
+    pub fn is_pooled(&self) -> bool {
+        self.is_pooled
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.usage
+    }
+
+    pub fn free(&self) -> u128 {
+        self.capacity() - self.used()
     }
 
     pub fn cidr(&self) -> IpNet {
@@ -91,7 +127,8 @@ impl Block {
     }
 
     pub(super) fn record(&self) -> Record {
-        Record::Block { cidr: self.cidr, order: self.order, cursors: self.bands.each_ref().map(|band| band.cursor) }
+        let cursors = self.bands.each_ref().map(|band| band.cursor);
+        Record::Block { cidr: self.cidr, order: self.order, cursors, pooled: self.is_pooled, usage: self.usage }
     }
 
     pub(super) fn set_cursors(&mut self, cursors: [u64; 2]) {
@@ -111,6 +148,16 @@ impl Block {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_pooled_block_uses_every_address() {
+        for (cidr, capacity, first) in
+            [("10.0.0.8/29", 8, "10.0.0.8"), ("10.0.0.0/24", 256, "10.0.0.17"), ("fd00::/125", 8, "fd00::")]
+        {
+            let block = Block::pooled(cidr.parse().unwrap(), 0);
+            assert_eq!((block.capacity(), block.next()), (capacity, first.parse().ok()), "{cidr}");
+        }
+    }
 
     #[test]
     fn capacity_and_the_first_dynamic_address_follow_the_size() {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 use ipnet::IpNet;
 
 use super::{
-    block::Block,
+    block::{Block, Usage},
     record::{Journal, Record, RecordId},
 };
 use crate::model::{
@@ -32,8 +32,9 @@ impl Ledger {
     pub fn restore(records: &[Record]) -> Self {
         let mut ledger = Self::default();
         for record in records {
-            if let Record::Block { cidr, order, .. } = record {
-                ledger.add_block(*cidr, *order);
+            if let Record::Block { cidr, order, pooled, usage, .. } = record {
+                ledger.add_block(*cidr, *order, *pooled);
+                ledger.set_usage(*cidr, *usage);
             }
         }
         ledger.blocks.sort_by_key(Block::order);
@@ -92,20 +93,51 @@ impl Ledger {
         from_blocks.copied().find(|address| !self.blocks.iter().any(|block| block.can_give(*address)))
     }
 
-    /// Returns the blocks that are new. Attachments in a withdrawn block keep their addresses.
-    pub fn set_blocks(&mut self, cidrs: &[IpNet]) -> Vec<IpNet> {
-        for block in self.blocks.extract_if(.., |block| !cidrs.contains(&block.cidr())) {
-            block.forget(&mut self.journal);
-        }
-        let first = self.blocks.last().map_or(0, |block| block.order() + 1);
-        cidrs.iter().zip(first..).filter_map(|(cidr, order)| self.add_block(*cidr, order).then_some(*cidr)).collect()
+    /// Of the open blocks.
+    pub fn free(&self, family: Family) -> u128 {
+        let open = self.blocks.iter().filter(|block| block.family() == family && block.usage == Usage::Open);
+        open.fold(0, |sum, block| sum.saturating_add(block.free()))
     }
 
-    fn add_block(&mut self, cidr: IpNet, order: u64) -> bool {
+    /// Whether no attachment has its address from `block`.
+    pub fn is_empty(&self, block: &Block) -> bool {
+        let mut holders = self.holders.range(block.cidr().network()..=block.cidr().broadcast());
+        holders.all(|(_, key)| self.get(key).is_some_and(|attachment| !attachment.claimed.is_empty()))
+    }
+
+    /// Sets the podCIDRs, and returns those that are new. Attachments in a withdrawn one keep their addresses.
+    pub fn set_blocks(&mut self, cidrs: &[IpNet]) -> Vec<IpNet> {
+        for block in self.blocks.extract_if(.., |block| !block.is_pooled() && !cidrs.contains(&block.cidr())) {
+            block.forget(&mut self.journal);
+        }
+        cidrs.iter().copied().filter(|cidr| self.add_block(*cidr, self.next_order(), false)).collect()
+    }
+
+    /// Adds a block that was cut from a pool, unless pods cannot use it or it overlaps another.
+    pub fn add_pooled(&mut self, cidr: IpNet) -> bool {
+        self.add_block(cidr, self.next_order(), true)
+    }
+
+    pub fn remove_block(&mut self, cidr: IpNet) {
+        self.blocks.extract_if(.., |block| block.cidr() == cidr).for_each(|block| block.forget(&mut self.journal));
+    }
+
+    pub fn set_usage(&mut self, cidr: IpNet, usage: Usage) {
+        if let Some(block) = self.blocks.iter_mut().find(|block| block.cidr() == cidr && block.usage != usage) {
+            block.usage = usage;
+            self.journal.put(block.record());
+        }
+    }
+
+    fn next_order(&self) -> u64 {
+        self.blocks.last().map_or(0, |block| block.order() + 1)
+    }
+
+    fn add_block(&mut self, cidr: IpNet, order: u64, is_pooled: bool) -> bool {
         if check_block(&cidr).is_err() || self.blocks.iter().any(|block| overlap(&block.cidr(), &cidr)) {
             return false;
         }
-        let mut block = Block::new(cidr, order);
+        let mut block = if is_pooled { Block::pooled(cidr, order) } else { Block::new(cidr, order) };
         self.journal.put(block.record());
         for address in self.taken().filter(|address| block.can_give(*address)).collect::<Vec<_>>() {
             block.take(address, &mut self.journal);
@@ -132,7 +164,7 @@ impl Ledger {
                 let problem = format!("both {other} and {address} are requested; a pod gets one address per family");
                 return Err(Code::INVALID_CONFIG.because(problem));
             }
-            if !self.blocks.iter().any(|block| block.can_give(*address)) {
+            if !self.blocks.iter().any(|block| block.usage != Usage::Lost && block.can_give(*address)) {
                 let blocks = list(self.blocks.iter().map(Block::cidr));
                 let problem = format!("{address} is not a usable address of this node's blocks ({blocks})");
                 return Err(Code::INVALID_CONFIG.because(problem));
@@ -151,9 +183,11 @@ impl Ledger {
 
     fn next(&self, family: Family) -> Result<Option<IpAddr>, Failure> {
         let blocks = || self.blocks.iter().filter(|block| block.family() == family);
-        match blocks().find_map(Block::next) {
+        let from = |usage| blocks().filter(|block| block.usage == usage).find_map(Block::next);
+        match from(Usage::Open).or_else(|| from(Usage::Draining)) {
             None if blocks().next().is_some() => Err(Code::FULL.because(format!(
-                "no free {family} address in {}: all {} are in use; remove pods from this node or give it a larger block",
+                "no free {family} address in {}: all {} are in use; remove pods from this node, or let it grow with a \
+                 node-block IPClass whose pools have room",
                 list(blocks().map(Block::cidr)),
                 blocks().map(Block::used).sum::<u128>(),
             ))),

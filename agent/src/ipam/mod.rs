@@ -4,6 +4,7 @@ mod band;
 mod block;
 pub mod class;
 mod ledger;
+mod load;
 #[cfg(test)]
 mod model_test;
 pub mod pool;
@@ -11,6 +12,9 @@ mod record;
 pub mod scope;
 pub mod sizing;
 
-pub use block::{Block, static_band_len};
+pub mod supply;
+
+pub use block::{Block, Usage, static_band_len};
 pub use ledger::Ledger;
+pub use load::Load;
 pub use record::{Journal, Record, RecordId};

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::Usage;
 use crate::model::attachment::{Attachment, Key};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -16,6 +17,10 @@ pub enum Record {
         cidr: IpNet,
         order: u64,
         cursors: [u64; 2],
+        #[serde(default)]
+        pooled: bool,
+        #[serde(default)]
+        usage: Usage,
     },
     /// `order` rises with each release.
     Released {

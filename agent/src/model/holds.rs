@@ -6,6 +6,7 @@ use ipnet::IpNet;
 
 use super::{
     attachment::{Attachment, Key, PodRef},
+    blocks::{Errand, Offer},
     condition::State,
     net::{Family, is_host, number},
     wire::Failure,
@@ -72,6 +73,10 @@ pub enum Order {
     Take { ticket: u64, key: Key, pod: PodRef },
     /// Write to a claim that this node holds, unless it has changed since `version`.
     Write { claim: ClaimName, version: u64, what: Write },
+    /// Keep the Node saying this.
+    Offer(Offer),
+    /// All that is to be done about the node's blocks, in place of the last such order.
+    Errands(Vec<Errand>),
 }
 
 #[derive(Clone, Debug)]

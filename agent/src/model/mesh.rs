@@ -133,7 +133,7 @@ impl Mesh {
         }
         let Some(underlay) = &self.underlay else { return };
         let plan = plan(&routed, underlay);
-        if !plan.items.is_empty() {
+        if plan.direct || plan.tunnelled {
             let count = if plan.tunnelled { &mut self.counts.tunnelled } else { &mut self.counts.direct };
             *count = if add { *count + 1 } else { *count - 1 };
         }
@@ -189,8 +189,13 @@ mod tests {
 
     pub(super) fn mesh() -> Mesh {
         let routes = vec![Route { device: Some(2), ..Route::new("10.0.0.0/30".parse().unwrap(), 0) }];
-        let underlay =
-            Underlay { mode: TunnelMode::Auto, addresses: vec![[10, 0, 0, 1].into()], routes, tunnel: Ok(9) };
+        let underlay = Underlay {
+            mode: TunnelMode::Auto,
+            addresses: vec![[10, 0, 0, 1].into()],
+            routes,
+            tunnel: Ok(9),
+            pooled: Vec::new(),
+        };
         let mut mesh = Mesh::default();
         mesh.rebase(&["10.244.0.0/24".parse().unwrap()], Some(underlay));
         mesh

@@ -2,6 +2,7 @@
 
 pub mod alias;
 pub mod attachment;
+pub mod blocks;
 pub mod condition;
 pub mod damper;
 pub mod explain;

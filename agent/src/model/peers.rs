@@ -35,6 +35,7 @@ pub enum View {
     Peers(std::collections::BTreeMap<String, NodeFacts>),
     Peer(String, Option<NodeFacts>),
     Claims(super::holds::News),
+    Blocks(super::blocks::News),
 }
 
 /// `ADDRESS[,ADDRESS]=CIDR[,CIDR]`
@@ -81,6 +82,8 @@ pub struct Underlay {
     pub routes: Vec<Route>,
     /// The tunnel's interface index, or why there is none.
     pub tunnel: Result<u32, String>,
+    /// The families in which blocks come from pools, so that any node may have some beside its podCIDRs.
+    pub pooled: Vec<Family>,
 }
 
 impl Underlay {
@@ -111,6 +114,7 @@ pub fn tunnel_mac(endpoint: IpAddr) -> Mac {
 pub struct Plan {
     /// Sorted.
     pub items: Vec<Item>,
+    pub direct: bool,
     pub tunnelled: bool,
     pub unreachable: Option<String>,
 }
@@ -123,25 +127,31 @@ pub fn plan(peer: &NodeFacts, here: &Underlay) -> Plan {
     }
     for family in Family::BOTH {
         let blocks: Vec<IpNet> = peer.blocks.iter().copied().filter(|block| family.has(block.addr())).collect();
-        let Some(first) = blocks.first() else { continue };
+        // A pooled block is routed as its claim is. The way to its node is laid beforehand, and sets the pods' MTU.
+        if blocks.is_empty() && !here.pooled.contains(&family) {
+            continue;
+        }
         let address = peer.address(family);
         let device = address.and_then(|address| here.on_link(address)).filter(|_| here.mode != TunnelMode::Always);
-        let mut hop = Route { device, via: address, ..Route::new(*first, NODE_METRIC) };
+        let mut hop = Route { device, via: address, ..Route::new(family.everything(), NODE_METRIC) };
+        plan.direct |= device.is_some();
         if device.is_none() {
             let remote = match remote(peer, here) {
                 Ok(remote) => remote,
                 Err(why) => {
-                    plan.unreachable = Some(format!("no way to {}: {why}", list(&blocks)));
+                    let pods = if blocks.is_empty() { format!("its {family} blocks") } else { list(&blocks) };
+                    plan.unreachable = Some(format!("no way to {pods}: {why}"));
                     continue;
                 }
             };
             // The gateway is only a name for the MAC: nothing is ever sent to it.
             let [a, b, c, d, e, f] = remote.mac.0;
             let link_local = Ipv6Addr::from([0xfe, 0x80, 0, 0, 0, 0, 0, 0, 0, 0, a, b, c, d, e, f]);
-            let gateway = family.pick(address.unwrap_or(first.network()), link_local.into());
+            let gateway = family.pick(address.or(blocks.first().map(IpNet::network)), Some(link_local.into()));
             let source = first_of(&here.addresses, family);
-            hop = Route { device: Some(remote.device), via: Some(gateway), source, ..hop };
-            plan.items.extend([Item::Remote(remote), Item::Neighbour(Neighbour { address: gateway, ..remote })]);
+            hop = Route { device: Some(remote.device), via: gateway, source, ..hop };
+            plan.items.push(Item::Remote(remote));
+            plan.items.extend(gateway.map(|address| Item::Neighbour(Neighbour { address, ..remote })));
             // Pods reach the node itself through the tunnel too: the network between may drop their addresses.
             plan.items.extend(address.map(|address| Item::Route(Route { table: BERTH_ID, to: address.into(), ..hop })));
             plan.tunnelled = true;
@@ -176,7 +186,7 @@ mod tests {
             route("10.0.0.128/25", Some("10.0.0.1")),
         ];
         let tunnel = if mode == TunnelMode::Never { Err("tunnels are off".into()) } else { Ok(9) };
-        Underlay { mode, addresses: vec!["10.0.0.2".parse().unwrap()], routes, tunnel }
+        Underlay { mode, addresses: vec!["10.0.0.2".parse().unwrap()], routes, tunnel, pooled: Vec::new() }
     }
 
     /// The device that leads to each of the peer's blocks.
@@ -200,6 +210,13 @@ mod tests {
     #[test]
     fn a_family_that_the_nodes_lack_goes_through_the_tunnel() {
         assert_eq!(devices("10.0.0.3=10.244.1.0/24,fd00:1::/64", TunnelMode::Auto), [2, 9]);
+    }
+
+    #[test]
+    fn a_node_without_pod_cidrs_counts_as_tunnelled_where_blocks_are_pooled() {
+        let peer = NodeFacts { addresses: vec![[10, 9, 0, 3].into()], blocks: Vec::new() };
+        assert!(!plan(&peer, &underlay(TunnelMode::Auto)).tunnelled);
+        assert!(plan(&peer, &Underlay { pooled: vec![Family::V4], ..underlay(TunnelMode::Auto) }).tunnelled);
     }
 
     #[test]

@@ -80,7 +80,8 @@ impl Claims {
 
     fn link(&mut self, name: &ClaimName, facts: &ClaimFacts, add: bool) {
         index(&mut self.by_net, facts.net, name, add);
-        if let Some(hold) = &facts.hold {
+        // A block's hold is for no attachment.
+        if let Some(hold) = facts.hold.as_ref().filter(|hold| !hold.key.container_id.is_empty()) {
             index(&mut self.by_key, hold.key.clone(), name, add);
         }
     }

@@ -180,6 +180,9 @@ impl Owner {
         if namespace.has_link(&key.ifname).map_err(kernel)? {
             return Err(Code::EXISTS.because(format!("{} exists already in {}", key.ifname, sandbox.netns)).into());
         }
+        if !add.names_claims && requested.is_empty() && self.expects_block() {
+            return Err(Setback::NotYet("another block"));
+        }
         if let Some(cure) = self.lacks_block() {
             return Err(Code::TRY_LATER.because(cure).into());
         }

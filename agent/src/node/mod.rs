@@ -2,6 +2,7 @@
 
 mod agenda;
 mod attach;
+mod blocks;
 mod board;
 pub mod explain;
 mod fast_path;
@@ -58,6 +59,7 @@ pub struct Pods {
     pub tunnel_mode: Option<TunnelMode>,
     pub tunnel_port: u16,
     pub mtu: Option<u32>,
+    pub growth: crate::model::blocks::Settings,
 }
 
 /// The way in to the agent's threads.

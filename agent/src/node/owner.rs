@@ -14,14 +14,15 @@ use ipnet::IpNet;
 use tokio::sync::oneshot;
 
 use super::{
-    Board, Pods, agenda::Agenda, attach::Waiting, fast_path, holds::Holds, keeper, mender::RETRY, routing::Routing,
+    Board, Pods, agenda::Agenda, attach::Waiting, blocks::Blocks, fast_path, holds::Holds, keeper, mender::RETRY,
+    routing::Routing,
 };
 use crate::{
     dataplane::{
         conntrack,
         netlink::{Netlink, monitor::Change},
     },
-    ipam::Ledger,
+    ipam::{Ledger, Usage},
     model::{
         attachment::Key,
         condition::{ALLOCATED, State},
@@ -42,8 +43,6 @@ const TICK: Duration = Duration::from_millis(500);
 const AUDIT: Duration = Duration::from_secs(300);
 /// Each flush reads the whole conntrack table, so it waits for more DELs unless an ADD needs it.
 pub(super) const FLUSH_DELAY: Duration = Duration::from_millis(250);
-const NO_BLOCK: &str = "this node has no block: run kube-controller-manager with --allocate-node-cidrs and \
-                        --cluster-cidr, or set spec.podCIDRs on the Node, and check that the API server is reachable";
 
 pub type Answer = Result<Option<Attached>, Failure>;
 pub type Reply = oneshot::Sender<Answer>;
@@ -71,6 +70,8 @@ pub(super) enum Task {
     Attachment(Key),
     /// With the number of the announcement, from one.
     Announce(IpNet, u8),
+    /// Grow, shrink and advertise.
+    Blocks,
     Flush,
     Tick,
     Audit,
@@ -103,6 +104,7 @@ pub struct Owner {
     pub(super) ledger: Ledger,
     pub(super) routing: Routing,
     pub(super) holds: Holds,
+    pub(super) blocks: Blocks,
     pub(super) live: BTreeMap<Key, Live>,
     pub(super) by_index: BTreeMap<u32, Key>,
     pub(super) by_namespace: BTreeSet<(i32, u32)>,
@@ -137,6 +139,7 @@ impl Owner {
             tombstones: Tombstones::beside(&pods.socket),
             ledger: Ledger::restore(&opened.records),
             holds: Holds::default(),
+            blocks: Blocks::new(pods.growth),
             live: BTreeMap::new(),
             by_index: BTreeMap::new(),
             by_namespace: BTreeSet::new(),
@@ -155,12 +158,17 @@ impl Owner {
     pub fn start(&mut self, view: Vec<View>) -> Result<()> {
         self.recover().context("cannot read the node's links")?;
         self.start_holds(!view.is_empty());
+        self.start_blocks(!view.is_empty());
         // A crash may have come between a DEL and its flush.
-        self.unflushed = self.blocks();
+        self.unflushed = self.cidrs();
         let known = view.iter().find_map(|view| if let View::Local(facts) = view { Some(facts.clone()) } else { None });
         let facts = match known.or_else(|| self.store.recall("node")) {
             Some(facts) => facts,
-            None => self.routing.facts_from_kernel(&mut self.host)?,
+            None => {
+                let (facts, pooled) = self.routing.facts_from_kernel(&mut self.host)?;
+                self.unflushed.extend(pooled.into_iter().filter(|block| self.ledger.add_pooled(*block)));
+                facts
+            }
         };
         self.set_local(facts)?;
         view.into_iter().for_each(|view| self.see(view));
@@ -224,12 +232,14 @@ impl Owner {
             }
             Task::Attachment(key) => self.reconcile(&key),
             Task::Announce(net, round) => self.announce(net, round),
+            Task::Blocks => self.review_blocks(),
             Task::Flush => self.flush(),
             Task::Tick => {
                 self.board.beat("owner");
                 self.obey_tombstones();
                 self.routing.keep_sysctls();
                 self.settle_holds();
+                self.review_blocks();
                 _ = self.commit();
                 self.agenda.after(Task::Tick, TICK);
             }
@@ -250,13 +260,14 @@ impl Owner {
         self.ledger.attachments().map(|attachment| attachment.key.clone()).collect()
     }
 
-    fn blocks(&self) -> Vec<IpNet> {
+    pub(super) fn cidrs(&self) -> Vec<IpNet> {
         self.ledger.blocks().iter().map(|block| block.cidr()).collect()
     }
 
     fn see(&mut self, view: View) {
         let outcome = match view {
             View::Claims(news) => return self.hear(news),
+            View::Blocks(news) => return self.hear_of_blocks(news),
             View::Local(facts) if facts == self.routing.local => Ok(()),
             View::Local(facts) => self.set_local(facts).map_err(|_| Task::Host),
             View::Peers(peers) => self.routing.set_peers(&mut self.host, peers).map_err(|_| Task::Routes),
@@ -269,16 +280,14 @@ impl Owner {
 
     fn set_local(&mut self, facts: NodeFacts) -> Result<()> {
         self.remember("node", &facts);
-        self.unflushed.extend(self.ledger.set_blocks(&facts.blocks));
-        self.agenda.soon(Task::Flush);
         self.routing.local = facts;
-        self.ledger.attachments().for_each(|attachment| self.show(attachment, None));
-        self.survey()
+        self.take_pod_cidrs();
+        self.follow_blocks()
     }
 
-    fn survey(&mut self) -> Result<()> {
-        let blocks = self.blocks();
-        let retry = self.routing.survey(&mut self.host, &blocks)?;
+    pub(super) fn survey(&mut self) -> Result<()> {
+        let (blocks, pooled) = (self.cidrs(), self.pooled_families());
+        let retry = self.routing.survey(&mut self.host, &blocks, pooled)?;
         retry.into_iter().for_each(|(task, due)| self.agenda.at(task, due));
         self.reserve();
         self.review_claims();
@@ -315,16 +324,12 @@ impl Owner {
         self.store_failure.clone().map_or(Ok(()), Err)
     }
 
-    pub(super) fn lacks_block(&self) -> Option<&'static str> {
-        self.ledger.blocks().is_empty().then_some(NO_BLOCK)
-    }
-
     pub(super) fn show_allocated(&self) {
         let state = match (self.lacks_block(), &self.store_failure, self.ledger.pick(&[])) {
             (Some(cure), ..) => State::no("NoBlock", cure),
             (_, Some(failure), _) => State::no("StoreFailed", failure),
             (.., Err(full)) => State::no("BlockFull", full.message),
-            _ => State::yes("AddressesFree", list(self.blocks())),
+            _ => State::yes("AddressesFree", list(self.cidrs())),
         };
         let blocks = self.ledger.blocks().iter().map(|block| BlockStatus {
             cidr: block.cidr(),
@@ -332,11 +337,11 @@ impl Owner {
             used: block.used().to_string(),
             static_band: block.static_band(),
             released: block.last_released(RELEASES_SHOWN),
-            draining: false,
+            draining: block.usage() != Usage::Open,
         });
         self.board.edit(|status| status.blocks = blocks.collect());
         self.board.set_condition(ALLOCATED, &state);
-        self.board.set_pending("block", self.lacks_block().map(Into::into));
+        self.board.set_pending("block", self.lacks_block());
     }
 
     /// Deletes the conntrack entries of free addresses, which would swallow their next holder's packets.

@@ -25,7 +25,9 @@ use crate::{
     model::{
         condition::State,
         damper::Damper,
-        kernel::{Element, Item, MAIN_TABLE, NODE_METRIC, POD_METRIC, Route, Set, TUNNEL, UNREACHABLE_METRIC},
+        kernel::{
+            Element, Item, MAIN_TABLE, NODE_METRIC, POD_METRIC, Route, Set, TUNNEL, UNHELD_METRIC, UNREACHABLE_METRIC,
+        },
         mesh::{Delta, Mesh, claimed::is_for_a_claim},
         net::Family,
         peers::{NodeFacts, TunnelMode, Underlay},
@@ -40,6 +42,8 @@ pub struct Routing {
     port: u16,
     fixed_mtu: Option<u32>,
     pub local: NodeFacts,
+    /// The families of the node's blocks.
+    families: BTreeSet<Family>,
     pub survey: Survey,
     /// Whether `survey` covers the present blocks.
     pub is_surveyed: bool,
@@ -67,6 +71,7 @@ impl Routing {
             port: pods.tunnel_port,
             fixed_mtu: pods.mtu,
             local: NodeFacts::default(),
+            families: BTreeSet::new(),
             survey: Survey::default(),
             is_surveyed: false,
             mesh: Mesh::default(),
@@ -82,14 +87,24 @@ impl Routing {
     }
 
     /// With neither a store nor an API server, the blocks' unreachable routes still name them.
-    pub fn facts_from_kernel(&self, host: &mut Netlink) -> Result<NodeFacts> {
-        let routes = host.routes(|found| found.ours && found.route.metric == UNREACHABLE_METRIC)?;
+    /// The pooled blocks, which have a claim's route as well, come second.
+    pub fn facts_from_kernel(&self, host: &mut Netlink) -> Result<(NodeFacts, Vec<IpNet>)> {
+        let routes =
+            host.routes(|found| found.ours && [UNREACHABLE_METRIC, UNHELD_METRIC].contains(&found.route.metric))?;
+        let with = |metric| routes.iter().filter(move |found| found.route.metric == metric).map(|found| found.route.to);
+        let (pooled, blocks) = with(UNREACHABLE_METRIC).partition(|block| with(UNHELD_METRIC).any(|it| it == *block));
         let addresses = Tunnel::endpoint_of(host)?.into_iter().collect();
-        Ok(NodeFacts { addresses, blocks: routes.into_iter().map(|found| found.route.to).collect() })
+        Ok((NodeFacts { addresses, blocks }, pooled))
     }
 
     /// Reads the host again and adapts to it. Returns what must be tried again, and when.
-    pub fn survey(&mut self, host: &mut Netlink, blocks: &[IpNet]) -> Result<Vec<(Task, Instant)>> {
+    pub fn survey(
+        &mut self,
+        host: &mut Netlink,
+        blocks: &[IpNet],
+        pooled: Vec<Family>,
+    ) -> Result<Vec<(Task, Instant)>> {
+        self.families = blocks.iter().map(|block| Family::of(block.addr())).collect();
         self.is_surveyed = false;
         self.survey = Survey::take(host, blocks)?;
         self.is_surveyed = true;
@@ -97,7 +112,8 @@ impl Routing {
 
         let addresses = self.own_addresses();
         let routes = self.survey.routes.clone();
-        let mut underlay = self.mode.map(|mode| Underlay { mode, addresses, routes, tunnel: Err(String::new()) });
+        let mut underlay =
+            self.mode.map(|mode| Underlay { mode, addresses, routes, tunnel: Err(String::new()), pooled });
         let mut retry = Vec::new();
         let tunnel = self.keep_tunnel(host, underlay.as_ref(), &mut retry)?;
         underlay.iter_mut().for_each(|underlay| underlay.tunnel = tunnel.clone());
@@ -157,7 +173,7 @@ impl Routing {
 
     pub fn keep_sysctls(&mut self) {
         let mut wanted = Vec::new();
-        for family in Family::BOTH.into_iter().filter(|it| self.local.blocks.iter().any(|block| it.has(block.addr()))) {
+        for family in self.families.iter().copied() {
             wanted.push((sysctl::forwarding(family).to_owned(), "1"));
             wanted.extend(self.tunnel.iter().flat_map(|_| Tunnel::sysctls(family)));
             // A network manager may turn it off for the device that it manages.
@@ -240,7 +256,7 @@ impl Routing {
         let tunnel = self.tunnel.map(|(_, index)| index);
         let extras = |present: &BTreeSet<Item>| -> Vec<Item> {
             let is_known = |item| is_complete && (self.knows_claims || !is_for_a_claim(item, present));
-            present.iter().rev().filter(|item| is_known(item) && !mesh.wants(item)).copied().collect()
+            present.iter().rev().filter(|item| !mesh.wants(item) && is_known(item)).copied().collect()
         };
         let present = read_items(host, tunnel);
         let (missing, extra): (Vec<Item>, Vec<Item>) = match &present {

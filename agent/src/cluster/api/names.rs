@@ -102,6 +102,12 @@ pub fn backing_claim(ipam_claim: &str, family: Family) -> String {
     fit(format!("{ipam_claim}.ipam-{}", family.pick("ipv4", "ipv6")))
 }
 
+/// The claim for one of a Node's blocks. A Node that registers again gets other names.
+pub fn block_claim(node_name: &str, node_uid: &str, family: Family, slot: u32) -> String {
+    let mark = hex(&digest::<4>(&[node_uid.as_bytes(), &slot.to_be_bytes()]));
+    fit(format!("{node_name}.{}.{mark}", family.pick("ipv4", "ipv6")))
+}
+
 /// Shortens a name that is too long for an object, keeping it distinct.
 pub fn fit(name: String) -> String {
     if name.len() <= MAX_NAME {

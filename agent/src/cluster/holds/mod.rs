@@ -19,13 +19,15 @@ use tokio::{
 
 use super::{
     Listener,
-    api::{IPAllocation, IPClaim, Purpose},
+    api::{IPAllocation, IPClaim, Purpose, names::NODE_BLOCK_NAMESPACE},
+    blocks::{Blocks, claims::own_claim},
     objects::Pod,
     report::request,
     watch_if_served,
 };
 use crate::model::{
     attachment::Key,
+    blocks,
     condition::PROGRAMMED,
     holds::{ClaimFacts, ClaimName, Hold, News, NodeId, Order, Span, Write},
     peers::View,
@@ -53,7 +55,7 @@ fn name_of(claim: &IPClaim) -> ClaimName {
 }
 
 /// The API server keeps the versions of one kind in numeric order.
-fn version_of(claim: &IPClaim) -> u64 {
+pub(super) fn version_of(claim: &IPClaim) -> u64 {
     claim.metadata.resource_version.as_ref().and_then(|version| version.parse().ok()).unwrap_or(0)
 }
 
@@ -95,7 +97,7 @@ impl Holds {
     }
 
     /// Runs for ever.
-    pub async fn run(&self, mut orders: mpsc::UnboundedReceiver<Order>, listener: &impl Listener) {
+    pub async fn run(&self, mut orders: mpsc::UnboundedReceiver<Order>, blocks: &Blocks, listener: &impl Listener) {
         let (to_writer, mut writes) = mpsc::unbounded_channel();
         let obey =
             stream::poll_fn(|context| orders.poll_recv(context)).for_each_concurrent(None, async |order| match order {
@@ -103,6 +105,8 @@ impl Holds {
                     listener.see(View::Claims(News::Taken { ticket, outcome: self.take(&key, &pod).await }));
                 }
                 Order::Write { claim, version, what } => _ = to_writer.send((claim, version, what)),
+                Order::Offer(offer) => blocks.offer(offer),
+                Order::Errands(errands) => blocks.set_errands(errands),
             });
         // One at a time, which keeps their order. A write that fails goes to the back, so it blocks no other.
         let write = async {
@@ -128,13 +132,40 @@ impl Holds {
             listener.see(View::Claims(News::Claim(name_of(claim), facts)));
             _ = self.changed.send(name_of(claim));
         };
-        let each = |event: Option<Event<IPClaim>>| match event {
+        let mut own = BTreeMap::new();
+        let mut each_block = |event: &Event<IPClaim>| {
+            let block = |claim: &IPClaim| Some((claim.name_any(), own_claim(claim, &self.node_name)?));
+            let is_news = match event {
+                Event::Init => {
+                    own.clear();
+                    false
+                }
+                Event::InitApply(claim) => {
+                    own.extend(block(claim));
+                    false
+                }
+                Event::InitDone => true,
+                Event::Apply(claim) | Event::Delete(claim) => {
+                    let is_beside = claim.metadata.namespace.as_deref() == Some(NODE_BLOCK_NAMESPACE);
+                    let was_own = is_beside && own.remove(&claim.name_any()).is_some();
+                    let new = block(claim).filter(|_| matches!(event, Event::Apply(_)));
+                    new.map(|(name, claim)| own.insert(name, claim)).is_some() || was_own
+                }
+            };
+            is_news.then(|| View::Blocks(blocks::News::Claims(own.clone())))
+        };
+        let mut each_claim = |event: Option<Event<IPClaim>>| match event {
             None => {}
             Some(Event::Init) => listed.clear(),
             Some(Event::InitApply(claim)) => listed.extend(facts_of(&claim).map(|facts| (name_of(&claim), facts))),
             Some(Event::InitDone) => listener.see(View::Claims(News::Claims(std::mem::take(&mut listed)))),
             Some(Event::Apply(claim)) => tell(&claim, facts_of(&claim)),
             Some(Event::Delete(claim)) => tell(&claim, None),
+        };
+        let each = |event: Option<Event<IPClaim>>| {
+            let blocks = event.as_ref().and_then(&mut each_block);
+            each_claim(event);
+            blocks.into_iter().for_each(|view| listener.see(view));
         };
         let config = Config::default().timeout(WATCH_SECONDS);
         watch_if_served("IPClaims", Api::all(self.client.clone()), config, listener, each).await;

@@ -9,9 +9,12 @@ use tokio::time::{Instant, timeout};
 
 use super::{FIRST_PAUSE, Holds, facts_of, name_of, version_of};
 use crate::{
-    cluster::api::{
-        Holder, IPAMClaim, IPClaim, OUT_OF_SERVICE,
-        names::{PodIdentity, Wants, is_name},
+    cluster::{
+        api::{
+            Holder, IPAMClaim, IPClaim, OUT_OF_SERVICE,
+            names::{PodIdentity, Wants, is_name},
+        },
+        blocks::claims::node_of,
     },
     model::{
         attachment::{Key, PodRef},
@@ -150,6 +153,9 @@ impl Holds {
 /// Whether `holder` may have the claim.
 fn check(claim: &IPClaim, holder: &Holder, node: &Node) -> Result<(), Obstacle> {
     let name = name_of(claim);
+    if node_of(claim).is_some() {
+        return Err(refuse(format!("claim {name} is a node's block, which no pod can hold; name another claim")));
+    }
     let later =
         |code: Code, why: String| Obstacle::Passing(Some(name.clone()), code.because(format!("claim {name} {why}")));
     let Some((status, facts)) = claim.status.as_ref().zip(facts_of(claim)) else {

@@ -124,7 +124,10 @@ pub fn is_for_a_claim(item: &Item, present: &BTreeSet<Item>) -> bool {
         Item::Route(route) => [CLAIM_METRIC, UNHELD_METRIC].contains(&route.metric),
         Item::Rule(net) => present.contains(&Item::Route(Route::new(*net, UNHELD_METRIC))),
         Item::Proxy(..) => true,
-        Item::Remote(_) | Item::Neighbour(_) => false,
+        Item::Neighbour(entry) => present.iter().any(
+            |it| matches!(it, Item::Route(route) if route.metric == CLAIM_METRIC && route.via == Some(entry.address)),
+        ),
+        Item::Remote(_) => false,
     }
 }
 

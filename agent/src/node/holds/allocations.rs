@@ -53,7 +53,8 @@ impl Owner {
     /// Tells the ledger of every address in its blocks that is someone else's.
     pub(in crate::node) fn reserve(&mut self) {
         let Allocations { all, in_blocks } = &mut self.holds.allocations;
-        let blocks = self.ledger.blocks();
+        // A pooled block is itself an allocation, so it holds no other.
+        let blocks: Vec<_> = self.ledger.blocks().iter().filter(|block| !block.is_pooled()).collect();
         let parts = all.iter().flat_map(|(name, span)| {
             blocks.iter().filter_map(|block| Some((name.clone(), part_in(*span, block.cidr())?)))
         });

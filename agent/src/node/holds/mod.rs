@@ -51,6 +51,11 @@ impl Owner {
         self.recall_allocations();
     }
 
+    /// Empty until the Node has been looked for.
+    pub(super) fn node_name(&self) -> &str {
+        self.holds.this_node.as_ref().map_or("", |node| &node.name)
+    }
+
     pub(super) fn hear(&mut self, news: News) {
         match news {
             News::ThisNode(node) if self.holds.this_node.as_ref() == Some(&node) => {}
