@@ -46,12 +46,13 @@ pub struct Args {
     #[command(flatten)]
     pub location: Location,
 
-    /// Where to serve /healthz, /readyz and /status.
+    /// Where to serve the page, /status, /metrics and the probes.
     #[arg(long, env = "BERTH_LISTEN", value_name = "ADDRESS:PORT", default_value = "127.0.0.1:9742")]
     pub listen: SocketAddr,
 
     /// Where to serve /metrics alone, for Prometheus.
     #[arg(long, env = "BERTH_METRICS_LISTEN", value_name = "ADDRESS:PORT")]
+    #[arg(value_parser = super::location::listen_address)]
     pub metrics_listen: Option<SocketAddr>,
 
     /// The masquerade config to watch. In a cluster the ConfigMap is watched instead.

@@ -9,6 +9,7 @@ mod events;
 mod holds;
 mod objects;
 mod report;
+pub mod uninstall;
 
 use std::{collections::BTreeMap, fmt::Debug, pin::pin, time::Duration};
 

@@ -194,7 +194,7 @@ impl Worker {
         if let Err(error) = fastpath::unhook(&mut self.host, &self.pins, index) {
             tracing::warn!("cannot take the fast path off device {index}: {error:#}");
         }
-        self.loaded.iter().for_each(|(_, maps)| maps.stop_counting(index));
+        self.board.stop_counting(index);
     }
 
     fn pass(&mut self) {

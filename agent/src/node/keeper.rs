@@ -328,6 +328,7 @@ impl Keeper {
                 }
                 self.show(State::no("RulesMissing", &difference));
             }
+            self.node.board.read_drops();
             nftables::write(&self.rules, &self.members, listing.take().as_ref())?;
             self.count_write();
             generation = nftables::generation()?;

@@ -82,6 +82,7 @@ impl PolicySource {
         match policy::parse(files, &self.options) {
             Err(error) => self.refuse(&error.to_string()),
             Ok(parsed) => {
+                self.board.count(|tally| tally.configs_accepted += 1);
                 let (source, state) = match files.is_empty() {
                     true => ("defaults", State::yes("Defaults", "there is no config, so the defaults apply")),
                     false => ("config", State::yes("Loaded", parsed.warnings.join("; "))),
@@ -95,6 +96,7 @@ impl PolicySource {
     }
 
     fn refuse(&mut self, why: &str) -> Reading {
+        self.board.count(|tally| tally.configs_refused += 1);
         let defaults = Policy::defaults(&self.options);
         let has_none = self.policy.is_none();
         if has_none {

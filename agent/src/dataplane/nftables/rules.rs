@@ -78,7 +78,7 @@ impl Rules {
 
     pub(super) fn chains(&self) -> Vec<Chain> {
         let masquerade = rule("", [goto("translate")]);
-        let leak = rule("", [json!({"drop": null})]);
+        let leak = rule("", [counter(), json!({"drop": null})]);
         let mut forward = vec![rule("NAT skips invalid packets", [ct_state("invalid"), jump("invalid")])];
         let mut chains = vec![
             Chain { name: "translate", hook: None, rules: self.translate() },
