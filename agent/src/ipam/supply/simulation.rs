@@ -68,7 +68,7 @@ impl Node {
             self.ledger.remove_block(cidr);
             pool.free.push(cidr);
         }
-        if !decision.lacking.is_empty() {
+        if decision.lacking.contains_key(&Family::V4) {
             pool.grants += 1;
             pool.cut += u32::from(pool.free.is_empty());
             assert!(self.ledger.add_pooled(pool.free.pop().unwrap_or(block(Family::V4, pool.cut))));

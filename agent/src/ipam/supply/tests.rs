@@ -147,7 +147,7 @@ fn a_block_goes_only_after_the_delay_and_once_the_api_has_the_lower_capacity() {
     assert_eq!(node.review().capacity, 8);
     node.now += DELAY * 10;
     assert_eq!(node.review().ripe, []);
-    node.run(2, 10);
+    node.run(2, 11);
     assert_eq!(node.returned, 0);
     assert_eq!(node.review().ripe, [block(Family::V4, 2)]);
 }

@@ -1,0 +1,99 @@
+//! Agents and nodes that die, lose their state or are cut off.
+
+use std::fs;
+
+use berth_tests::cluster::items;
+use berth_tests::lab::{Echo, Family, Flow, Pod, Protocol, wait_for};
+use serde_json::{Value, json};
+
+use crate::rig::{Member, Rig, assert_linked, blocks};
+use crate::{BLOCK_CLAIMS, held_blocks, wait_capacity};
+
+/// Cuts a node off from the API server alone, or joins it again.
+fn partition(member: &Member, is_cut: bool) {
+    member.node.nft(match is_cut {
+        true => "table inet cut { chain out { type filter hook output priority 0; tcp dport 6443 reject with tcp reset; }; }",
+        false => "delete table inet cut",
+    });
+}
+
+#[track_caller]
+fn wait_cut_off(member: &Member, pod: &Pod) {
+    wait_for("the address to be withdrawn", || !pod.succeeds("ip link show eth0"));
+    let is_told = |event: &Value| event["reason"] == "HoldLost" && event["pod"] == format!("default/{}", pod.name);
+    member.agent().wait_status("word of it", |status| status["events"].as_array().unwrap().iter().any(is_told));
+}
+
+pub fn a_restart_without_the_api_keeps_the_blocks_even_with_no_store(Rig { api, fixed, bare, .. }: &Rig) {
+    let (client, server) = (fixed.add_pod(), bare.add_pod());
+    assert_linked(&client, &server);
+    wait_for("two claims", || held_blocks(api, "bare").len() == 2);
+    let (held, routes) = (held_blocks(api, "bare"), [fixed, bare].map(Member::routes));
+    let echo = Echo::start(&server, server.ip(Family::V4));
+    let flow = Flow::start(&client, Protocol::Udp, echo.address);
+
+    [fixed, bare].into_iter().for_each(|member| partition(member, true));
+    for loses_store in [false, true] {
+        for member in [fixed, bare] {
+            member.agent().kill();
+            if loses_store {
+                fs::remove_dir_all(member.node.state_dir()).unwrap();
+            }
+            member.agent().restart();
+        }
+        let pod = bare.add_pod();
+        assert!(pod.ips().iter().all(|it| !server.ips().contains(it) && held.iter().any(|(net, _)| net.contains(it))));
+        assert_linked(&client, &pod);
+        bare.node.del_pod(&pod);
+        assert_eq!([fixed, bare].map(Member::routes), routes, "an incomplete view removes nothing");
+        let status = bare.agent().status();
+        assert!(status["blocks"].as_array().unwrap().iter().all(|block| block["capacity"] == "4"), "{status}");
+    }
+    for member in [fixed, bare] {
+        partition(member, false);
+        // Sooner than the watches' back-off would end.
+        member.agent().restart();
+        member.agent().wait_status("word from the API", |status| status["advertised"].is_number());
+    }
+    flow.advance(100);
+    flow.stop().assert_unbroken();
+    bare.node.del_pod(&server);
+    fixed.node.del_pod(&client);
+    wait_capacity(api, "bare", 4);
+    assert_eq!(held_blocks(api, "bare"), held);
+}
+
+pub fn a_block_whose_hold_is_lost_has_its_pods_cut_off(Rig { api, fixed, bare, .. }: &Rig) {
+    let pod = bare.add_pod();
+    let (_, claim) = held_blocks(api, "bare").into_iter().find(|it| it.0.contains(&pod.ip(Family::V4))).unwrap();
+    api.merge(&format!("{BLOCK_CLAIMS}/{claim}/status"), &json!({"status": {"holder": null}}));
+    wait_cut_off(bare, &pod);
+    let (client, next) = (fixed.add_pod(), bare.add_pod());
+    assert_linked(&client, &next);
+    fixed.node.del_pod(&client);
+    bare.node.del_pod(&next);
+    bare.wait_blocks(2);
+}
+
+pub fn a_deleted_nodes_blocks_are_freed_and_it_gives_them_up_on_return(Rig { api, fixed, bare, .. }: &Rig) {
+    let stranded = bare.add_pod();
+    let held = blocks(&bare.agent().status());
+    bare.agent().kill();
+    api.delete(&bare.object.path());
+    for kind in ["ipclaims", "ipallocations"] {
+        api.wait("the blocks to be freed", &format!("/apis/berth.dev/v1alpha1/{kind}"), |list| {
+            !items(list).is_empty() && !list.to_string().contains("\"bare.ipv")
+        });
+    }
+    wait_for("their routes to go", || held.iter().all(|block| !fixed.routes().contains(&block.to_string())));
+
+    bare.register_without_pod_cidrs(api);
+    bare.agent().respawn();
+    wait_cut_off(bare, &stranded);
+    wait_capacity(api, "bare", 4);
+    let (client, pod, held) = (fixed.add_pod(), bare.add_pod(), held_blocks(api, "bare"));
+    assert!(pod.ips().iter().all(|address| held.iter().any(|(block, _)| block.contains(address))));
+    assert_linked(&client, &pod);
+    let refused: Vec<_> = api.agent_requests().into_iter().filter(|request| request.code == 403).collect();
+    assert!(refused.iter().all(|request| !request.is_write()), "{refused:#?}");
+}
