@@ -1,6 +1,6 @@
-//! Deletes and shortens connection-tracking entries.
+//! Lists, deletes and shortens connection-tracking entries.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use rtnetlink::packet_core::NLA_F_NESTED;
 
@@ -8,7 +8,7 @@ use super::{
     netfilter::{self, number, value},
     socket::{Message, Result, attribute, attributes, found},
 };
-use crate::model::net::from_bytes;
+use crate::model::{explain::Flow, net::{Family, from_bytes}};
 
 const UPDATE: u16 = netfilter::kind(libc::NFNL_SUBSYS_CTNETLINK, 0);
 const GET: u16 = netfilter::kind(libc::NFNL_SUBSYS_CTNETLINK, 1);
@@ -52,6 +52,30 @@ impl Entry {
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
         self.original.into_iter().chain(self.reply)
     }
+}
+
+/// The protocol of a tuple, and its source and destination ports.
+fn ports(message: Message, tuple: u16) -> Option<(u8, [u16; 2])> {
+    const TUPLE_PROTOCOL: u16 = 2;
+    const NUMBER: u16 = 1;
+    const PORTS: [u16; 2] = [2, 3];
+    let protocol = attribute(value(message, tuple)?, TUPLE_PROTOCOL)?;
+    let port = |kind| attribute(protocol, kind).and_then(|it| it.try_into().ok()).map_or(0, u16::from_be_bytes);
+    Some((*attribute(protocol, NUMBER)?.first()?, PORTS.map(port)))
+}
+
+/// At most `limit` of the flows that `from` began to `to`.
+pub fn flows(from: IpAddr, to: IpAddr, port: Option<u16>, limit: usize) -> Result<Vec<Flow>> {
+    let family = Family::of(to).pick(libc::AF_INET, libc::AF_INET6) as u8;
+    let mut left = limit;
+    netfilter::open()?.dump(GET, &netfilter::body(family, &[]), |message| {
+        let entry = Entry::read(message).filter(|entry| entry.original == [from, to])?;
+        let ((protocol, original), (_, reply)) = (ports(message, TUPLE_ORIGINAL)?, ports(message, TUPLE_REPLY)?);
+        left = left.checked_sub(1).filter(|_| port.is_none_or(|port| port == original[1]))?;
+        let [endpoint, seen_as] = [0, 1].map(|end| SocketAddr::new(entry.reply[end], reply[end]));
+        let (from, to) = (SocketAddr::new(from, original[0]), SocketAddr::new(to, original[1]));
+        Some(Flow { protocol, from, to, seen_as, endpoint, answered: entry.answered, leased: false })
+    })
 }
 
 /// A request about the entry that `message` describes.

@@ -3,6 +3,7 @@
 mod cidr;
 mod document;
 pub mod duration;
+pub mod explain;
 mod manifest;
 mod merge;
 mod ranges;
@@ -38,7 +39,8 @@ const fn v4(a: u8, b: u8, c: u8, prefix: u8) -> IpNet {
 
 const LINK_LOCAL_V4: IpNet = v4(169, 254, 0, 16);
 const LINK_LOCAL_V6: IpNet = IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0), 10));
-const PRIVATE: [IpNet; 3] = [v4(10, 0, 0, 8), v4(172, 16, 0, 12), v4(192, 168, 0, 16)];
+/// RFC 1918's ranges.
+pub const PRIVATE: [IpNet; 3] = [v4(10, 0, 0, 8), v4(172, 16, 0, 12), v4(192, 168, 0, 16)];
 const OTHER_RESERVED: [IpNet; 8] = [
     v4(100, 64, 0, 10),
     v4(192, 0, 0, 24),

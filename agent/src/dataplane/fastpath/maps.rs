@@ -2,6 +2,7 @@
 
 use std::{
     hash::{BuildHasher, RandomState},
+    net::IpAddr,
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
@@ -10,9 +11,17 @@ use aya::{
     Ebpf,
     maps::{Array, Map, MapData, MapError, PerCpuArray, PerCpuHashMap, PerCpuValues},
 };
-use berth_ebpf_types::{self as types, FAST, Lease, Notes, RECEIVED, SENT, STACK, V4, V6};
+use berth_ebpf_types::{self as types, Bucket, FAST, Lease, Notes, RECEIVED, SENT, STACK, Tuple, V4, V6};
+use nix::time::{ClockId, clock_gettime};
 
-use crate::model::status::{Counts, Traffic};
+use crate::model::{explain::{self, Flow}, status::{Counts, Traffic}};
+
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Ways<const N: usize>(Bucket<N>);
+
+// SAFETY: a lease is `repr(C)` integers with no padding, so any bytes make one.
+unsafe impl<const N: usize> aya::Pod for Ways<N> {}
 
 pub struct Maps(Mutex<Inner>);
 
@@ -20,6 +29,7 @@ struct Inner {
     epoch: Array<MapData, u64>,
     resets: PerCpuArray<MapData, u64>,
     traffic: PerCpuHashMap<MapData, u32, types::Traffic>,
+    leases: (Array<MapData, Ways<V4>>, Array<MapData, Ways<V6>>),
     flows: u32,
     cpus: usize,
 }
@@ -31,7 +41,8 @@ impl Maps {
         }
         let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
         let (epoch, resets, traffic) = (take(ebpf, "EPOCH")?, take(ebpf, "RESETS")?, take(ebpf, "TRAFFIC")?);
-        let maps = Self(Mutex::new(Inner { epoch, resets, traffic, flows, cpus }));
+        let leases = (take(ebpf, "LEASES4")?, take(ebpf, "LEASES6")?);
+        let maps = Self(Mutex::new(Inner { epoch, resets, traffic, leases, flows, cpus }));
         maps.revoke_leases();
         Ok(maps)
     }
@@ -45,6 +56,27 @@ impl Maps {
         // Random, as the epoch also keys the table's hash against senders who choose their ports.
         if let Err(error) = self.lock().epoch.set(0, RandomState::new().hash_one(0), 0) {
             tracing::warn!("cannot revoke the fast path's leases, which will run out instead: {error}");
+        }
+    }
+
+    /// Whether the flow's packets that arrive on `device` have a live lease.
+    pub fn is_leased(&self, flow: &Flow, device: u32) -> bool {
+        let device = match flow.protocol {
+            explain::TCP => device,
+            explain::UDP => device | types::UDP,
+            _ => return false,
+        };
+        let ([a, b], [c, d]) = (flow.from.port().to_be_bytes(), flow.to.port().to_be_bytes());
+        let ports = u32::from_ne_bytes([a, b, c, d]);
+        let inner = self.lock();
+        match (flow.from.ip(), flow.to.ip()) {
+            (IpAddr::V4(from), IpAddr::V4(to)) => {
+                inner.has_lease(&inner.leases.0, &Tuple { addresses: words(&[from.octets(), to.octets()].concat()), ports, device })
+            }
+            (IpAddr::V6(from), IpAddr::V6(to)) => {
+                inner.has_lease(&inner.leases.1, &Tuple { addresses: words(&[from.octets(), to.octets()].concat()), ports, device })
+            }
+            _ => false,
         }
     }
 
@@ -92,4 +124,23 @@ impl Maps {
         let per_cpu = size_of::<Notes<V4>>() + size_of::<Notes<V6>>() + pods * size_of::<types::Traffic>();
         (leases + inner.cpus * per_cpu) as u64
     }
+}
+
+impl Inner {
+    fn has_lease<const N: usize>(&self, leases: &Array<MapData, Ways<N>>, key: &Tuple<N>) -> bool {
+        let (Ok(epoch), Ok(now)) = (self.epoch.get(&0, 0), clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE)) else {
+            return false;
+        };
+        let is_live = |lease: &Lease<N>| {
+            lease.key.device == key.device
+                && lease.key.same_flow(key)
+                && std::time::Duration::from(now).as_nanos() < lease.expires.into()
+                && lease.seal == lease.sealed(epoch)
+        };
+        leases.get(&(key.bucket(epoch) & (leases.len() - 1)), 0).is_ok_and(|ways| ways.0.iter().any(is_live))
+    }
+}
+
+fn words<const N: usize>(bytes: &[u8]) -> [u64; N] {
+    std::array::from_fn(|at| u64::from_ne_bytes(bytes.as_chunks().0[at]))
 }

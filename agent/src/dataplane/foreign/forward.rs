@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 
+use super::chains::{admit_in_iptables, admit_in_nftables};
 use super::rule::{Action, Rule, Test};
 use super::{Backend, OWN_TABLE, legacy, nft};
 use crate::model::attachment::VETH_PREFIX;
@@ -30,11 +31,9 @@ fn in_nftables() -> std::io::Result<Vec<String>> {
         }
         messages.push(match table.ip_family() {
             Some(family) if table.name == "filter" && name == "FORWARD" => iptables_message(Backend::Nft, family),
-            family => {
-                let family = family.map_or("inet", |family| family.pick("ip", "ip6"));
-                let chain = format!("{family} {} {}", table.name.escape_debug(), name.escape_debug());
-                let [from, to] = ["iifname", "oifname"].map(|side| format!("add rule {chain} {side} \"{VETH_PREFIX}*\" accept"));
-                format!("the nftables chain {chain} drops forwarded packets by default; let pods through with `nft '{from}; {to}'`")
+            _ => {
+                let chain = format!("{} {}", table.label(), name.escape_debug());
+                format!("the nftables chain {chain} drops forwarded packets by default; {}", admit_in_nftables(&chain))
             }
         });
     }
@@ -43,8 +42,7 @@ fn in_nftables() -> std::io::Result<Vec<String>> {
 
 fn iptables_message(backend: Backend, family: Family) -> String {
     let program = backend.program(family);
-    let [from, to] = ["-i", "-o"].map(|side| format!("{program} -A FORWARD {side} {VETH_PREFIX}+ -j ACCEPT"));
-    format!("the chain FORWARD of {program} has the policy DROP; let pods through with `{from}; {to}`")
+    format!("the chain FORWARD of {program} has the policy DROP; {}", admit_in_iptables(&program))
 }
 
 /// Whether the cure has been applied.

@@ -19,6 +19,7 @@ const RULE_EXPRESSIONS: u16 = 4;
 const EXPRESSION_NAME: u16 = 1;
 const EXPRESSION_DATA: u16 = 2;
 const EXTENSION_NAME: u16 = 1;
+const EXTENSION_SETTINGS: u16 = 3;
 const META_KEY: u16 = 2;
 const PAYLOAD_BASE: u16 = 2;
 const PAYLOAD_OFFSET: u16 = 3;
@@ -55,6 +56,11 @@ impl Table {
     /// The one IP family that the table sees, unless it sees both or neither.
     pub fn ip_family(&self) -> Option<Family> {
         ip_family(self.family)
+    }
+
+    /// As `nft` names it.
+    pub fn label(&self) -> String {
+        format!("{} {}", self.ip_family().map_or("inet", |family| family.pick("ip", "ip6")), self.name.escape_debug())
     }
 
     fn request(&self, verb: i32, more: &[(u16, &[u8])]) -> Request {
@@ -120,7 +126,7 @@ fn ip_family(number: i32) -> Option<Family> {
 
 /// What the expressions so far have put in the register that the next comparison reads.
 enum Loaded {
-    Destination { family: Family, mask: Vec<u8> },
+    Address { is_source: bool, family: Family, mask: Vec<u8> },
     Meta(i32),
     Unknown,
 }
@@ -132,18 +138,24 @@ fn decode(rule: Attributes<'_>, family: Option<Family>) -> Rule {
     for expression in rule.get(RULE_EXPRESSIONS).each() {
         let data = expression.get(EXPRESSION_DATA);
         match expression.get(EXPRESSION_NAME).text().as_str() {
-            "counter" => {}
-            "match" if data.get(EXTENSION_NAME).text() == "comment" => {}
+            "counter" | "log" => {}
+            "match" => decoded.tests.extend(Test::of_match(&data.get(EXTENSION_NAME).text(), data.get(EXTENSION_SETTINGS).bytes())),
             "meta" => loaded = data.get(META_KEY).int().map_or(Loaded::Unknown, Loaded::Meta),
-            "payload" => loaded = payload(data, family),
+            "payload" => {
+                // In an inet table, a test of the family comes before any address.
+                let tested = decoded.tests.iter().find_map(|test| if let Test::Family(it) = test { Some(*it) } else { None });
+                loaded = payload(data, family.or(tested));
+            }
             "bitwise" => match &mut loaded {
-                Loaded::Destination { mask, .. } => *mask = data.get(BITWISE_MASK).get(DATA_VALUE).bytes().into(),
+                Loaded::Address { mask, .. } => *mask = data.get(BITWISE_MASK).get(DATA_VALUE).bytes().into(),
                 _ => loaded = Loaded::Unknown,
             },
             "cmp" => decoded.tests.push(comparison(&std::mem::replace(&mut loaded, Loaded::Unknown), data)),
             "immediate" => decoded.action = verdict(data.get(IMMEDIATE_DATA).get(DATA_VERDICT)),
             "target" => decoded.action = Action::of_target(&data.get(EXTENSION_NAME).text()),
-            "masq" | "nat" => decoded.action = Action::Translate,
+            "masq" => decoded.action = Action::Masquerade,
+            "nat" => decoded.action = Action::Snat,
+            "reject" => decoded.action = Action::Drop,
             _ => {
                 loaded = Loaded::Unknown;
                 decoded.tests.push(Test::Other);
@@ -154,28 +166,34 @@ fn decode(rule: Attributes<'_>, family: Option<Family>) -> Rule {
 }
 
 fn payload(data: Attributes<'_>, family: Option<Family>) -> Loaded {
-    let place = (data.get(PAYLOAD_BASE).int(), data.get(PAYLOAD_OFFSET).int());
-    match family {
-        Some(family) if place == (Some(libc::NFT_PAYLOAD_NETWORK_HEADER), Some(family.pick(16, 24))) => {
-            Loaded::Destination { family, mask: vec![0xff; 16] }
-        }
-        _ => Loaded::Unknown,
+    let is_ip_header = data.get(PAYLOAD_BASE).int() == Some(libc::NFT_PAYLOAD_NETWORK_HEADER);
+    let Some(family) = family.filter(|_| is_ip_header) else { return Loaded::Unknown };
+    let offsets = family.pick([12, 16], [8, 24]);
+    match offsets.iter().position(|offset| Some(*offset) == data.get(PAYLOAD_OFFSET).int()) {
+        Some(end) => Loaded::Address { is_source: end == 0, family, mask: vec![0xff; 16] },
+        None => Loaded::Unknown,
     }
 }
 
 fn comparison(loaded: &Loaded, data: Attributes<'_>) -> Test {
     let value = data.get(CMP_DATA).get(DATA_VALUE).bytes();
-    match (loaded, data.get(CMP_OPERATOR).int()) {
-        (Loaded::Destination { family, mask }, Some(operator @ (libc::NFT_CMP_EQ | libc::NFT_CMP_NEQ))) => {
+    let negated = match data.get(CMP_OPERATOR).int() {
+        Some(libc::NFT_CMP_EQ) => false,
+        Some(libc::NFT_CMP_NEQ) => true,
+        _ => return Test::Other,
+    };
+    match loaded {
+        Loaded::Address { is_source, family, mask } => {
             // A prefix of whole bytes is compared without the rest of the address.
             let padded = |bytes: &[u8]| -> Vec<u8> {
                 bytes.iter().copied().take(value.len()).chain([0; 16]).take(family.pick(4, 16)).collect()
             };
-            Test::destination(&padded(value), &padded(mask), operator == libc::NFT_CMP_NEQ)
+            let test = if *is_source { Test::source } else { Test::destination };
+            test(&padded(value), &padded(mask), negated)
         }
-        (Loaded::Meta(libc::NFT_META_IIFNAME), Some(libc::NFT_CMP_EQ)) => Test::In(value.into()),
-        (Loaded::Meta(libc::NFT_META_OIFNAME), Some(libc::NFT_CMP_EQ)) => Test::Out(value.into()),
-        (Loaded::Meta(libc::NFT_META_NFPROTO), Some(libc::NFT_CMP_EQ)) => {
+        Loaded::Meta(libc::NFT_META_IIFNAME) => Test::In(value.into()).negated_if(negated),
+        Loaded::Meta(libc::NFT_META_OIFNAME) => Test::Out(value.into()).negated_if(negated),
+        Loaded::Meta(libc::NFT_META_NFPROTO) if !negated => {
             value.first().and_then(|&number| ip_family(number.into())).map_or(Test::Other, Test::Family)
         }
         _ => Test::Other,

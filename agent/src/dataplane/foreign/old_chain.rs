@@ -69,7 +69,7 @@ impl OldChain {
             match (&rule.action, rule.tests.as_slice()) {
                 (Action::Return | Action::Accept, []) => break,
                 (Action::Return | Action::Accept, [Test::To(net)]) => spared.push(*net),
-                (Action::Translate, tests) => {
+                (Action::Masquerade | Action::Snat, tests) => {
                     let destination = tests.iter().find(|test| matches!(test, Test::To(_) | Test::NotTo(_)));
                     // With --to-ports, many rules in a row masquerade the same addresses.
                     if checked.replace(destination) == Some(destination) {
@@ -93,7 +93,7 @@ impl OldChain {
 
     /// Whether it has a rule that masquerades. ip-masq-agent adds the jump before it fills the chain.
     pub fn masquerades(&self) -> bool {
-        self.rules.iter().any(|rule| rule.action == Action::Translate)
+        self.rules.iter().any(|rule| rule.action.translates())
     }
 
     /// Deletes the jumps to the chain in one step, and the chain with them unless another one uses it.
@@ -112,9 +112,13 @@ impl OldChain {
 
 impl fmt::Display for OldChain {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let cure = format!("once ip-masq-agent is gone, run `berth retire-chain --masq-chain={}`", self.name);
-        write!(f, "{} still runs before berth's rules; {cure} on this node", self.label())
+        write!(f, "{} still runs before berth's rules; {}", self.label(), retire(&self.name))
     }
+}
+
+/// The cure for ip-masq-agent's chain.
+pub fn retire(name: &str) -> String {
+    format!("once ip-masq-agent is gone, run `berth retire-chain --masq-chain={name}` on this node")
 }
 
 /// The first address of `ranges` that is in `scope` and in none of `spared`.
@@ -149,7 +153,7 @@ mod tests {
         chain.disagrees(&exempt.map(|net| (net.network(), net.broadcast()))).map(|address| address.to_string())
     }
 
-    const MASQUERADE: (&[Test], Action) = (&[], Action::Translate);
+    const MASQUERADE: (&[Test], Action) = (&[], Action::Masquerade);
 
     #[test]
     fn a_chain_agrees_if_it_spares_all_that_is_exempt_in_its_family() {
@@ -178,7 +182,7 @@ mod tests {
 
     #[test]
     fn a_masquerade_rule_counts_only_for_its_own_destinations() {
-        let only = |test| disagreement(Family::V4, &[(&[test], Action::Translate)]);
+        let only = |test| disagreement(Family::V4, &[(&[test], Action::Masquerade)]);
         assert_eq!(only(to("10.1.2.0/24")).unwrap(), "10.1.2.0");
         assert_eq!(only(to("11.0.0.0/8")), None);
         assert_eq!(only(Test::NotTo("10.0.0.0/8".parse().unwrap())), None);

@@ -34,7 +34,7 @@ fn translates(table: &nft::Table, chain: &str, family: Family) -> io::Result<boo
     let is_other_family = |test: &Test| matches!(test, Test::Family(only) if *only != family);
     for rule in table.rules(chain)?.iter().filter(|rule| !rule.tests.iter().any(is_other_family)) {
         match &rule.action {
-            Action::Translate => return Ok(true),
+            Action::Masquerade | Action::Snat => return Ok(true),
             Action::Jump(next) if translates(table, next, family)? => return Ok(true),
             Action::Accept | Action::Return if rule.tests.iter().all(|test| *test == Test::Family(family)) => break,
             _ => {}

@@ -17,6 +17,11 @@ pub struct Rule {
 pub enum Test {
     To(IpNet),
     NotTo(IpNet),
+    From(IpNet),
+    /// The destination is not one of the node's addresses.
+    NotToNode,
+    /// The opposite of a test of the source or an interface.
+    Not(Box<Test>),
     Family(Family),
     /// The incoming interface's name starts with this.
     In(Vec<u8>),
@@ -31,8 +36,8 @@ pub enum Action {
     Drop,
     Return,
     Jump(String),
-    /// Masquerade or SNAT.
-    Translate,
+    Masquerade,
+    Snat,
     Other,
 }
 
@@ -45,12 +50,44 @@ impl Test {
             _ => Self::Other,
         }
     }
+
+    pub fn source(address: &[u8], mask: &[u8], negated: bool) -> Self {
+        match Self::destination(address, mask, false) {
+            Self::To(net) => Self::From(net).negated_if(negated),
+            other => other,
+        }
+    }
+
+    pub fn negated_if(self, negated: bool) -> Self {
+        if negated { Self::Not(self.into()) } else { self }
+    }
+
+    /// The test of an iptables match with these settings. None for a comment.
+    pub fn of_match(name: &str, settings: &[u8]) -> Option<Self> {
+        const LOCAL: u16 = 1 << 2;
+        const INVERT_DESTINATION: u32 = 1 << 1;
+        let not_local = [&[0, 0][..], &LOCAL.to_ne_bytes(), &INVERT_DESTINATION.to_ne_bytes()].concat();
+        match name {
+            "comment" => None,
+            "addrtype" if settings == not_local => Some(Self::NotToNode),
+            _ => Some(Self::Other),
+        }
+    }
 }
 
 impl Action {
     /// The action of an iptables target.
     pub fn of_target(name: &str) -> Self {
-        if matches!(name, "MASQUERADE" | "SNAT") { Self::Translate } else { Self::Other }
+        match name {
+            "MASQUERADE" => Self::Masquerade,
+            "SNAT" => Self::Snat,
+            "REJECT" => Self::Drop,
+            _ => Self::Other,
+        }
+    }
+
+    pub fn translates(&self) -> bool {
+        matches!(self, Self::Masquerade | Self::Snat)
     }
 }
 

@@ -14,6 +14,9 @@ pub const HOOKS: usize = 5;
 /// The size, name and revision that start a match or a target.
 const EXTENSION_HEADER: usize = 32;
 const INTERFACE_NAME: usize = 16;
+const NEGATE_IN: u8 = 0x01;
+const NEGATE_OUT: u8 = 0x02;
+const NEGATE_SOURCE: u8 = 0x08;
 const NEGATE_DESTINATION: u8 = 0x10;
 const VERDICT_DROP: i32 = -1;
 const VERDICT_ACCEPT: i32 = -2;
@@ -187,20 +190,20 @@ impl Table {
         let prefix =
             |index: usize| interfaces(index)[..interfaces(index + 2).partition_point(|&byte| byte != 0)].to_vec();
         let any = |bytes: &[u8]| bytes.iter().any(|&byte| byte != 0);
-        let (source_mask, protocol) = (addresses(2), &fixed[4 * (address + INTERFACE_NAME)..][..2]);
-        let negated = fixed[negations] & NEGATE_DESTINATION != 0;
+        let protocol = &fixed[4 * (address + INTERFACE_NAME)..][..2];
+        let negated = |bits: u8| fixed[negations] & bits != 0;
+        let understood = NEGATE_IN | NEGATE_OUT | NEGATE_SOURCE | NEGATE_DESTINATION;
 
         let mut tests = Vec::new();
-        tests.extend(any(addresses(3)).then(|| Test::destination(addresses(1), addresses(3), negated)));
-        tests.extend(any(interfaces(2)).then(|| Test::In(prefix(0))));
-        tests.extend(any(interfaces(3)).then(|| Test::Out(prefix(1))));
-        tests.extend(
-            (any(source_mask) || any(protocol) || fixed[negations] & !NEGATE_DESTINATION != 0).then_some(Test::Other),
-        );
+        tests.extend(any(addresses(3)).then(|| Test::destination(addresses(1), addresses(3), negated(NEGATE_DESTINATION))));
+        tests.extend(any(addresses(2)).then(|| Test::source(addresses(0), addresses(2), negated(NEGATE_SOURCE))));
+        tests.extend(any(interfaces(2)).then(|| Test::In(prefix(0)).negated_if(negated(NEGATE_IN))));
+        tests.extend(any(interfaces(3)).then(|| Test::Out(prefix(1)).negated_if(negated(NEGATE_OUT))));
+        tests.extend((any(protocol) || negated(!understood)).then_some(Test::Other));
         while let Some((found, rest)) =
             length_at(matches, 0).and_then(|length| matches.split_at_checked(length.max(EXTENSION_HEADER)))
         {
-            tests.extend((!found[2..].starts_with(b"comment\0")).then_some(Test::Other));
+            tests.extend(Test::of_match(&text(&found[2..EXTENSION_HEADER - 1]), &found[EXTENSION_HEADER..]));
             matches = rest;
         }
         tests

@@ -1,1 +1,0 @@
-//! Reads the kernel for `berth explain` and `berth doctor`, and changes nothing.

@@ -1,0 +1,50 @@
+//! Reads the kernel for `berth explain` and `berth doctor`, and changes nothing. Everything here blocks.
+
+mod routes;
+pub mod sets;
+
+use anyhow::{Context, Result};
+pub use routes::{Address, Routes};
+
+use super::{
+    netlink::{Link, Netlink},
+    sysctl,
+};
+use crate::model::{
+    alias,
+    attachment::is_host_interface,
+    explain::LocalPod,
+    kernel::BERTH_ID,
+    net::Family,
+    status::Hooking,
+};
+
+/// The pod behind one of berth's veths, as its alias records it.
+pub fn pod_behind(link: &Link) -> Option<LocalPod> {
+    let found = alias::decode(&link.alias, link.mtu).filter(|_| is_host_interface(&link.name))?;
+    let hooking = if link.group == BERTH_ID { Hooking::Hooked } else { found.sandbox.barred().unwrap_or(Hooking::Off) };
+    Some(LocalPod {
+        name: found.sandbox.pod.map_or_else(|| found.key.container_id.clone(), |pod| pod.to_string()),
+        container_id: found.key.container_id,
+        addresses: found.addresses,
+        device: link.name.clone(),
+        hooking,
+    })
+}
+
+pub fn pods() -> Result<Vec<LocalPod>> {
+    Ok(Netlink::open()?.links().context("cannot list the node's devices")?.iter().filter_map(pod_behind).collect())
+}
+
+/// The sysctl that keeps packets which arrive on `device` from being forwarded, as `sysctl` names it.
+pub fn forwarding_off(family: Family, device: Option<&str>) -> Option<String> {
+    let is_off = |path: &String| sysctl::read(path).is_ok_and(|value| value == "0");
+    let node = Some(sysctl::forwarding(family).to_owned()).filter(is_off);
+    let path = match device.filter(|_| family == Family::V4) {
+        // IPv4 goes by the device alone, but the node's switch sets every device's.
+        Some(device) => Some(sysctl::of_device(family, device, "forwarding")).filter(is_off).map(|it| node.unwrap_or(it)),
+        None => node,
+    }?;
+    // A dot in a device's name is written as a slash.
+    Some(format!("net.{}", path.split('/').map(|part| part.replace('.', "/")).collect::<Vec<_>>().join(".")))
+}
