@@ -1,14 +1,17 @@
 //! Reads the kernel for `berth explain` and `berth doctor`, and changes nothing. Everything here blocks.
 
+mod network;
 mod routes;
 pub mod sets;
 
 use anyhow::{Context, Result};
+pub use network::{Device, Network, Route};
+use nix::errno::Errno;
 pub use routes::{Address, Routes};
 
 use super::{
     netlink::{Link, Netlink},
-    sysctl,
+    nftables, sysctl,
 };
 use crate::model::{
     alias,
@@ -47,4 +50,16 @@ pub fn forwarding_off(family: Family, device: Option<&str>) -> Option<String> {
     }?;
     // A dot in a device's name is written as a slash.
     Some(format!("net.{}", path.split('/').map(|part| part.replace('.', "/")).collect::<Vec<_>>().join(".")))
+}
+
+/// Whether this process has the right to read netfilter.
+pub fn may_read() -> bool {
+    !nftables::generation().is_err_and(|error| error.errno == Errno::EPERM)
+}
+
+/// berth's table as `nft` prints it.
+pub fn own_table() -> Result<String> {
+    let listed = std::process::Command::new("nft").args(["list", "table", "inet", "berth"]).output();
+    let listed = listed.context("cannot run nft")?;
+    Ok(String::from_utf8_lossy(&[listed.stdout, listed.stderr].concat()).into_owned())
 }

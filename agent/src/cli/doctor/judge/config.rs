@@ -1,0 +1,64 @@
+//! Configuration that does not do what its author meant.
+
+use super::{Facts, Fault, Finding, Warning, agent::of_condition};
+use crate::{
+    model::{condition::POLICY_VALID, list},
+    policy::{PRIVATE, Policy},
+};
+
+/// How the agent's notice of a ConfigMap with the wrong key starts.
+pub const MISNAMED_KEY: &str = "the ConfigMap has no key named config";
+
+pub fn cni(facts: &Facts) -> Vec<Finding> {
+    let mut found = Vec::new();
+    for (place, config) in facts.cni_configs.iter().enumerate().filter(|(_, it)| !it.calls_berth) {
+        let (path, plugins) = (&config.path, if config.plugins.is_empty() { "unreadable".into() } else { list(&config.plugins) });
+        let cure = format!("uninstall that plugin, and move {path} out of the folder");
+        if place == 0 {
+            let cause = format!("the runtime uses {path} ({plugins}), which comes first by name, so new pods do not get berth");
+            found.push(Finding::new(Fault, cause, format!("{cure}; then replace the pods that it networked")));
+        } else if config.plugins != ["loopback"] {
+            let cause = format!("{path} ({plugins}) is another plugin's, and the runtime falls back to it if berth's goes");
+            found.push(Finding::new(Warning, cause, cure));
+        }
+    }
+    found
+}
+
+pub fn masquerade(facts: &Facts) -> Vec<Finding> {
+    let Ok(status) = &facts.agent else { return Vec::new() };
+    let condition = status.conditions.get(POLICY_VALID);
+    let mut found: Vec<_> = condition.filter(|it| it.reason == "Invalid").map(of_condition).into_iter().collect();
+    let cure = "correct the config; `berth check-config` tries it offline";
+    found.extend(status.policy.warnings.iter().map(|warning| Finding::new(Warning, warning, cure)));
+    let cure = "rename the key to config, with `kubectl -n kube-system edit configmap ip-masq-agent`";
+    found.extend(status.notices.iter().filter(|it| it.starts_with(MISNAMED_KEY)).map(|it| Finding::new(Fault, it, cure)));
+    if let Some((path, alike)) = facts.lookalikes.as_ref().filter(|_| condition.is_some_and(|it| it.reason == "Defaults")) {
+        found.extend(alike.iter().map(|other| {
+            let cause = format!("there is no config at {path}, so the defaults apply and {other} is ignored");
+            Finding::new(Fault, cause, "rename it; in a ConfigMap volume, set `items: [{key: config, path: ip-masq-agent}]`")
+        }));
+    }
+    found
+}
+
+/// Networks behind the private ranges seldom route addresses outside them back.
+pub fn public_pods(facts: &Facts) -> Vec<Finding> {
+    let has_defaults = match &facts.agent {
+        Ok(status) => status.policy.source == "defaults",
+        Err(_) => facts.exempt == Policy::default().exempt_ranges(),
+    };
+    let is_public = |block: &&ipnet::IpNet| block.addr().is_ipv4() && !PRIVATE.iter().any(|range| range.contains(*block));
+    let public: Vec<_> = facts.blocks.iter().filter(is_public).collect();
+    if !has_defaults || public.is_empty() {
+        return Vec::new();
+    }
+    let cause = format!(
+        "pods in {} are outside RFC 1918, and by default reach {} unmasqueraded; hosts there may have no route back",
+        list(public),
+        list(PRIVATE)
+    );
+    let cure = "list only the ranges that route pods back, or none: \
+                `kubectl -n kube-system create configmap ip-masq-agent --from-literal=config='nonMasqueradeCIDRs: []'`";
+    vec![Finding::new(Warning, cause, cure)]
+}
