@@ -8,7 +8,10 @@ use super::{
     netfilter::{self, number, value},
     socket::{Message, Result, attribute, attributes, found},
 };
-use crate::model::{explain::Flow, net::{Family, from_bytes}};
+use crate::model::{
+    explain::Flow,
+    net::{Family, from_bytes},
+};
 
 const UPDATE: u16 = netfilter::kind(libc::NFNL_SUBSYS_CTNETLINK, 0);
 const GET: u16 = netfilter::kind(libc::NFNL_SUBSYS_CTNETLINK, 1);

@@ -11,9 +11,9 @@ use anyhow::{Context, Result, ensure};
 use flate2::{Compression, write::GzEncoder};
 
 use super::{facts::Facts, report::Report};
-use crate::dataplane::inspect;
+use crate::{cli::Output, dataplane::inspect};
 
-pub const FOLDER: &str = "berth-bundle";
+const FOLDER: &str = "berth-bundle";
 pub const REPORT: &str = "doctor.json";
 
 /// Names and contents.
@@ -33,16 +33,28 @@ impl Target {
         Ok(Self(Some((file.with_context(|| format!("cannot write {} ({hint})", path.display()))?, path.into()))))
     }
 
-    pub fn is_stdout(&self) -> bool {
-        self.0.is_none()
-    }
-
-    pub fn write(self, archive: &[u8]) -> Result<()> {
+    fn write(self, archive: &[u8]) -> Result<()> {
         let Some((mut file, path)) = self.0 else { return Ok(std::io::stdout().write_all(archive)?) };
         file.write_all(archive).with_context(|| format!("cannot write {}", path.display()))?;
         eprintln!("wrote {}", path.display());
         Ok(())
     }
+}
+
+/// Writes any archive, prints the report unless the archive took standard output, and fails on a fault.
+pub fn deliver(
+    target: Option<Target>,
+    contents: impl FnOnce() -> Result<Contents>,
+    report: &Report,
+    output: Output,
+) -> Result<()> {
+    if target.as_ref().is_none_or(|target| target.0.is_some()) {
+        report.print(output)?;
+    }
+    if let Some(target) = target {
+        target.write(&pack(&contents()?)?)?;
+    }
+    report.verdict()
 }
 
 pub(super) fn contents(facts: &Facts, report: &Report) -> Result<Contents> {
@@ -58,7 +70,7 @@ pub(super) fn contents(facts: &Facts, report: &Report) -> Result<Contents> {
     Ok(contents)
 }
 
-pub fn pack(contents: &Contents) -> Result<Vec<u8>> {
+fn pack(contents: &Contents) -> Result<Vec<u8>> {
     let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default()));
     for (name, bytes) in contents {
         let mut header = tar::Header::new_gnu();

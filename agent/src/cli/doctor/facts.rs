@@ -114,7 +114,10 @@ impl Default for Facts {
 }
 
 pub fn gather(args: &Args) -> Result<Facts> {
-    ensure!(inspect::may_read(), "berth doctor needs NET_ADMIN; run it as root on the node, or use `kubectl berth doctor`");
+    ensure!(
+        inspect::may_read(),
+        "berth doctor needs NET_ADMIN; run it as root on the node, or use `kubectl berth doctor`"
+    );
     let silence = |error: anyhow::Error| format!("{}: {}", args.location.socket.display(), error.root_cause());
     let mut facts = Facts {
         kernel: std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default().trim().into(),
@@ -184,7 +187,8 @@ impl Facts {
         let uplink = self.network.devices.iter().find(|it| it.is_uplink).map_or("", |it| &it.name);
         for family in self.families() {
             let mut chains = Chains::read(family)?;
-            let anywhere = family.pick(Ipv4Addr::new(198, 51, 100, 77).into(), Ipv6Addr::new(0x3fff, 0, 0, 0, 0, 0, 0, 77).into());
+            let anywhere =
+                family.pick(Ipv4Addr::new(198, 51, 100, 77).into(), Ipv6Addr::new(0x3fff, 0, 0, 0, 0, 0, 0, 77).into());
             let within = |(first, last): &(IpAddr, IpAddr)| family.address(number(*first).saturating_add(1)).min(*last);
             let is_routed = |address: &IpAddr| !matches!(address, IpAddr::V6(it) if it.is_unicast_link_local());
             let samples = |ranges: &[(IpAddr, IpAddr)]| -> Vec<IpAddr> {

@@ -44,12 +44,5 @@ pub fn run(args: &Args) -> Result<()> {
     let target = args.bundle.as_deref().map(bundle::Target::open).transpose()?;
     let facts = facts::gather(args)?;
     let report = Report::new(judge::CHECKS.map(|(name, _)| name), judge::findings(&facts));
-    let takes_stdout = target.as_ref().is_some_and(bundle::Target::is_stdout);
-    if let Some(target) = target {
-        target.write(&bundle::pack(&bundle::contents(&facts, &report)?)?)?;
-    }
-    if !takes_stdout {
-        report.print(args.output)?;
-    }
-    report.verdict()
+    bundle::deliver(target, || bundle::contents(&facts, &report), &report, args.output)
 }

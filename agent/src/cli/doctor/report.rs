@@ -62,14 +62,23 @@ impl Report {
     pub fn new(checks: impl IntoIterator<Item: Into<String>>, mut findings: Vec<Finding>) -> Self {
         findings.sort_by_key(|finding| finding.severity);
         let faults = findings.iter().filter(|finding| finding.severity == Severity::Fault).count();
-        Self { faults, warnings: findings.len() - faults, checks: checks.into_iter().map(Into::into).collect(), findings }
+        Self {
+            faults,
+            warnings: findings.len() - faults,
+            checks: checks.into_iter().map(Into::into).collect(),
+            findings,
+        }
     }
 
     fn render(&self) -> String {
         let rows = self.findings.iter().flat_map(|it| {
-            let severity = if it.severity == Severity::Fault { Tone::Bad.cell("fault") } else { Tone::Warning.cell("warning") };
+            let severity =
+                if it.severity == Severity::Fault { Tone::Bad.cell("fault") } else { Tone::Warning.cell("warning") };
             let check = if it.node.is_empty() { it.check.clone() } else { format!("{}: {}", it.node, it.check) };
-            [[severity, check.into(), it.cause.clone().into()], ["".into(), "".into(), format!("cure: {}", it.cure).into()]]
+            [
+                [severity, check.into(), it.cause.clone().into()],
+                ["".into(), "".into(), format!("cure: {}", it.cure).into()],
+            ]
         });
         let checked = Tone::Faint.paint(&format!("Checked: {}.", list(&self.checks)));
         match table(["SEVERITY", "CHECK", "FINDING"], rows) {

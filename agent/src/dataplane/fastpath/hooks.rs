@@ -134,7 +134,7 @@ impl Hooks {
             let program = program(&mut self.ebpf, PROGRAMS[side.program(device)])?;
             match self.hook {
                 Hook::Tcx => attach_tcx(program, device, side, &side.pin(&self.root, device.index)),
-                Hook::Clsact => attach_clsact(program, host, device, side),
+                Hook::Clsact => attach_clsact(program, host, device, side, &self.root),
             }
             .with_context(|| format!("cannot attach the fast path to {}", device.name))?;
         }
@@ -184,13 +184,22 @@ fn attach_tcx(program: &mut SchedClassifier, device: &Device, side: Side, pin: &
     Ok(())
 }
 
-fn attach_clsact(program: &mut SchedClassifier, host: &mut Netlink, device: &Device, side: Side) -> Result<()> {
+fn attach_clsact(
+    program: &mut SchedClassifier,
+    host: &mut Netlink,
+    device: &Device,
+    side: Side,
+    root: &Path,
+) -> Result<()> {
     let id = if side.has_filter(host, device.index, side)? {
         let filter = side.filter(&device.name)?;
         program.attach_to_link(filter)?
     } else {
         // It may exist already. If it cannot be made, attaching says so.
-        _ = tc::qdisc_add_clsact(&device.name);
+        if tc::qdisc_add_clsact(&device.name).is_ok() && !device.is_pod {
+            // `berth cleanup` removes only the qdiscs that are noted here.
+            _ = fs::create_dir_all(root.join(format!("qdiscs/{}", device.index)));
+        }
         let options = NlOptions { priority: side.priority(), handle: HANDLE, classid: None };
         program.attach_with_options(&device.name, side.attach_type(), TcAttachOptions::Netlink(options))?
     };

@@ -14,7 +14,10 @@ use aya::{
 use berth_ebpf_types::{self as types, Bucket, FAST, Lease, Notes, RECEIVED, SENT, STACK, Tuple, V4, V6};
 use nix::time::{ClockId, clock_gettime};
 
-use crate::model::{explain::{self, Flow}, status::{Counts, Traffic}};
+use crate::model::{
+    explain::{self, Flow},
+    status::{Counts, Traffic},
+};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -70,12 +73,14 @@ impl Maps {
         let ports = u32::from_ne_bytes([a, b, c, d]);
         let inner = self.lock();
         match (flow.from.ip(), flow.to.ip()) {
-            (IpAddr::V4(from), IpAddr::V4(to)) => {
-                inner.has_lease(&inner.leases.0, &Tuple { addresses: words(&[from.octets(), to.octets()].concat()), ports, device })
-            }
-            (IpAddr::V6(from), IpAddr::V6(to)) => {
-                inner.has_lease(&inner.leases.1, &Tuple { addresses: words(&[from.octets(), to.octets()].concat()), ports, device })
-            }
+            (IpAddr::V4(from), IpAddr::V4(to)) => inner.has_lease(
+                &inner.leases.0,
+                &Tuple { addresses: words(&[from.octets(), to.octets()].concat()), ports, device },
+            ),
+            (IpAddr::V6(from), IpAddr::V6(to)) => inner.has_lease(
+                &inner.leases.1,
+                &Tuple { addresses: words(&[from.octets(), to.octets()].concat()), ports, device },
+            ),
             _ => false,
         }
     }

@@ -94,7 +94,10 @@ fn bases(family: Family, hook: i32, iptables_table: &'static str, iptables_chain
     let iptables = |backend: Backend| Some((backend.program(family), iptables_table));
     let mut bases = Vec::new();
     for nft::BaseChain { table, name, drops } in nft::base_chains(hook)? {
-        if table.name == OWN_TABLE || table.ip_family().is_some_and(|it| it != family) || table.is_awake()? != Some(true) {
+        if table.name == OWN_TABLE
+            || table.ip_family().is_some_and(|it| it != family)
+            || table.is_awake()? != Some(true)
+        {
             continue;
         }
         let is_iptables = table == nft::Table::iptables(family, iptables_table) && name == iptables_chain;
@@ -136,7 +139,8 @@ impl Base {
             }
             Ok(read[name].clone())
         };
-        walk(packet, &self.name, &self.rules, &mut reader).with_context(|| format!("cannot read {}", self.label(&self.name)))
+        walk(packet, &self.name, &self.rules, &mut reader)
+            .with_context(|| format!("cannot read {}", self.label(&self.name)))
     }
 
     fn label(&self, chain: &str) -> String {

@@ -139,11 +139,14 @@ fn decode(rule: Attributes<'_>, family: Option<Family>) -> Rule {
         let data = expression.get(EXPRESSION_DATA);
         match expression.get(EXPRESSION_NAME).text().as_str() {
             "counter" | "log" => {}
-            "match" => decoded.tests.extend(Test::of_match(&data.get(EXTENSION_NAME).text(), data.get(EXTENSION_SETTINGS).bytes())),
+            "match" => decoded
+                .tests
+                .extend(Test::of_match(&data.get(EXTENSION_NAME).text(), data.get(EXTENSION_SETTINGS).bytes())),
             "meta" => loaded = data.get(META_KEY).int().map_or(Loaded::Unknown, Loaded::Meta),
             "payload" => {
                 // In an inet table, a test of the family comes before any address.
-                let tested = decoded.tests.iter().find_map(|test| if let Test::Family(it) = test { Some(*it) } else { None });
+                let tested =
+                    decoded.tests.iter().find_map(|test| if let Test::Family(it) = test { Some(*it) } else { None });
                 loaded = payload(data, family.or(tested));
             }
             "bitwise" => match &mut loaded {

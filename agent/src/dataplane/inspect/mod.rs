@@ -14,12 +14,7 @@ use super::{
     nftables, sysctl,
 };
 use crate::model::{
-    alias,
-    attachment::is_host_interface,
-    explain::LocalPod,
-    kernel::BERTH_ID,
-    net::Family,
-    status::Hooking,
+    alias, attachment::is_host_interface, explain::LocalPod, kernel::BERTH_ID, net::Family, status::Hooking,
 };
 
 /// The pod behind one of berth's veths, as its alias records it.
@@ -45,7 +40,9 @@ pub fn forwarding_off(family: Family, device: Option<&str>) -> Option<String> {
     let node = Some(sysctl::forwarding(family).to_owned()).filter(is_off);
     let path = match device.filter(|_| family == Family::V4) {
         // IPv4 goes by the device alone, but the node's switch sets every device's.
-        Some(device) => Some(sysctl::of_device(family, device, "forwarding")).filter(is_off).map(|it| node.unwrap_or(it)),
+        Some(device) => {
+            Some(sysctl::of_device(family, device, "forwarding")).filter(is_off).map(|it| node.unwrap_or(it))
+        }
         None => node,
     }?;
     // A dot in a device's name is written as a slash.

@@ -101,7 +101,8 @@ impl Routes {
         self.socket.dump(libc::RTM_GETADDR, &request, |message| {
             let &[_, length, flags, scope] = message.payload().first_chunk()?;
             let value = |kind| attribute(message.attributes(ADDRESS_HEADER), kind);
-            let address = from_bytes(value(libc::IFA_LOCAL).or(value(libc::IFA_ADDRESS))?).filter(|it| family.has(*it))?;
+            let address =
+                from_bytes(value(libc::IFA_LOCAL).or(value(libc::IFA_ADDRESS))?).filter(|it| family.has(*it))?;
             let passed_over = family.pick(libc::IFA_F_SECONDARY, libc::IFA_F_DEPRECATED | libc::IFA_F_TENTATIVE);
             Some(Address {
                 device: word(message.payload(), 4)?,

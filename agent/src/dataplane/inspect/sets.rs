@@ -11,7 +11,6 @@ use crate::{
     dataplane::{
         netfilter::{self, nest},
         nfnetlink::Request,
-        nftables::set_name,
         socket::found,
     },
     model::{
@@ -30,7 +29,8 @@ const VALUE: u16 = 1;
 const FLAGS: u16 = 3;
 
 fn own_name(set: Set, family: Family) -> Vec<u8> {
-    format!("{}\0", set_name(set, family)).into()
+    let suffix = if set == Set::Uplinks { "" } else { family.pick("4", "6") };
+    format!("{set:?}{suffix}\0").to_lowercase().into()
 }
 
 /// False also if the table or the set is missing.

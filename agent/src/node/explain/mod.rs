@@ -96,7 +96,11 @@ impl Knowledge {
             .map(|text| Step { topic: "agent".into(), text, fault: true })
             .collect();
         if policy.source == "defaults" {
-            notes.push(Step { topic: "policy".into(), text: "no config is in force, so the defaults apply".into(), fault: false });
+            notes.push(Step {
+                topic: "policy".into(),
+                text: "no config is in force, so the defaults apply".into(),
+                fault: false,
+            });
         }
         let maps = board.maps();
         Self {
@@ -112,13 +116,15 @@ impl Knowledge {
 
     fn answer(self, question: &Question) -> Result<Explanation, Failure> {
         let refuse = |why| Code::INVALID_CONFIG.because(why);
-        let (name, addresses) = names::sender(&question.pod, &self.pods, self.masquerade_only).map_err(refuse)?;
+        let sender = names::sender(&question.pod, &self.pods, self.masquerade_only);
+        let (name, addresses) = sender.map_err(|why| Code::UNKNOWN_CONTAINER.because(why))?;
         let (destination, port) = names::destination(&question.destination, &self.pods, &addresses).map_err(refuse)?;
         let source = match explain::source_for(&name, &addresses, destination) {
             Ok(source) => source,
             Err(answer) => return Ok(*answer),
         };
-        let facts = self.gather(source, destination, port).map_err(|error| Code::KERNEL.because(format!("{error:#}")))?;
+        let facts =
+            self.gather(source, destination, port).map_err(|error| Code::KERNEL.because(format!("{error:#}")))?;
         Ok(explain::explain(&facts, self.policy.as_deref()))
     }
 
@@ -166,7 +172,8 @@ impl Knowledge {
             facts.sets.extend(sets::is_uplink(&hop.device)?.then_some(Set::Uplinks));
             facts.device_address = routes.masquerade_address(hop, target)?;
             let from = arrival.as_ref().map_or("", |hop| &hop.device);
-            let (packet, mut chains) = (Packet { source, destination: target, from, to: &hop.device }, Chains::read(family)?);
+            let (packet, mut chains) =
+                (Packet { source, destination: target, from, to: &hop.device }, Chains::read(family)?);
             facts.rival = chains.translating(packet, &self.old_chain)?;
             if arrival.is_some() {
                 facts.firewall = chains.dropping(packet)?.into_iter().next();

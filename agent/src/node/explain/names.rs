@@ -22,7 +22,8 @@ fn bare(name: &str) -> &str {
 /// The name and addresses of the pod that `text` names, if it names any.
 fn pod(text: &str, pods: &[LocalPod]) -> Result<Option<(String, Vec<IpAddr>)>, String> {
     let exact: Vec<_> = pods.iter().filter(|pod| pod.name == text || pod.container_id == text).collect();
-    let is_near = |pod: &&LocalPod| bare(&pod.name) == text || (text.len() >= MIN_ID && pod.container_id.starts_with(text));
+    let is_near =
+        |pod: &&LocalPod| bare(&pod.name) == text || (text.len() >= MIN_ID && pod.container_id.starts_with(text));
     let found = if exact.is_empty() { pods.iter().filter(is_near).collect() } else { exact };
     let Some(first) = found.first() else { return Ok(None) };
     if found.iter().any(|pod| pod.name != first.name) {

@@ -17,7 +17,8 @@ pub fn describe(facts: &Facts, answer: &mut Explanation) {
             let why = "a flow keeps the source that it began with, and another program's rule may choose it";
             text += &format!("; the one from {} is seen as {}: {why}", flow.from, flow.seen_as);
         }
-        let is_in_the_cluster = facts.sets.iter().any(|set| [Set::Local, Set::Pods, Set::Nodes, Set::Claims].contains(set));
+        let is_in_the_cluster =
+            facts.sets.iter().any(|set| [Set::Local, Set::Pods, Set::Nodes, Set::Claims].contains(set));
         if answered == 0 && is_forwarded && !answer.masqueraded && !is_in_the_cluster {
             let cure = "give it one, or list the destination in masqueradeCIDRs";
             text += &format!("; the far network may have no route back to {}: {cure}", facts.source);

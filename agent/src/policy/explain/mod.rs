@@ -141,7 +141,8 @@ fn sender(facts: &Facts, answer: &mut Explanation) -> Option<String> {
         }
         (Some(pod), _) => {
             let cause = format!("the node does not route {source} to the pod's device {}", pod.device);
-            let more = "the device is down, or its route is gone or overridden; `berth doctor` says why it is not mended";
+            let more =
+                "the device is down, or its route is gone or overridden; `berth doctor` says why it is not mended";
             return Some(answer.stop(Outcome::Dropped, "sender", &cause, more));
         }
         (None, Way::Out(hop)) => answer.say("sender", format!("packets from {source} arrive on {}", hop.device)),
@@ -163,14 +164,20 @@ fn service(facts: &Facts, answer: &mut Explanation) -> Option<String> {
         endpoints.dedup();
         let endpoints = list(endpoints.iter().take(FLOWS_SHOWN));
         let choice = "kube-proxy, or whatever owns that rule, picks for each connection";
-        answer.say("service", format!("conntrack shows {destination} translated to {endpoints}; {choice}. What follows is for {target}"));
+        answer.say(
+            "service",
+            format!("conntrack shows {destination} translated to {endpoints}; {choice}. What follows is for {target}"),
+        );
         return None;
     }
     let service = facts.service?;
     answer.outcome = Outcome::Service;
     if service == Service::LacksEndpoints {
         let cure = "check its selector and its pods' readiness with `kubectl get endpointslices`";
-        answer.blame("service", format!("kube-proxy refuses connections to a port of {destination} that has no endpoints; {cure}"));
+        answer.blame(
+            "service",
+            format!("kube-proxy refuses connections to a port of {destination} that has no endpoints; {cure}"),
+        );
         return Some("a Service with a port that has no endpoints".into());
     }
     let next = "connect and ask again, or explain an endpoint's address";

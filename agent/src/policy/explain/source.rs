@@ -25,7 +25,10 @@ pub fn decide(facts: &Facts, policy: Option<&Policy>, hop: &Hop, answer: &mut Ex
         }
         _ => {
             let cure = "a running agent puts them back, and `berth doctor` says why it has not";
-            answer.blame("rule", format!("berth's rules are missing from the table inet berth, so it masquerades nothing; {cure}"));
+            answer.blame(
+                "rule",
+                format!("berth's rules are missing from the table inet berth, so it masquerades nothing; {cure}"),
+            );
             false
         }
     };
@@ -39,7 +42,8 @@ pub fn decide(facts: &Facts, policy: Option<&Policy>, hop: &Hop, answer: &mut Ex
     if let Some(rival) = &facts.rival {
         let theirs = facts.device_address.filter(|_| rival.effect == Effect::Masquerades);
         if theirs.is_none() || theirs != seen {
-            answer.blame("rule", format!("{} masquerades it, whatever berth's policy says; {}", rival.chain, rival.cure));
+            answer
+                .blame("rule", format!("{} masquerades it, whatever berth's policy says; {}", rival.chain, rival.cure));
             (seen, why, by) = (theirs, format!("chosen by {}", rival.chain), format!(" by {}", rival.chain));
         }
     }
@@ -90,7 +94,9 @@ fn rule(facts: &Facts, policy: Option<&Policy>, hop: &Hop) -> (bool, String) {
         _ if is_exempt => format!("{target} is exempt in the kernel's table"),
         (_, Some((_, why))) => why,
         _ if !facts.masquerade_only && is_host_interface(&hop.device) => "it is bound for a pod".into(),
-        _ if !facts.masquerade_only && facts.sender.is_none() && !facts.is_from_a_block => "it is not from a pod".into(),
+        _ if !facts.masquerade_only && facts.sender.is_none() && !facts.is_from_a_block => {
+            "it is not from a pod".into()
+        }
         (Some(Rule::Masquerade(net)), _) => {
             return (true, format!("masqueraded: {target} is in {net}, listed in masqueradeCIDRs"));
         }

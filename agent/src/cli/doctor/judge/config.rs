@@ -12,13 +12,16 @@ pub const MISNAMED_KEY: &str = "the ConfigMap has no key named config";
 pub fn cni(facts: &Facts) -> Vec<Finding> {
     let mut found = Vec::new();
     for (place, config) in facts.cni_configs.iter().enumerate().filter(|(_, it)| !it.calls_berth) {
-        let (path, plugins) = (&config.path, if config.plugins.is_empty() { "unreadable".into() } else { list(&config.plugins) });
+        let (path, plugins) =
+            (&config.path, if config.plugins.is_empty() { "unreadable".into() } else { list(&config.plugins) });
         let cure = format!("uninstall that plugin, and move {path} out of the folder");
         if place == 0 {
-            let cause = format!("the runtime uses {path} ({plugins}), which comes first by name, so new pods do not get berth");
+            let cause =
+                format!("the runtime uses {path} ({plugins}), which comes first by name, so new pods do not get berth");
             found.push(Finding::new(Fault, cause, format!("{cure}; then replace the pods that it networked")));
         } else if config.plugins != ["loopback"] {
-            let cause = format!("{path} ({plugins}) is another plugin's, and the runtime falls back to it if berth's goes");
+            let cause =
+                format!("{path} ({plugins}) is another plugin's, and the runtime falls back to it if berth's goes");
             found.push(Finding::new(Warning, cause, cure));
         }
     }
@@ -32,11 +35,19 @@ pub fn masquerade(facts: &Facts) -> Vec<Finding> {
     let cure = "correct the config; `berth check-config` tries it offline";
     found.extend(status.policy.warnings.iter().map(|warning| Finding::new(Warning, warning, cure)));
     let cure = "rename the key to config, with `kubectl -n kube-system edit configmap ip-masq-agent`";
-    found.extend(status.notices.iter().filter(|it| it.starts_with(MISNAMED_KEY)).map(|it| Finding::new(Fault, it, cure)));
-    if let Some((path, alike)) = facts.lookalikes.as_ref().filter(|_| condition.is_some_and(|it| it.reason == "Defaults")) {
+    found.extend(
+        status.notices.iter().filter(|it| it.starts_with(MISNAMED_KEY)).map(|it| Finding::new(Fault, it, cure)),
+    );
+    if let Some((path, alike)) =
+        facts.lookalikes.as_ref().filter(|_| condition.is_some_and(|it| it.reason == "Defaults"))
+    {
         found.extend(alike.iter().map(|other| {
             let cause = format!("there is no config at {path}, so the defaults apply and {other} is ignored");
-            Finding::new(Fault, cause, "rename it; in a ConfigMap volume, set `items: [{key: config, path: ip-masq-agent}]`")
+            Finding::new(
+                Fault,
+                cause,
+                "rename it; in a ConfigMap volume, set `items: [{key: config, path: ip-masq-agent}]`",
+            )
         }));
     }
     found
@@ -48,7 +59,8 @@ pub fn public_pods(facts: &Facts) -> Vec<Finding> {
         Ok(status) => status.policy.source == "defaults",
         Err(_) => facts.exempt == Policy::default().exempt_ranges(),
     };
-    let is_public = |block: &&ipnet::IpNet| block.addr().is_ipv4() && !PRIVATE.iter().any(|range| range.contains(*block));
+    let is_public =
+        |block: &&ipnet::IpNet| block.addr().is_ipv4() && !PRIVATE.iter().any(|range| range.contains(*block));
     let public: Vec<_> = facts.blocks.iter().filter(is_public).collect();
     if !has_defaults || public.is_empty() {
         return Vec::new();

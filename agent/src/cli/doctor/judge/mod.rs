@@ -79,7 +79,8 @@ fn conntrack(facts: &Facts) -> Vec<Finding> {
     let read = |name: &str| facts.sysctls.get(&*format!("netfilter/nf_conntrack_{name}")).copied();
     let (Some(count), Some(max @ 1..)) = (read("count"), read("max")) else { return Vec::new() };
     let (share, (warning, fault)) = (count * 100 / max, CONNTRACK_LIMITS);
-    let cause = format!("conntrack holds {count} of {max} entries ({share}%), and drops new connections once it is full");
+    let cause =
+        format!("conntrack holds {count} of {max} entries ({share}%), and drops new connections once it is full");
     let cure = format!(
         "run `sysctl -w net.netfilter.nf_conntrack_max={}`, and raise kube-proxy's conntrack.maxPerCore, which sets it",
         max.max(count) * 2
@@ -90,7 +91,9 @@ fn conntrack(facts: &Facts) -> Vec<Finding> {
 fn firewall(facts: &Facts) -> Vec<Finding> {
     let found = facts.dropping.iter().map(|it| {
         let cause = match it.effect {
-            Effect::DropsByPolicy => format!("{} has the policy DROP, and no rule lets all pods' traffic through", it.chain),
+            Effect::DropsByPolicy => {
+                format!("{} has the policy DROP, and no rule lets all pods' traffic through", it.chain)
+            }
             _ if it.certain => format!("a rule in {} drops pods' traffic", it.chain),
             _ => format!("a rule in {} drops the pods' traffic that no earlier rule accepts", it.chain),
         };
@@ -102,10 +105,18 @@ fn firewall(facts: &Facts) -> Vec<Finding> {
 fn masquerade(facts: &Facts) -> Vec<Finding> {
     let old = facts.old_chains.iter().map(|it| match it.conflict {
         Some(address) => Finding::new(Fault, format!("{} masquerades {address}, which is exempt", it.label), &it.cure),
-        None => Finding::new(Warning, format!("{} runs before berth's rules, and will not follow the config", it.label), &it.cure),
+        None => Finding::new(
+            Warning,
+            format!("{} runs before berth's rules, and will not follow the config", it.label),
+            &it.cure,
+        ),
     });
     let others = facts.translating.iter().map(|(address, it)| {
-        Finding::new(Fault, format!("{} masquerades pods' traffic to {address}, which berth spares", it.chain), &it.cure)
+        Finding::new(
+            Fault,
+            format!("{} masquerades pods' traffic to {address}, which berth spares", it.chain),
+            &it.cure,
+        )
     });
     old.chain(others).collect()
 }

@@ -27,16 +27,30 @@ pub fn mtu(facts: &Facts) -> Vec<Finding> {
     let tunnel = network.devices.iter().find(|device| is_tunnelling && device.name == TUNNEL).map(|device| device.mtu);
     let fitting = tunnel.unwrap_or(network.mtu).min(network.mtu);
     let over = |limit: u32| {
-        let pods: Vec<_> = network.devices.iter().filter(|it| it.mtu > limit).filter_map(|it| Some((it.pod.as_ref()?, it.mtu))).collect();
-        let more = if pods.len() > PODS_NAMED { format!(" and {} more", pods.len() - PODS_NAMED) } else { String::new() };
+        let pods: Vec<_> = network
+            .devices
+            .iter()
+            .filter(|it| it.mtu > limit)
+            .filter_map(|it| Some((it.pod.as_ref()?, it.mtu)))
+            .collect();
+        let more =
+            if pods.len() > PODS_NAMED { format!(" and {} more", pods.len() - PODS_NAMED) } else { String::new() };
         let largest = pods.iter().map(|(_, mtu)| *mtu).max()?;
         Some(format!("the MTU of {}{more} is {largest}", list(pods.iter().take(PODS_NAMED).map(|(name, _)| name))))
     };
     let cure = format!("drop any --mtu above {fitting} and replace those pods, or raise the uplink's MTU");
     let found = match (over(network.mtu), over(fitting)) {
-        (Some(pods), _) => Finding::new(Fault, format!("{pods}, over the uplink's {}, so large packets can be lost", network.mtu), cure),
+        (Some(pods), _) => Finding::new(
+            Fault,
+            format!("{pods}, over the uplink's {}, so large packets can be lost", network.mtu),
+            cure,
+        ),
         // Each node tells its own pods, so no ICMP has to cross the network.
-        (_, Some(pods)) => Finding::new(Warning, format!("{pods}, over the tunnel's {fitting}, so they depend on path MTU discovery"), cure),
+        (_, Some(pods)) => Finding::new(
+            Warning,
+            format!("{pods}, over the tunnel's {fitting}, so they depend on path MTU discovery"),
+            cure,
+        ),
         (None, None) => return Vec::new(),
     };
     vec![found]
@@ -57,19 +71,35 @@ pub fn overlaps(facts: &Facts) -> Vec<Finding> {
         match (facts.blocks.iter().find(|block| overlap(block, &to)), route.via) {
             (Some(block), None) if *block == to && is_bridge(device) => {
                 let cause = format!("the bridge {device} of an earlier plugin still has this node's block {block}");
-                found.push(Finding::new(Warning, cause, format!("once its pods are replaced, run `ip link del {device}`")));
+                found.push(Finding::new(
+                    Warning,
+                    cause,
+                    format!("once its pods are replaced, run `ip link del {device}`"),
+                ));
             }
             (Some(block), None) => {
-                found.push(Finding::new(Fault, format!("the block {block} overlaps the network {to} on {device}"), cure));
+                found.push(Finding::new(
+                    Fault,
+                    format!("the block {block} overlaps the network {to} on {device}"),
+                    cure,
+                ));
             }
             // A wider route through a gateway is a summary, and berth's own are more specific.
             (Some(block), Some(via)) if block.contains(&to) => {
                 let cause = format!("the block {block} overlaps the route to {to} via {via}");
-                found.push(Finding::new(Fault, cause, format!("run `ip route del {to}` if it is stale, or renumber the pods")));
+                found.push(Finding::new(
+                    Fault,
+                    cause,
+                    format!("run `ip route del {to}` if it is stale, or renumber the pods"),
+                ));
             }
             (None, None) => found.extend(holds_peers(&to).map(|(first, last)| {
                 let cause = format!("another node's pods, {first} to {last}, overlap the network {to} on {device}");
-                Finding::new(Severity::fault_if(facts.network.routes.iter().any(|it| it.ours && overlap(&it.to, &to))), cause, cure)
+                Finding::new(
+                    Severity::fault_if(facts.network.routes.iter().any(|it| it.ours && overlap(&it.to, &to))),
+                    cause,
+                    cure,
+                )
             })),
             _ => {}
         }

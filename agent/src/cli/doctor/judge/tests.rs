@@ -5,7 +5,12 @@ use crate::{
 };
 
 fn healthy() -> Facts {
-    Facts { kernel: "6.8.0-1-generic".into(), table: Some(true), blocks: vec!["10.244.1.0/24".parse().unwrap()], ..Facts::default() }
+    Facts {
+        kernel: "6.8.0-1-generic".into(),
+        table: Some(true),
+        blocks: vec!["10.244.1.0/24".parse().unwrap()],
+        ..Facts::default()
+    }
 }
 
 /// The check and severity of each finding after `change`.
@@ -27,7 +32,9 @@ fn only_a_kernel_known_to_be_old_is_a_finding() {
 #[test]
 fn conntrack_is_a_warning_and_then_a_fault_as_it_fills() {
     let with = |count, max| {
-        after(|facts| facts.sysctls = [("netfilter/nf_conntrack_count", count), ("netfilter/nf_conntrack_max", max)].into())
+        after(|facts| {
+            facts.sysctls = [("netfilter/nf_conntrack_count", count), ("netfilter/nf_conntrack_max", max)].into()
+        })
     };
     assert_eq!([with(79, 100), with(5, 0)].concat(), [""; 0]);
     assert_eq!([with(80, 100), with(95, 100)].concat(), ["conntrack Warning", "conntrack Fault"]);

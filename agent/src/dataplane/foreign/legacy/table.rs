@@ -195,7 +195,9 @@ impl Table {
         let understood = NEGATE_IN | NEGATE_OUT | NEGATE_SOURCE | NEGATE_DESTINATION;
 
         let mut tests = Vec::new();
-        tests.extend(any(addresses(3)).then(|| Test::destination(addresses(1), addresses(3), negated(NEGATE_DESTINATION))));
+        tests.extend(
+            any(addresses(3)).then(|| Test::destination(addresses(1), addresses(3), negated(NEGATE_DESTINATION))),
+        );
         tests.extend(any(addresses(2)).then(|| Test::source(addresses(0), addresses(2), negated(NEGATE_SOURCE))));
         tests.extend(any(interfaces(2)).then(|| Test::In(prefix(0)).negated_if(negated(NEGATE_IN))));
         tests.extend(any(interfaces(3)).then(|| Test::Out(prefix(1)).negated_if(negated(NEGATE_OUT))));
