@@ -4,9 +4,9 @@ use std::io::Write;
 
 use anyhow::Result;
 
-use super::{Output, controller::with_api, status::table};
+use super::{Output, controller::with_api, table::table};
 use crate::{
-    cluster::api::Address,
+    cluster::api::{Address, Holder},
     controller::admin::{self, Entry, Use},
     ipam::scope,
     model::net::overlap,
@@ -70,8 +70,11 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 pub(super) fn print(entries: &[Entry], output: Output) -> Result<()> {
-    let row = |Entry { spec, state, holder, .. }: &Entry| {
+    let row = |Entry { spec, state, holder, is_block, .. }: &Entry| {
         let owner = spec.claim.as_ref().map(|claim| format!("{}/{}", claim.namespace, claim.name));
+        let shown = |it: &Holder| {
+            format!("{} {}", if *is_block { "block of".into() } else { format!("{} on", it.pod_name) }, it.node_name)
+        };
         let until = spec.retained.and_then(|it| it.until).filter(|_| *state == Use::Retained);
         [
             spec.address.to_string(),
@@ -79,7 +82,7 @@ pub(super) fn print(entries: &[Entry], output: Output) -> Result<()> {
             spec.pool.clone(),
             spec.class_name.clone().unwrap_or_default(),
             owner.or(spec.carved_pool.clone()).unwrap_or_default(),
-            holder.as_ref().map(|it| format!("{} on {}", it.pod_name, it.node_name)).unwrap_or_default(),
+            holder.as_ref().map(shown).unwrap_or_default(),
             scope::show(&spec.scope),
         ]
     };

@@ -12,7 +12,14 @@ use crate::{
     model::{clip, list},
 };
 
+/// A node that comes back serves its blocks before it has heard from the API, so they cannot be taken from it.
+const BLOCK_CURE: &str = "a block stays with its node until the agent returns it or the Node is deleted";
+
 #[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  berth release default/web
+  berth release 10.200.0.17
+  berth release --node worker-3")]
 #[command(group = clap::ArgGroup::new("what").required(true).multiple(true).args(["target", "node"]))]
 pub struct Args {
     /// A claim, as NAME or NAMESPACE/NAME, or an address. Its hold ends; if it is retained, the address is freed.
@@ -20,7 +27,7 @@ pub struct Args {
     /// The namespace of NAME. The default is the kubeconfig's.
     #[arg(short, long)]
     namespace: Option<String>,
-    /// End only this node's holds: with no claim, all of them.
+    /// End only this node's holds: with no claim, all of them. Its blocks stay until its Node is deleted.
     #[arg(long)]
     node: Option<String>,
     /// Either shows what was released, as it was before.
@@ -59,12 +66,16 @@ fn select(args: &Args, default_namespace: &str, mut entries: Vec<Entry>) -> Resu
         if let [Entry { state: Use::Reserved | Use::Carved, .. }] = entries[..] {
             bail!("{shown} belongs to {owners}; edit or delete the pool instead");
         }
+        ensure!(!entries.iter().any(|entry| entry.is_block), "{shown} is a node block: {BLOCK_CURE}");
     }
     entries.retain(|entry| match &args.node {
         Some(node) => entry.holder.as_ref().is_some_and(|holder| holder.node_name == *node),
         None => matches!(entry.state, Use::Held | Use::Retained),
     });
-    if entries.is_empty() {
+    let blocks = list(entries.extract_if(.., |entry| entry.is_block).map(|entry| entry.spec.address));
+    if !blocks.is_empty() {
+        eprintln!("kept {blocks}: {BLOCK_CURE}");
+    } else if entries.is_empty() {
         eprintln!("nothing that matches is held or retained");
     }
     Ok(entries)

@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::{
     Api,
+    plan::blocks,
     step::{Key, Kind, Meta, Step},
 };
 use crate::cluster::api::{Holder, IPAllocation, IPAllocationSpec, IPClaim};
@@ -35,6 +36,9 @@ pub struct Entry {
     pub state: Use,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub holder: Option<Holder>,
+    /// Whether it is a block of a node's.
+    #[serde(rename = "nodeBlock", skip_serializing_if = "std::ops::Not::not")]
+    pub is_block: bool,
 }
 
 /// Every allocation, by address.
@@ -43,8 +47,8 @@ pub async fn inventory(api: &Api) -> Result<Vec<Entry>> {
     let claims: Vec<IPClaim> = api.list(Kind::Claim).await?;
     let claims: BTreeMap<_, _> = claims.iter().map(|claim| (claim.metadata.uid(), claim)).collect();
     let entry = |IPAllocation { metadata, spec }| {
-        let status = spec.claim.as_ref().and_then(|owner| claims.get(owner.uid.as_str())?.status.as_ref());
-        let status = status.filter(|status| status.allocation == metadata.name);
+        let claim = spec.claim.as_ref().and_then(|owner| claims.get(owner.uid.as_str()));
+        let status = claim.and_then(|claim| claim.status.as_ref()).filter(|status| status.allocation == metadata.name);
         let holder = status.and_then(|status| status.holder.clone());
         let state = match () {
             () if holder.is_some() => Use::Held,
@@ -54,7 +58,13 @@ pub async fn inventory(api: &Api) -> Result<Vec<Entry>> {
             () if spec.carved_pool.is_some() => Use::Carved,
             () => Use::Reserved,
         };
-        Entry { name: metadata.name().into(), spec, state, holder }
+        Entry {
+            name: metadata.name().into(),
+            spec,
+            state,
+            holder,
+            is_block: claim.is_some_and(|it| blocks::is_block(it)),
+        }
     };
     let mut entries: Vec<_> = allocations.into_iter().map(entry).collect();
     entries.sort_by_key(|entry| entry.spec.address);

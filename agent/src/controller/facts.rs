@@ -11,7 +11,7 @@ use super::step::Meta;
 use crate::{
     cluster::api::{
         Address, OUT_OF_SERVICE,
-        names::{PodIdentity, Wants},
+        names::{PodIdentity, RETIRED_POD_CIDRS, Wants},
     },
     ipam::scope::Scope,
 };
@@ -25,6 +25,13 @@ pub fn nets<'a>(texts: impl Iterator<Item = &'a Value>) -> Vec<IpNet> {
     texts.filter_map(|text| Some(text.as_str()?.parse::<Address>().ok()?.0.trunc())).collect()
 }
 
+/// A Node's podCIDRs, without those that its agent has given up.
+fn pod_cidrs(metadata: &ObjectMeta, node: &Value) -> Vec<IpNet> {
+    let listed = metadata.annotations.as_ref().and_then(|all| all.get(RETIRED_POD_CIDRS)).map_or("", String::as_str);
+    let is_retired = |net: &IpNet| listed.split(',').any(|text| text.trim().parse() == Ok(*net));
+    nets(elements(&node["spec"]["podCIDRs"])).into_iter().filter(|net| !is_retired(net)).collect()
+}
+
 pub fn service_ranges(object: DynamicObject) -> Option<Vec<IpNet>> {
     Some(nets(elements(&object.data["spec"]["cidrs"])))
 }
@@ -33,6 +40,7 @@ pub fn service_ranges(object: DynamicObject) -> Option<Vec<IpNet>> {
 pub struct NodeFacts {
     pub uid: String,
     pub labels: Scope,
+    /// Its podCIDRs that may be in use.
     pub blocks: Vec<IpNet>,
     pub addresses: Vec<IpNet>,
     pub is_out_of_service: bool,
@@ -41,9 +49,9 @@ pub struct NodeFacts {
 impl NodeFacts {
     pub fn read(DynamicObject { metadata, data, .. }: DynamicObject) -> Option<Self> {
         Some(Self {
+            blocks: pod_cidrs(&metadata, &data),
             uid: metadata.uid?,
             labels: metadata.labels.unwrap_or_default(),
-            blocks: nets(elements(&data["spec"]["podCIDRs"])),
             addresses: nets(elements(&data["status"]["addresses"]).map(|entry| &entry["address"])),
             is_out_of_service: Self::is_tainted(&data),
         })

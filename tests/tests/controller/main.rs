@@ -1,5 +1,6 @@
 //! The controller against a real API server, with no nodes. The checks use ranges of their own, and run side by side.
 
+mod blocks;
 mod claims;
 mod crowd;
 mod pods;
@@ -19,6 +20,10 @@ fn classes_pools_and_claims_behave_as_documented() {
             pods::the_examples_give_a_first_address_after_an_event_has_said_what_is_missing,
             pods::a_pod_gets_all_of_its_classes_or_none_and_they_end_with_it,
             pods::an_ipam_claim_takes_its_networks_classes_and_always_gives_its_addresses_up,
+            blocks::a_node_draws_on_its_rows_pool_and_a_returned_block_is_never_retained,
+            blocks::only_the_nodes_deletion_takes_its_blocks_away,
+            blocks::a_class_that_cannot_give_blocks_says_why,
+            blocks::a_pod_cidr_is_reused_only_once_its_own_node_has_retired_it,
             claims::a_claim_binds_once_and_both_sides_record_it,
             claims::bad_objects_and_edits_are_refused_by_the_api_server,
             claims::a_claim_that_cannot_bind_says_why_and_binds_once_it_can,

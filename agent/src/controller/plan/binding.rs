@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use serde_json::json;
 
 use super::{
-    claims, ipam_claims, made,
+    blocks, claims, ipam_claims, made,
     placing::{Miss, Placer},
     pools::create_allocation,
     view::{View, no_default_class},
@@ -135,6 +135,7 @@ fn progress<'a>(view: &'a View<'a>, placer: &mut Placer<'a>, claim: &'a IPClaim)
     let fits = |allocation: &&&IPAllocation| {
         let spec = &allocation.spec;
         spec.class_name.as_deref() == Some(class)
+            && !blocks::is_block(claim)
             && spec.retained.is_some_and(|it| it.until.is_none_or(|until| until > view.now))
             && claim.spec.address.is_none_or(|wanted| wanted == spec.address)
             && spec.scope.iter().all(|(role, value)| known.get(role).is_none_or(|it| it == value))
@@ -165,6 +166,9 @@ fn class_of<'a>(view: &View<'a>, claim: &IPClaim) -> Result<&'a IPClass, State> 
     if claim.spec.ip_family.is_some_and(|family| family != class.spec.ip_family) {
         return Err(State::no("FamilyMismatch", format!("the class {name} is not of the family {family}")));
     }
+    if let Some(refusal) = blocks::is_block(claim).then(|| blocks::refusal(view, class)).flatten() {
+        return Err(refusal);
+    }
     let labels = view.world.namespaces.named(namespace);
     match class.spec.namespace_selector.as_ref().is_none_or(|it| labels.is_some_and(|labels| it.matches(labels))) {
         true => Ok(class),
@@ -175,9 +179,12 @@ fn class_of<'a>(view: &View<'a>, claim: &IPClaim) -> Result<&'a IPClass, State> 
     }
 }
 
-/// The claim's scope, over the labels of the node that its pod is on.
+/// The claim's scope, over the labels of the node that it is a block of, or that its pod is on.
 fn known_scope(view: &View, claim: &IPClaim, class: &str) -> Result<Scope, Miss> {
-    let node = view.users_of(claim).iter().find_map(|user| view.world.nodes.named(user.pod.node.as_ref()?));
+    let node = match blocks::node_uid(claim) {
+        Some(uid) => Some(view.node_with_uid(uid).ok_or(Miss::Wait(None))?),
+        None => view.users_of(claim).iter().find_map(|user| view.world.nodes.named(user.pod.node.as_ref()?)),
+    };
     if node.is_none() && made::is_made(claim) && depends_on_place(view, class, &claim.spec.scope) {
         return Err(Miss::Wait(None));
     }
@@ -202,7 +209,7 @@ fn bind(view: &View, claim: &IPClaim, IPAllocation { metadata, spec }: &IPAlloca
     status.scope = spec.scope.clone();
     status.node_selector = spec.scope.clone();
     status.node_selector.retain(|role, _| view.world.nodes.all().any(|node| node.labels.contains_key(role)));
-    status.shared = !spec.unique_within.is_empty();
+    status.shared = !spec.unique_within.is_empty() || blocks::is_block(claim);
     claims::follow_class(view, &mut status);
     status.conditions.set(
         ALLOCATED,

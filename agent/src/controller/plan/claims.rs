@@ -4,6 +4,7 @@ use serde_json::json;
 
 use super::{
     binding::{belongs, reference},
+    blocks,
     pools::create_allocation,
     view::View,
 };
@@ -19,6 +20,10 @@ const RETAINED_FROM: &str = "berth.dev/retained-from";
 
 pub fn plan(view: &View, steps: &mut Vec<Step>) {
     for claim in view.world.claims.all() {
+        if let Some(end) = blocks::end(view, claim) {
+            steps.push(end);
+            continue;
+        }
         let metadata = &claim.metadata;
         let Some(status) = claim.status.as_ref().filter(|status| status.address.is_some()) else {
             let is_over = metadata.is_deleting() && metadata.is_protected();
@@ -54,14 +59,22 @@ fn evict(view: &View, claim: &IPClaim, status: &IPClaimStatus) -> Option<Step> {
     let holder = status.holder.as_ref()?;
     let (reason, how, expect) = match view.world.nodes.named(&holder.node_name).filter(|it| it.uid == holder.node_uid) {
         None => ("NodeGone", "was deleted", Expect::Gone(holder.node_uid.clone())),
-        Some(node) if node.is_out_of_service => ("NodeOutOfService", "is out of service", Expect::OutOfService),
+        Some(node) if node.is_out_of_service && !blocks::is_block(claim) => {
+            ("NodeOutOfService", "is out of service", Expect::OutOfService)
+        }
         Some(_) => return None,
     };
-    let message = format!("the pod {} lost its hold, since the node {} {how}", holder.pod_name, holder.node_name);
+    let who = if blocks::is_block(claim) { "the block".into() } else { format!("the pod {}", holder.pod_name) };
+    let message = format!("{who} lost its hold, since the node {} {how}", holder.node_name);
     let (metadata, mut status) = (&claim.metadata, status.clone());
     status.clear_holder(reason, &message, view.now);
     let step = Step::status(Kind::Claim, metadata, status).only_if(Kind::Node.key("", &holder.node_name), expect);
-    Some(step.warn(Kind::Claim.key_of(metadata), metadata.uid(), reason, &message))
+    // Blocks go with every node that is scaled away, which is no cause for a warning.
+    Some(if blocks::is_block(claim) {
+        step
+    } else {
+        step.warn(Kind::Claim.key_of(metadata), metadata.uid(), reason, &message)
+    })
 }
 
 /// Writes again an allocation that someone deleted.
@@ -128,7 +141,8 @@ fn end(view: &View, claim: &IPClaim, status: &IPClaimStatus, allocation: &IPAllo
     if !is_free_to_go(claim) {
         return None;
     }
-    let policy = claim.spec.reclaim_policy.or(class.map(|class| class.reclaim_policy)).unwrap_or_default();
+    let policy = claim.spec.reclaim_policy.or(class.map(|class| class.reclaim_policy));
+    let policy = policy.filter(|_| !blocks::is_block(claim)).unwrap_or(ReclaimPolicy::Delete);
     let release = Step::protect(Kind::Claim, metadata, false);
     if !belongs(allocation, claim) {
         // Under the same name, this is a view of the allocation from before the claim took it over.

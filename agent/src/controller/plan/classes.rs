@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{pools::READY, stock::Stock, view::View};
+use super::{blocks, pools::READY, stock::Stock, view::View};
 use crate::{
     controller::step::{Kind, Step},
     ipam::scope::Scope,
@@ -16,7 +16,8 @@ pub fn plan(view: &View, steps: &mut Vec<Step>) {
         let (scope, used, capacity) = fullest(&open);
         status.pools = open.len().try_into().unwrap_or(u32::MAX);
         (status.fullest_scope, status.used, status.capacity) = (scope, used.to_string(), capacity.to_string());
-        status.conditions.set(READY, &readiness(view, name), view.now);
+        let state = blocks::class_fault(view, class).unwrap_or_else(|| readiness(view, name));
+        status.conditions.set(READY, &state, view.now);
         if class.status.as_ref() != Some(&status) {
             steps.push(Step::status(Kind::Class, &class.metadata, status));
         }

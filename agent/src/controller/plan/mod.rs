@@ -1,6 +1,7 @@
 //! Every decision of the controller, as a pure function from what it knows to the writes that are due.
 
 mod binding;
+pub mod blocks;
 mod claims;
 mod classes;
 mod collect;

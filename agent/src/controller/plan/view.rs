@@ -7,7 +7,11 @@ use jiff::Timestamp;
 use super::stock::{self, Stock};
 use crate::{
     cluster::api::{DEFAULT_CLASS, IPAllocation, IPClaim, IPClass, names},
-    controller::{facts::PodFacts, step::Meta, world::World},
+    controller::{
+        facts::{NodeFacts, PodFacts},
+        step::Meta,
+        world::World,
+    },
     ipam::class::{self, Shape},
     model::{condition::State, net::Family},
 };
@@ -29,13 +33,17 @@ pub struct View<'a> {
     /// By the namespace and name of the claim.
     users: BTreeMap<&'a str, BTreeMap<String, Vec<User<'a>>>>,
     allocations: BTreeMap<(&'a str, &'a str), Vec<&'a IPAllocation>>,
+    /// By UID.
+    nodes: BTreeMap<&'a str, &'a NodeFacts>,
 }
 
 impl<'a> View<'a> {
     pub fn new(world: &'a World, now: Timestamp) -> Self {
         let declared = world.classes.entries().map(|(name, class)| (name, declared(class))).collect();
         let (users, allocations) = Default::default();
-        let mut view = Self { world, now, stocks: stock::survey(world, &declared), declared, users, allocations };
+        let nodes = world.nodes.all().map(|node| (node.uid.as_str(), node)).collect();
+        let mut view =
+            Self { world, now, stocks: stock::survey(world, &declared), declared, users, allocations, nodes };
         for pod in world.pods.all().filter(|pod| !pod.is_finished) {
             let direct = pod.wants.claim_names(&pod.identity).into_iter().map(|name| (name, false));
             let backing = |claim| Family::BOTH.map(|family| (names::backing_claim(claim, family), true));
@@ -67,6 +75,10 @@ impl<'a> View<'a> {
     /// The allocations under a claim's namespace and name, which earlier claims may have left.
     pub fn allocations_of(&self, claim: &'a IPClaim) -> &[&'a IPAllocation] {
         self.allocations.get(&(claim.metadata.namespace(), claim.metadata.name())).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn node_with_uid(&self, uid: &str) -> Option<&'a NodeFacts> {
+        self.nodes.get(uid).copied()
     }
 
     pub fn stock(&self, pool: &str) -> Option<&Stock<'a>> {
