@@ -9,6 +9,9 @@ use super::{agent::start_logs, agent_args::LogFormat};
 use crate::controller::{self, Api, Election};
 
 #[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  berth controller
+  berth controller --leader-elect=false --log-level debug")]
 pub struct Args {
     /// Wait as a stand-by while another controller leads. Without it, several only repeat each other's work.
     #[arg(long, env = "BERTH_LEADER_ELECT", value_name = "BOOL", default_value_t = true, action = clap::ArgAction::Set)]
@@ -22,6 +25,10 @@ pub struct Args {
     #[arg(long, env = "BERTH_LEASE_SECONDS", value_name = "SECONDS", default_value_t = 15)]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=3600))]
     lease_seconds: u16,
+
+    /// Taint a node while it has no free address, unless the admission policy is in force. With false, the taints are removed.
+    #[arg(long, env = "BERTH_TAINT_FULL_NODES", value_name = "BOOL", default_value_t = true, action = clap::ArgAction::Set)]
+    taint_full_nodes: bool,
 
     /// Logs go to standard error.
     #[arg(long, env = "BERTH_LOG_FORMAT", default_value = "text")]
@@ -43,7 +50,7 @@ pub fn run(args: &Args) -> Result<()> {
         let duration = Duration::from_secs(args.lease_seconds.into());
         let mut election = args.leader_elect.then(|| Election::new(api, &args.lease_namespace, identity, duration));
         let outcome = tokio::select! {
-            outcome = serve(api, election.as_mut()) => outcome,
+            outcome = serve(api, election.as_mut(), args.taint_full_nodes) => outcome,
             _ = terminate.recv() => Ok(()),
             _ = interrupt.recv() => Ok(()),
         };
@@ -54,12 +61,12 @@ pub fn run(args: &Args) -> Result<()> {
     })
 }
 
-async fn serve(api: &Api, election: Option<&mut Election>) -> Result<()> {
-    let Some(election) = election else { return controller::run(api).await };
+async fn serve(api: &Api, election: Option<&mut Election>, may_taint: bool) -> Result<()> {
+    let Some(election) = election else { return controller::run(api, may_taint).await };
     loop {
         election.win().await;
         tokio::select! {
-            outcome = controller::run(api) => return outcome,
+            outcome = controller::run(api, may_taint) => return outcome,
             () = election.keep() => {}
         }
     }

@@ -24,6 +24,8 @@ use super::{
 use crate::{cluster::api::IPAMClaim, model::clip};
 
 const NAME: &str = "berth-controller";
+/// The MutatingAdmissionPolicy that adds the request for an address to pods, and its binding.
+const POLICY: &str = "berth-address-request";
 const TIMEOUT: Duration = Duration::from_secs(15);
 const PAGE: u32 = 250;
 
@@ -144,6 +146,23 @@ impl Api {
         let url = Request::new(format!("/api/v1/namespaces/{namespace}/events"));
         self.0.request_text(url.create(&PostParams::default(), serde_json::to_vec(&event)?)?).await?;
         Ok(())
+    }
+
+    /// Whether the admission policy and its binding are both there. An API that is off answers as for a missing object.
+    pub(super) async fn has_policy(&self) -> Result<bool> {
+        let has = async |version, kind, plural| {
+            let kind = GroupVersionKind::gvk("admissionregistration.k8s.io", version, kind);
+            let objects = self.objects(&ApiResource::from_gvk_with_plural(&kind, plural), "");
+            let answer =
+                tokio::time::timeout(TIMEOUT, objects.get(POLICY)).await.context("the API server did not answer")?;
+            anyhow::Ok(unless_beaten(answer)?.is_some())
+        };
+        for version in ["v1", "v1beta1"] {
+            if has(version, "MutatingAdmissionPolicy", "mutatingadmissionpolicies").await? {
+                return has(version, "MutatingAdmissionPolicyBinding", "mutatingadmissionpolicybindings").await;
+            }
+        }
+        Ok(false)
     }
 
     /// Installs IPAMClaim's CRD if there is none.

@@ -7,16 +7,22 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{DynamicObject, ObjectMeta};
 use serde_json::Value;
 
-use super::step::Meta;
+use super::{
+    demands::{Demands, Taint},
+    step::Meta,
+};
 use crate::{
     cluster::api::{
         Address, OUT_OF_SERVICE,
-        names::{PodIdentity, RETIRED_POD_CIDRS, Wants},
+        names::{FULL_TAINT, PodIdentity, RESERVE_FIRST, RETIRED_POD_CIDRS, Wants},
     },
     ipam::scope::Scope,
 };
 
-fn elements(list: &Value) -> impl Iterator<Item = &Value> {
+/// On a gated pod: why it waits. It also keeps the Event from being raised twice.
+pub const WAITING_FOR: &str = "berth.dev/waiting-for";
+
+pub fn elements(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
@@ -32,7 +38,7 @@ fn pod_cidrs(metadata: &ObjectMeta, node: &Value) -> Vec<IpNet> {
     nets(elements(&node["spec"]["podCIDRs"])).into_iter().filter(|net| !is_retired(net)).collect()
 }
 
-pub fn service_ranges(object: DynamicObject) -> Option<Vec<IpNet>> {
+pub fn service_ranges(object: &DynamicObject) -> Option<Vec<IpNet>> {
     Some(nets(elements(&object.data["spec"]["cidrs"])))
 }
 
@@ -44,16 +50,22 @@ pub struct NodeFacts {
     pub blocks: Vec<IpNet>,
     pub addresses: Vec<IpNet>,
     pub is_out_of_service: bool,
+    /// Those that keep pods away, without berth's own, which comes and goes.
+    pub taints: Vec<Taint>,
 }
 
 impl NodeFacts {
-    pub fn read(DynamicObject { metadata, data, .. }: DynamicObject) -> Option<Self> {
+    pub fn read(DynamicObject { metadata, data, .. }: &DynamicObject) -> Option<Self> {
         Some(Self {
-            blocks: pod_cidrs(&metadata, &data),
-            uid: metadata.uid?,
-            labels: metadata.labels.unwrap_or_default(),
+            blocks: pod_cidrs(metadata, data),
+            uid: metadata.uid.clone()?,
+            labels: metadata.labels.clone().unwrap_or_default(),
             addresses: nets(elements(&data["status"]["addresses"]).map(|entry| &entry["address"])),
-            is_out_of_service: Self::is_tainted(&data),
+            is_out_of_service: Self::is_tainted(data),
+            taints: elements(&data["spec"]["taints"])
+                .filter(|it| it["key"] != FULL_TAINT)
+                .filter_map(Taint::read)
+                .collect(),
         })
     }
 
@@ -62,7 +74,42 @@ impl NodeFacts {
     }
 }
 
-/// Only pods that ask for claims are kept. The agent reports a bad annotation, when it refuses the pod.
+pub fn is_finished(pod: &Value) -> bool {
+    matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed"))
+}
+
+/// The claims that a pod uses. One on the host's network uses none, whatever it names.
+pub fn wants(DynamicObject { metadata, data, .. }: &DynamicObject) -> Result<Wants, String> {
+    let annotations = metadata.annotations.as_ref().filter(|_| data["spec"]["hostNetwork"] != true);
+    annotations.map_or_else(|| Ok(Wants::default()), Wants::read)
+}
+
+/// What is needed of a pod that has berth's scheduling gate.
+#[derive(Debug, PartialEq)]
+pub struct Gate {
+    /// Its other gates.
+    pub others: Vec<Value>,
+    pub demands: Demands,
+    /// What is wrong with its annotations.
+    pub fault: Option<String>,
+    /// Why it was last told that it waits.
+    pub told: Option<String>,
+}
+
+impl Gate {
+    fn read(DynamicObject { metadata, data, .. }: &DynamicObject, fault: Option<&String>) -> Option<Self> {
+        let (own, others): (Vec<_>, _) =
+            elements(&data["spec"]["schedulingGates"]).cloned().partition(|gate| gate["name"] == RESERVE_FIRST);
+        (!own.is_empty()).then(|| Self {
+            others,
+            demands: Demands::read(&data["spec"]),
+            fault: fault.cloned(),
+            told: metadata.annotations.as_ref().and_then(|all| all.get(WAITING_FOR)).cloned(),
+        })
+    }
+}
+
+/// Only pods that ask for claims, or have the gate, are kept. Without the gate, the agent reports a bad annotation.
 #[derive(Debug, PartialEq)]
 pub struct PodFacts {
     pub namespace: String,
@@ -73,20 +120,24 @@ pub struct PodFacts {
     pub set: Option<OwnerReference>,
     pub is_deleting: bool,
     pub is_finished: bool,
+    pub gate: Option<Gate>,
 }
 
 impl PodFacts {
-    pub fn read(DynamicObject { metadata, data, .. }: DynamicObject) -> Option<Self> {
-        let wants = Wants::read(metadata.annotations.as_ref()?).ok()?;
-        (!wants.is_empty() && data["spec"]["hostNetwork"] != true).then(|| Self {
+    pub fn read(pod @ DynamicObject { metadata, data, .. }: &DynamicObject) -> Option<Self> {
+        let wants = wants(pod);
+        let gate = Gate::read(pod, wants.as_ref().err());
+        let wants = wants.unwrap_or_default();
+        (!wants.is_empty() || gate.is_some()).then(|| Self {
             namespace: metadata.namespace().into(),
             uid: metadata.uid().into(),
-            identity: PodIdentity::of(&metadata),
+            identity: PodIdentity::of(metadata),
             wants,
             node: data["spec"]["nodeName"].as_str().map(String::from),
             set: metadata.owner_references.iter().flatten().find(|owner| owner.kind == "StatefulSet").cloned(),
             is_deleting: metadata.is_deleting(),
-            is_finished: matches!(data["status"]["phase"].as_str(), Some("Succeeded" | "Failed")),
+            is_finished: is_finished(data),
+            gate,
         })
     }
 }
@@ -99,10 +150,10 @@ pub struct SetFacts {
 }
 
 impl SetFacts {
-    pub fn read(DynamicObject { metadata, data, .. }: DynamicObject) -> Option<Self> {
+    pub fn read(DynamicObject { metadata, data, .. }: &DynamicObject) -> Option<Self> {
         let start = data["spec"]["ordinals"]["start"].as_u64().unwrap_or(0);
         let slots = start..start + data["spec"]["replicas"].as_u64().unwrap_or(1);
-        Some(Self { uid: metadata.uid?, generation: metadata.generation?, slots })
+        Some(Self { uid: metadata.uid.clone()?, generation: metadata.generation?, slots })
     }
 }
 
@@ -115,8 +166,8 @@ pub struct Mirror {
 }
 
 impl Mirror {
-    pub fn read(DynamicObject { metadata, data, .. }: DynamicObject) -> Option<Self> {
+    pub fn read(DynamicObject { metadata, data, .. }: &DynamicObject) -> Option<Self> {
         let parent = ["namespace", "name"].map(|key| data["spec"]["parentRef"][key].as_str().unwrap_or("").into());
-        Some(Self { metadata, parent })
+        Some(Self { metadata: metadata.clone(), parent })
     }
 }

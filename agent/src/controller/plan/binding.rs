@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::{
     blocks, claims, ipam_claims, made,
+    places::Places,
     placing::{Miss, Placer},
     pools::create_allocation,
     view::{View, no_default_class},
@@ -16,7 +17,7 @@ use super::{
 use crate::{
     cluster::api::{ClaimRef, ERROR_ALLOCATING_POD, IPAllocation, IPClaim, IPClass},
     controller::step::{Expect, Kind, Meta, Step},
-    ipam::scope::{self, Scope},
+    ipam::scope::Scope,
     model::{
         condition::{ALLOCATED, PROGRAMMED, State},
         net::Family,
@@ -37,7 +38,7 @@ pub fn plan<'a>(view: &'a View<'a>, placer: &mut Placer<'a>, steps: &mut Vec<Ste
     let mut unbound: Vec<_> = view.world.claims.all().filter(|claim| is_waiting(claim)).collect();
     // Those that ask for an address go first, so that it is not given away by chance.
     unbound.sort_by_key(|claim| (claim.spec.address.is_none(), &claim.metadata.creation_timestamp));
-    let mut seen = BTreeSet::new();
+    let (mut seen, mut places) = (BTreeSet::new(), Places::new(view));
     for claim in unbound {
         let has_turn = placer.count() < MAX_NEW || !view.allocations_of(claim).is_empty();
         if has_turn
@@ -45,7 +46,7 @@ pub fn plan<'a>(view: &'a View<'a>, placer: &mut Placer<'a>, steps: &mut Vec<Ste
             && let Some(group) = group(view, claim)
         {
             seen.extend(group.iter().map(|claim| claim.metadata.uid()));
-            advance(view, placer, &group, steps);
+            advance(view, placer, &mut places, &group, steps);
         }
     }
 }
@@ -75,9 +76,15 @@ fn group<'a>(view: &View<'a>, claim: &'a IPClaim) -> Option<Vec<&'a IPClaim>> {
     Some(members.into_iter().filter(|claim| is_waiting(claim)).collect())
 }
 
-fn advance<'a>(view: &'a View<'a>, placer: &mut Placer<'a>, group: &[&'a IPClaim], steps: &mut Vec<Step>) {
+fn advance<'a>(
+    view: &'a View<'a>,
+    placer: &mut Placer<'a>,
+    places: &mut Places<'a>,
+    group: &[&'a IPClaim],
+    steps: &mut Vec<Step>,
+) {
     let before = placer.count();
-    let outcomes: Vec<_> = group.iter().map(|claim| progress(view, placer, claim)).collect();
+    let outcomes: Vec<_> = group.iter().map(|claim| progress(view, placer, places, claim)).collect();
     let refusal = group.iter().zip(&outcomes).find_map(|(claim, outcome)| match outcome {
         Err(Miss::Refused(state)) => {
             Some(format!("{} is needed with it, and failed: {}", claim.metadata.name(), state.message))
@@ -121,7 +128,12 @@ pub fn belongs(allocation: &IPAllocation, claim: &IPClaim) -> bool {
     allocation.spec.claim.as_ref().is_some_and(|owner| owner.uid == claim.metadata.uid())
 }
 
-fn progress<'a>(view: &'a View<'a>, placer: &mut Placer<'a>, claim: &'a IPClaim) -> Result<Progress<'a>, Miss> {
+fn progress<'a>(
+    view: &'a View<'a>,
+    placer: &mut Placer<'a>,
+    places: &mut Places<'a>,
+    claim: &'a IPClaim,
+) -> Result<Progress<'a>, Miss> {
     let allocations = view.allocations_of(claim);
     if let Some(own) = allocations.iter().filter(|it| belongs(it, claim)).min_by_key(|it| it.spec.retained.is_none()) {
         return Ok(Progress::Allocated(own));
@@ -131,7 +143,7 @@ fn progress<'a>(view: &'a View<'a>, placer: &mut Placer<'a>, claim: &'a IPClaim)
         return Err(Miss::Wait(None));
     }
     let class = class_of(view, claim)?.metadata.name();
-    let known = known_scope(view, claim, class)?;
+    let known = known_scope(view, placer, places, claim, class)?;
     let fits = |allocation: &&&IPAllocation| {
         let spec = &allocation.spec;
         spec.class_name.as_deref() == Some(class)
@@ -152,7 +164,7 @@ fn progress<'a>(view: &'a View<'a>, placer: &mut Placer<'a>, claim: &'a IPClaim)
     Ok(Progress::Allocating(Box::new(step)))
 }
 
-fn class_of<'a>(view: &View<'a>, claim: &IPClaim) -> Result<&'a IPClass, State> {
+pub fn class_of<'a>(view: &View<'a>, claim: &IPClaim) -> Result<&'a IPClass, State> {
     let family = Family::from(claim.spec.ip_family.unwrap_or_default());
     let class = match &claim.spec.class_name {
         Some(name) => view
@@ -180,23 +192,27 @@ fn class_of<'a>(view: &View<'a>, claim: &IPClaim) -> Result<&'a IPClass, State> 
 }
 
 /// The claim's scope, over the labels of the node that it is a block of, or that its pod is on.
-fn known_scope(view: &View, claim: &IPClaim, class: &str) -> Result<Scope, Miss> {
+/// A gated pod is on none, so a place is chosen for it.
+fn known_scope<'a>(
+    view: &'a View<'a>,
+    placer: &mut Placer<'a>,
+    places: &mut Places<'a>,
+    claim: &IPClaim,
+    class: &'a str,
+) -> Result<Scope, Miss> {
     let node = match blocks::node_uid(claim) {
         Some(uid) => Some(view.node_with_uid(uid).ok_or(Miss::Wait(None))?),
         None => view.users_of(claim).iter().find_map(|user| view.world.nodes.named(user.pod.node.as_ref()?)),
     };
-    if node.is_none() && made::is_made(claim) && depends_on_place(view, class, &claim.spec.scope) {
-        return Err(Miss::Wait(None));
-    }
-    Ok(node.map(|node| node.labels.clone()).unwrap_or_default().into_iter().chain(claim.spec.scope.clone()).collect())
-}
-
-/// Whether a role that `given` lacks could matter.
-fn depends_on_place(view: &View, class: &str, given: &Scope) -> bool {
-    let Ok(shape) = view.shape(class) else { return false };
-    let pools = view.stocks.iter().filter(|stock| stock.classes.contains(&class));
-    let roles = pools.flat_map(|stock| stock.pool.spec.scope.keys()).chain(&shape.pool_per).chain(&shape.unique_within);
-    scope::project(given, roles).is_err() || shape.parent.is_some_and(|parent| depends_on_place(view, &parent, given))
+    let gated = view.users_of(claim).iter().find(|user| user.pod.gate.is_some() && !user.pod.is_deleting);
+    let place = match (node, gated) {
+        (Some(node), _) => node.labels.clone(),
+        _ if !places.matters(class, claim) => Scope::new(),
+        (None, Some(user)) => places.choose(placer, user.pod)?,
+        (None, None) if made::is_made(claim) => return Err(Miss::Wait(None)),
+        (None, None) => Scope::new(),
+    };
+    Ok(place.into_iter().chain(claim.spec.scope.clone()).collect())
 }
 
 fn bind(view: &View, claim: &IPClaim, IPAllocation { metadata, spec }: &IPAllocation) -> Step {
@@ -207,8 +223,7 @@ fn bind(view: &View, claim: &IPClaim, IPAllocation { metadata, spec }: &IPAlloca
     status.pool = Some(spec.pool.clone());
     status.pool_prefix_length = view.world.pools.named(&spec.pool).map(|pool| pool.spec.cidr.0.prefix_len());
     status.scope = spec.scope.clone();
-    status.node_selector = spec.scope.clone();
-    status.node_selector.retain(|role, _| view.world.nodes.all().any(|node| node.labels.contains_key(role)));
+    status.node_selector = view.of_nodes(&spec.scope);
     status.shared = !spec.unique_within.is_empty() || blocks::is_block(claim);
     claims::follow_class(view, &mut status);
     status.conditions.set(

@@ -17,7 +17,7 @@ use crate::{
     },
 };
 
-const IPS_ALLOCATED: &str = "IPsAllocated";
+pub const IPS_ALLOCATED: &str = "IPsAllocated";
 /// The role under which an IPAMClaim's network appears in a scope.
 const NETWORK_ROLE: &str = "network";
 

@@ -5,16 +5,21 @@ pub mod blocks;
 mod claims;
 mod classes;
 mod collect;
+mod gates;
 mod ipam_claims;
 mod made;
+mod places;
 mod placing;
 mod pools;
+mod ranges;
 mod stock;
+mod taints;
 mod view;
 
 pub use collect::MIRROR_LABEL;
 use jiff::Timestamp;
 use placing::Placer;
+pub use taints::plan as taints;
 use view::View;
 
 use super::{step::Step, world::World};
@@ -22,7 +27,7 @@ use super::{step::Step, world::World};
 pub struct Plan {
     /// The most urgent first.
     pub steps: Vec<Step>,
-    /// When the next retention lease ends.
+    /// When it may differ with no event: a retention lease ends, or a taint is old enough to go.
     pub wake: Option<Timestamp>,
 }
 
@@ -33,6 +38,7 @@ pub fn plan(world: &World, now: Timestamp) -> Plan {
     classes::plan(&view, &mut steps);
     claims::plan(&view, &mut steps);
     ipam_claims::plan(&view, &mut steps);
+    gates::plan(&view, &mut steps);
     binding::plan(&view, &mut placer, &mut steps);
     made::plan(&view, &mut steps);
     collect::allocations(&view, &mut steps);

@@ -12,7 +12,7 @@ use super::{
     view::View,
 };
 use crate::{
-    cluster::api::{Address, FINALIZER, IPAllocationSpec, IPPoolSpec, Purpose, names},
+    cluster::api::{Address, FINALIZER, IPAllocationSpec, IPClaimSpec, IPPoolSpec, Purpose, names},
     controller::step::{Expect, Kind, Meta, Step},
     ipam::{
         class::Shape,
@@ -21,6 +21,7 @@ use crate::{
     model::{condition::State, list},
 };
 
+#[derive(Clone)]
 pub enum Miss {
     /// A pool is on its way. The step, if any, brings it nearer.
     Wait(Option<Box<Step>>),
@@ -60,6 +61,18 @@ impl<'a> Placer<'a> {
                 taken.remove(&index);
             }
         }
+    }
+
+    /// Whether these claims, each with its class, would all be served in `place`, at once or when a pool is ready.
+    pub fn could_serve(&mut self, claims: &[(&str, &IPClaimSpec)], place: &Scope) -> bool {
+        let (count, carving) = (self.count(), self.carving.clone());
+        let is_refused = claims.iter().any(|(class, spec)| {
+            let known = place.clone().into_iter().chain(spec.scope.clone()).collect();
+            matches!(self.place(class, &known, spec.address), Err(Miss::Refused(_)))
+        });
+        self.roll_back(count);
+        self.carving = carving;
+        !is_refused
     }
 
     /// `known` is all that is known of the claimant's place. The result's scope holds the roles that mattered.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
+use super::ranges::Ranges;
 use crate::{
     cluster::api::{Address, IPAllocation, IPAllocationSpec, IPPool, Purpose},
     controller::{step::Meta, world::World},
@@ -166,9 +167,12 @@ impl<'a> Stock<'a> {
 pub fn survey<'a>(world: &'a World, declared: &BTreeMap<&str, Shape>) -> Vec<Stock<'a>> {
     let mut stocks: Vec<_> = world.pools.all().map(|pool| Stock::new(world, declared, pool)).collect();
     stocks.sort_by_key(|stock| &stock.pool.metadata.creation_timestamp);
-    let strays = fill(world, &mut stocks);
+    let strays = fill(world, &mut stocks).into_iter().map(|stray| (stray.spec.address.0, stray)).collect();
+    let roots = stocks.iter().enumerate().filter(|(_, stock)| stock.carve().is_none());
+    let others =
+        Others { foreign: foreign(world), roots: roots.map(|(at, it)| (it.pool.spec.cidr.0, at)).collect(), strays };
     for at in 0..stocks.len() {
-        if let Some(fault) = stocks[at].state.holds.then(|| conflict(world, &stocks, at, &strays)).flatten() {
+        if let Some(fault) = stocks[at].state.holds.then(|| conflict(world, &stocks, at, &others)).flatten() {
             stocks[at].state = fault;
         }
     }
@@ -212,18 +216,39 @@ fn fill<'a>(world: &'a World, stocks: &mut [Stock<'a>]) -> Vec<&'a IPAllocation>
     strays
 }
 
+/// What a pool may overlap.
+struct Others<'a> {
+    foreign: Ranges<Foreign<'a>>,
+    /// The pools that are not carved, by their place among the stocks.
+    roots: Ranges<usize>,
+    strays: Ranges<&'a IPAllocation>,
+}
+
+/// Whose a range is that berth does not give out, with the name of that object.
+#[derive(Clone, Copy)]
+enum Foreign<'a> {
+    Services(&'a str),
+    Block(&'a str),
+    Address(&'a str),
+}
+
+fn foreign(world: &World) -> Ranges<Foreign<'_>> {
+    let services = world.service_ranges.entries().map(|(name, nets)| (nets, Foreign::Services(name)));
+    let nodes = world
+        .nodes
+        .entries()
+        .flat_map(|(name, node)| [(&node.blocks, Foreign::Block(name)), (&node.addresses, Foreign::Address(name))]);
+    services.chain(nodes).flat_map(|(nets, owner)| nets.iter().map(move |net| (*net, owner))).collect()
+}
+
 /// Why the pool at `at` must not use its range. Those before it have been judged.
-fn conflict(world: &World, stocks: &[Stock], at: usize, strays: &[&IPAllocation]) -> Option<State> {
+fn conflict(world: &World, stocks: &[Stock], at: usize, others: &Others) -> Option<State> {
     let stock = &stocks[at];
     let cidr = stock.pool.spec.cidr;
-    let hit = |nets: &[ipnet::IpNet]| nets.iter().find(|net| overlap(net, &cidr.0)).map(|net| Address(*net));
-    let service = world
-        .service_ranges
-        .entries()
-        .find_map(|(name, nets)| Some(format!("the ServiceCIDR {name} ({})", hit(nets)?)));
-    let node = world.nodes.entries().find_map(|(name, node)| {
-        let block = hit(&node.blocks).map(|block| format!("the block {block} of the node {name}"));
-        block.or_else(|| Some(format!("the address {} of the node {name}", hit(&node.addresses)?)))
+    let foreign = others.foreign.overlapping(cidr.0).next().map(|(net, owner)| match (Address(net), owner) {
+        (net, Foreign::Services(name)) => format!("the ServiceCIDR {name} ({net})"),
+        (net, Foreign::Block(name)) => format!("the block {net} of the node {name}"),
+        (net, Foreign::Address(name)) => format!("the address {net} of the node {name}"),
     });
     let rival = match stock.carve() {
         // Its allocation in the parent pool is what keeps a carved pool apart from the others.
@@ -234,14 +259,15 @@ fn conflict(world: &World, stocks: &[Stock], at: usize, strays: &[&IPAllocation]
             let wins = |index: usize, other: &Stock| {
                 other.is_accepted() || (index < at && other.state.holds && !stock.is_accepted())
             };
-            let roots = stocks.iter().enumerate().filter(|(index, other)| *index != at && other.carve().is_none());
-            let mut rivals = roots.filter(|(index, other)| wins(*index, other) && stock.collides_with(other));
+            let roots = others.roots.overlapping(cidr.0).map(|(_, index)| (index, &stocks[index]));
+            let mut rivals =
+                roots.filter(|(index, other)| *index != at && wins(*index, other) && stock.collides_with(other));
             let pool = rivals.next().map(|(_, other)| format!("the pool {} ({})", other.name(), other.pool.spec.cidr));
-            let stray = strays.iter().find(|stray| overlap(&stray.spec.address.0, &cidr.0));
+            let stray = others.strays.overlapping(cidr.0).next().map(|(_, stray)| stray);
             pool.or(stray.map(|it| format!("{}, which {} has from an earlier pool", it.spec.address, it.spec.owner())))
         }
     };
-    service.or(node).or(rival).map(|what| State::no("Overlap", format!("{cidr} overlaps {what}")))
+    foreign.or(rival).map(|what| State::no("Overlap", format!("{cidr} overlaps {what}")))
 }
 
 pub fn describe(family: Family, length: u8) -> String {

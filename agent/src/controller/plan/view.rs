@@ -1,6 +1,9 @@
 //! The world, indexed once for one plan.
 
-use std::collections::BTreeMap;
+use std::{
+    cell::OnceCell,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use jiff::Timestamp;
 
@@ -12,7 +15,10 @@ use crate::{
         step::Meta,
         world::World,
     },
-    ipam::class::{self, Shape},
+    ipam::{
+        class::{self, Shape},
+        scope::Scope,
+    },
     model::{condition::State, net::Family},
 };
 
@@ -35,15 +41,20 @@ pub struct View<'a> {
     allocations: BTreeMap<(&'a str, &'a str), Vec<&'a IPAllocation>>,
     /// By UID.
     nodes: BTreeMap<&'a str, &'a NodeFacts>,
+    /// The keys of all nodes' labels.
+    labels: OnceCell<BTreeSet<&'a str>>,
+    /// Each pool's place among the stocks.
+    positions: BTreeMap<&'a str, usize>,
 }
 
 impl<'a> View<'a> {
     pub fn new(world: &'a World, now: Timestamp) -> Self {
         let declared = world.classes.entries().map(|(name, class)| (name, declared(class))).collect();
-        let (users, allocations) = Default::default();
+        let (users, allocations, labels) = Default::default();
+        let stocks = stock::survey(world, &declared);
+        let positions = stocks.iter().enumerate().map(|(at, stock)| (stock.name(), at)).collect();
         let nodes = world.nodes.all().map(|node| (node.uid.as_str(), node)).collect();
-        let mut view =
-            Self { world, now, stocks: stock::survey(world, &declared), declared, users, allocations, nodes };
+        let mut view = Self { world, now, stocks, declared, users, allocations, nodes, labels, positions };
         for pod in world.pods.all().filter(|pod| !pod.is_finished) {
             let direct = pod.wants.claim_names(&pod.identity).into_iter().map(|name| (name, false));
             let backing = |claim| Family::BOTH.map(|family| (names::backing_claim(claim, family), true));
@@ -82,7 +93,24 @@ impl<'a> View<'a> {
     }
 
     pub fn stock(&self, pool: &str) -> Option<&Stock<'a>> {
-        self.stocks.iter().find(|stock| stock.name() == pool)
+        self.stocks.get(*self.positions.get(pool)?)
+    }
+
+    /// The part of a scope that says where a node is: the roles that some node has as a label.
+    pub fn of_nodes(&self, scope: &Scope) -> Scope {
+        let keys = || self.world.nodes.all().flat_map(|node| node.labels.keys().map(String::as_str)).collect();
+        let mut scope = scope.clone();
+        scope.retain(|role, _| self.labels.get_or_init(keys).contains(role.as_str()));
+        scope
+    }
+
+    /// The roles whose values could matter to a claim of this class.
+    pub fn roles(&self, class: &str) -> BTreeSet<String> {
+        let Ok(shape) = self.shape(class) else { return BTreeSet::new() };
+        let pools = self.stocks.iter().filter(|stock| stock.classes.contains(&class));
+        let scoped: BTreeSet<_> = pools.flat_map(|stock| stock.pool.spec.scope.keys()).collect();
+        let inherited = shape.parent.iter().flat_map(|parent| self.roles(parent));
+        scoped.into_iter().cloned().chain(shape.pool_per).chain(shape.unique_within).chain(inherited).collect()
     }
 
     /// Of several, the newest wins, as among StorageClasses.
