@@ -3,10 +3,12 @@
 mod blocks;
 mod claims;
 mod crowd;
+mod gates;
 mod pods;
 mod pools;
 mod scopes;
 mod support;
+mod taints;
 
 use berth_tests::together;
 
@@ -24,6 +26,12 @@ fn classes_pools_and_claims_behave_as_documented() {
             blocks::only_the_nodes_deletion_takes_its_blocks_away,
             blocks::a_class_that_cannot_give_blocks_says_why,
             blocks::a_pod_cidr_is_reused_only_once_its_own_node_has_retired_it,
+            taints::a_full_node_is_tainted_until_it_has_room_or_the_policy_arrives,
+            gates::a_pod_waits_for_its_claim_and_each_of_its_terms_is_then_narrowed,
+            gates::a_pod_that_uses_no_claim_loses_the_gate_and_nothing_else,
+            gates::a_pod_with_no_node_gets_a_zone_that_suits_it_and_has_room,
+            gates::a_pods_claims_and_its_ipam_claim_end_up_in_one_zone,
+            gates::a_pod_that_no_node_could_carry_is_told_why,
             claims::a_claim_binds_once_and_both_sides_record_it,
             claims::bad_objects_and_edits_are_refused_by_the_api_server,
             claims::a_claim_that_cannot_bind_says_why_and_binds_once_it_can,

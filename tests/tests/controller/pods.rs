@@ -5,7 +5,6 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-const IPAM: &str = "/apis/k8s.cni.cncf.io/v1alpha1/namespaces/default/ipamclaims";
 const OVN: &str = "k8s.ovn.org/primary-udn-ipamclaim";
 
 /// Creates a pod from the template of the workload at `path`.

@@ -4,6 +4,7 @@ use berth_tests::cluster::{Api, ControlPlane, claim_path, manifest, pod_on};
 use berth_tests::lab::{Node, Run, condition};
 use serde_json::{Value, json};
 
+pub const IPAM: &str = "/apis/k8s.cni.cncf.io/v1alpha1/namespaces/default/ipamclaims";
 pub const GROUP: &str = "/apis/berth.dev/v1alpha1";
 
 pub fn installed() -> ControlPlane {
