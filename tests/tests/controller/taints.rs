@@ -1,13 +1,13 @@
 //! The taint on full nodes. The test stands in for the agent, the kubelet and the scheduler.
 
-use berth_tests::cluster::{ControlPlane, node_path, pod_on};
+use berth_tests::cluster::{ControlPlane, manifest, node_path, pod_on};
 use serde_json::{Value, json};
 
 use crate::support::*;
 
 const FULL: &str = "berth.dev/full";
-const ADMISSION: &str = "/apis/admissionregistration.k8s.io/v1beta1";
-const POLICY: &str = "berth-address-request";
+const BINDING: &str =
+    "/apis/admissionregistration.k8s.io/v1beta1/mutatingadmissionpolicybindings/berth-address-request";
 
 fn taints(node: &Value) -> Vec<&Value> {
     node["spec"]["taints"].as_array().into_iter().flatten().collect()
@@ -34,27 +34,13 @@ fn bind(api: &ControlPlane, name: &str, node: &str, edit: impl Fn(&mut Value)) -
     api.create_pod(&pod)
 }
 
-/// A policy of berth's name, which matches nothing that other checks make. Returns the path of its binding.
-fn install_policy(api: &ControlPlane) -> String {
-    let rule =
-        json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["podtemplates"]});
-    let spec = json!({
-        "matchConstraints": {"resourceRules": [rule]}, "reinvocationPolicy": "Never",
-        "mutations": [{"patchType": "ApplyConfiguration", "applyConfiguration": {"expression": "Object{}"}}],
-    });
-    api.create(&format!("{ADMISSION}/mutatingadmissionpolicies"), &json!({"metadata": {"name": POLICY}, "spec": spec}));
-    let bindings = format!("{ADMISSION}/mutatingadmissionpolicybindings");
-    api.create(&bindings, &json!({"metadata": {"name": POLICY}, "spec": {"policyName": POLICY}}));
-    format!("{bindings}/{POLICY}")
-}
-
 /// One check, since the policy concerns every node.
 pub fn a_full_node_is_tainted_until_it_has_room_or_the_policy_arrives(api: &ControlPlane) {
     let foreign = json!({"key": "example.com/own", "value": "x", "effect": "NoExecute"});
     let spec = json!({"podCIDRs": ["10.50.0.0/30", "fd00:50::/64"], "taints": [foreign]});
     let before = api.create("/api/v1/nodes", &json!({"metadata": {"name": "small"}, "spec": spec}));
     advertise(api, "small", "2");
-    let first = bind(api, "first", "small", |_| {});
+    let first = bind(api, "small1", "small", |_| {});
     advertise(api, "small", "1");
     bind(api, "on-host", "small", |pod| pod["spec"]["hostNetwork"] = true.into());
     bind(api, "claiming", "small", |pod| pod["metadata"]["annotations"] = json!({"berth.dev/claim": "absent"}));
@@ -68,15 +54,15 @@ pub fn a_full_node_is_tainted_until_it_has_room_or_the_policy_arrives(api: &Cont
     assert!(!is_tainted(&api.get(&node_path("small"))), "one of its two addresses is free");
 
     // Its agent has said nothing yet.
-    bind(api, "second", "small", |_| {});
+    bind(api, "small2", "small", |_| {});
     wait_taint(api, "small", true);
 
     api.merge(&format!("{first}/status"), &json!({"status": {"phase": "Succeeded"}}));
     assert_eq!(taints(&wait_taint(api, "small", false)), taints(&before));
     api.wait_warning("NodeFull", |event| event["reason"] == "NodeFull" && event["involvedObject"]["name"] == "small");
 
-    let binding = install_policy(api);
+    api.apply_file(&manifest("scheduling.yaml"));
     wait_taint(api, "exhausted", false);
-    api.delete(&binding);
+    api.delete(BINDING);
     wait_taint(api, "exhausted", true);
 }

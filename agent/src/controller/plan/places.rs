@@ -1,9 +1,13 @@
 //! Chooses the scope for the claims of a gated pod, which has no node to take it from.
 //!
 //! A place is a set of values for the roles that matter, which some node that the pod may run on has as labels.
-//! Of the places that can serve all of the pod's claims, the one with the fewest addresses for each node wins.
+//! Of the places that can serve all of the pod's claims, those with a ready node come first, and among them the one
+//! with the fewest addresses for each node.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    cmp::Ordering,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use super::{
     binding::{belongs, class_of},
@@ -13,7 +17,11 @@ use super::{
 };
 use crate::{
     cluster::api::{Address, IPClaim, Purpose, names::NODE_BLOCK_NAMESPACE},
-    controller::{demands::Demands, facts::PodFacts, step::Meta},
+    controller::{
+        demands::Demands,
+        facts::{NodeFacts, PodFacts},
+        step::Meta,
+    },
     ipam::scope::{self, Scope},
     model::{condition::State, list},
 };
@@ -30,15 +38,23 @@ struct Question<'a> {
     claims: Vec<(&'a str, Option<Address>, &'a Scope)>,
 }
 
-struct Place {
-    labels: Scope,
+#[derive(Default)]
+struct Tally {
     nodes: usize,
+    has_ready_node: bool,
     used: usize,
+}
+
+impl Tally {
+    /// The better place is the lesser.
+    fn rank(&self, other: &Self) -> Ordering {
+        other.has_ready_node.cmp(&self.has_ready_node).then((self.used * other.nodes).cmp(&(other.used * self.nodes)))
+    }
 }
 
 struct Options {
     /// Those that have not been found full.
-    open: Vec<Place>,
+    open: Vec<(Scope, Tally)>,
     /// If all are full, the claims are refused with this one's reason.
     last_resort: Option<Scope>,
 }
@@ -94,48 +110,55 @@ impl<'a> Places<'a> {
                 question.preferred.extend(scopes.flat_map(|scope| view.of_nodes(scope)));
                 roles.extend(self.roles(class).iter().filter(|role| !claim.spec.scope.contains_key(*role)).cloned());
                 question.claims.push((class, claim.spec.address, &claim.spec.scope));
-                unplaced.extend(allocations.is_empty().then_some((class, &claim.spec)));
+                unplaced.push((class, claim));
             }
         }
+        let has_room = |place: &Scope| {
+            let is_kept = |claim| {
+                view.allocations_of(claim).iter().any(|it| scope::includes(place, &project(&it.spec.scope, &roles)))
+            };
+            placer.could_serve(
+                unplaced.iter().filter(|(_, claim)| !is_kept(claim)).map(|(class, claim)| (*class, &claim.spec)),
+                place,
+            )
+        };
         let mut options = self.options.remove(&question).unwrap_or_else(|| self.survey(&question, &roles));
-        let chosen =
-            options.pick(|place| placer.could_serve(&unplaced, place)).ok_or_else(|| no_node(&question, &roles));
+        let chosen = options.pick(has_room).ok_or_else(|| no_node(&question, &roles));
         self.options.insert(question, options);
         Ok(chosen?)
     }
 
     fn survey(&mut self, question: &Question, roles: &BTreeSet<String>) -> Options {
         let (world, demands) = (self.view.world, question.demands);
-        let project = |labels: &Scope| -> Scope {
-            roles.iter().filter_map(|role| Some((role.clone(), labels.get(role)?.clone()))).collect()
-        };
+        let project = |labels: &Scope| project(labels, roles);
         let fitting = world.nodes.entries().filter(|(name, node)| {
             scope::includes(&node.labels, &question.fixed) && demands.selects(name, &node.labels)
         });
-        // A retained address is worth more than a node that is ready now, but no node is ruled out by either.
-        let ranked = fitting.filter_map(|(_, node)| {
-            let barring: Vec<_> = node.taints.iter().filter(|taint| !demands.tolerates(taint)).collect();
-            let rank = (scope::includes(&node.labels, &question.preferred), barring.is_empty());
-            barring.iter().all(|taint| taint.is_passing()).then_some((rank, node))
-        });
-        let ranked: Vec<_> = ranked.collect();
-        let best = ranked.iter().map(|(rank, _)| *rank).max();
-        let mut places = BTreeMap::<Scope, (usize, usize)>::new();
-        for (_, node) in ranked.iter().filter(|(rank, _)| Some(*rank) == best) {
-            places.entry(project(&node.labels)).or_default().0 += 1;
+        let barred = |node: &NodeFacts| node.taints.iter().any(|it| !it.is_passing() && !demands.tolerates(it));
+        let mut nodes: Vec<_> = fitting.map(|(_, node)| node).filter(|node| !barred(node)).collect();
+        // A retained address is given up only if the pod cannot run where it is valid.
+        let is_preferred = |node: &&NodeFacts| scope::includes(&node.labels, &question.preferred);
+        if nodes.iter().any(is_preferred) {
+            nodes.retain(is_preferred);
+        }
+        let mut places = BTreeMap::<Scope, Tally>::new();
+        for node in nodes {
+            let tally = places.entry(project(&node.labels)).or_default();
+            tally.nodes += 1;
+            tally.has_ready_node |= node.taints.iter().all(|taint| demands.tolerates(taint));
         }
         // With no such node yet, as when a group scales from zero, the pod may name its place in full.
         let named = project(&demands.node_selector.clone().into_iter().chain(question.fixed.clone()).collect());
         if places.is_empty() && named.len() == roles.len() && scope::includes(&named, &project(&demands.node_selector))
         {
-            places.insert(named, (1, 0));
+            places.insert(named, Tally { nodes: 1, ..Tally::default() });
         }
         for (scope, count) in self.used() {
-            places.entry(project(scope)).and_modify(|(_, used)| *used += count);
+            places.entry(project(scope)).and_modify(|tally| tally.used += count);
         }
         Options {
             last_resort: places.keys().max_by_key(|labels| labels.len()).cloned(),
-            open: places.into_iter().map(|(labels, (nodes, used))| Place { labels, nodes, used }).collect(),
+            open: places.into_iter().collect(),
         }
     }
 
@@ -155,16 +178,21 @@ impl<'a> Places<'a> {
 
 impl Options {
     fn pick(&mut self, mut has_room: impl FnMut(&Scope) -> bool) -> Option<Scope> {
-        let emptier = |a: &Place, b: &Place| (a.used * b.nodes).cmp(&(b.used * a.nodes));
-        while let Some(at) = (0..self.open.len()).min_by(|a, b| emptier(&self.open[*a], &self.open[*b])) {
-            if has_room(&self.open[at].labels) {
-                self.open[at].used += 1;
-                return Some(self.open[at].labels.clone());
+        while let Some(at) = (0..self.open.len()).min_by(|a, b| self.open[*a].1.rank(&self.open[*b].1)) {
+            let (labels, tally) = &mut self.open[at];
+            if has_room(labels) {
+                tally.used += 1;
+                return Some(labels.clone());
             }
             self.open.remove(at);
         }
         self.last_resort.clone()
     }
+}
+
+/// The values that `labels` has for `roles`.
+fn project(labels: &Scope, roles: &BTreeSet<String>) -> Scope {
+    roles.iter().filter_map(|role| Some((role.clone(), labels.get(role)?.clone()))).collect()
 }
 
 fn no_node(question: &Question, roles: &BTreeSet<String>) -> State {

@@ -64,9 +64,13 @@ impl<'a> Placer<'a> {
     }
 
     /// Whether these claims, each with its class, would all be served in `place`, at once or when a pool is ready.
-    pub fn could_serve(&mut self, claims: &[(&str, &IPClaimSpec)], place: &Scope) -> bool {
+    pub fn could_serve<'c>(
+        &mut self,
+        mut claims: impl Iterator<Item = (&'c str, &'c IPClaimSpec)>,
+        place: &Scope,
+    ) -> bool {
         let (count, carving) = (self.count(), self.carving.clone());
-        let is_refused = claims.iter().any(|(class, spec)| {
+        let is_refused = claims.any(|(class, spec)| {
             let known = place.clone().into_iter().chain(spec.scope.clone()).collect();
             matches!(self.place(class, &known, spec.address), Err(Miss::Refused(_)))
         });
