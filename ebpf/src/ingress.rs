@@ -60,7 +60,10 @@ fn handle<const N: usize, F: Family<N>>(skb: Skb) -> Option<i32> {
         && wire_len <= lease.max_len
         && class == lease.class
     {
-        return Some(repeat::<N, F>(skb, &lease).unwrap_or(TC_ACT_SHOT));
+        return repeat::<N, F>(skb, &lease).or_else(|| {
+            maps::count_drop();
+            Some(TC_ACT_SHOT)
+        });
     }
 
     // SAFETY: the value belongs to this CPU.

@@ -21,6 +21,8 @@ static EPOCH: Array<u64> = Array::with_max_entries(1, 0);
 #[map]
 static RESETS: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
 #[map]
+static DROPS: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
+#[map]
 static TRAFFIC: PerCpuHashMap<u32, Traffic> = PerCpuHashMap::with_max_entries(16384, BPF_F_NO_PREALLOC);
 
 #[unsafe(no_mangle)]
@@ -50,9 +52,19 @@ pub fn epoch() -> Option<u64> {
 /// Tells the agent that there are conntrack entries to shorten.
 #[inline(always)]
 pub fn count_reset() {
-    if let Some(resets) = RESETS.get_ptr_mut(0) {
+    increment(&RESETS);
+}
+
+#[inline(always)]
+pub fn count_drop() {
+    increment(&DROPS);
+}
+
+#[inline(always)]
+fn increment(counter: &PerCpuArray<u64>) {
+    if let Some(count) = counter.get_ptr_mut(0) {
         // SAFETY: the value belongs to this CPU.
-        unsafe { *resets += 1 };
+        unsafe { *count += 1 };
     }
 }
 
