@@ -1,0 +1,8 @@
+//! `berth explain` held against real packets, and `berth doctor` against planted faults.
+
+mod bundle;
+mod faults;
+mod obstacles;
+mod offload;
+mod support;
+mod ways;
