@@ -67,6 +67,16 @@ fn ports(message: Message, tuple: u16) -> Option<(u8, [u16; 2])> {
     Some((*attribute(protocol, NUMBER)?.first()?, PORTS.map(port)))
 }
 
+fn is_closed(message: Message) -> bool {
+    const PROTOCOL_INFO: u16 = 4;
+    const TCP: u16 = 1;
+    const STATE: u16 = 1;
+    const FIN_WAIT: u8 = 4;
+    const CLOSE: u8 = 8;
+    let state = || attribute(attribute(value(message, PROTOCOL_INFO)?, TCP)?, STATE);
+    matches!(state(), Some([FIN_WAIT..=CLOSE]))
+}
+
 /// At most `limit` of the flows that `from` began to `to`.
 pub fn flows(from: IpAddr, to: IpAddr, port: Option<u16>, limit: usize) -> Result<Vec<Flow>> {
     let family = Family::of(to).pick(libc::AF_INET, libc::AF_INET6) as u8;
@@ -77,7 +87,16 @@ pub fn flows(from: IpAddr, to: IpAddr, port: Option<u16>, limit: usize) -> Resul
         left = left.checked_sub(1).filter(|_| port.is_none_or(|port| port == original[1]))?;
         let [endpoint, seen_as] = [0, 1].map(|end| SocketAddr::new(entry.reply[end], reply[end]));
         let (from, to) = (SocketAddr::new(from, original[0]), SocketAddr::new(to, original[1]));
-        Some(Flow { protocol, from, to, seen_as, endpoint, answered: entry.answered, leased: false })
+        Some(Flow {
+            protocol,
+            from,
+            to,
+            seen_as,
+            endpoint,
+            answered: entry.answered,
+            closed: is_closed(message),
+            leased: false,
+        })
     })
 }
 

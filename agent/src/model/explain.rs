@@ -92,6 +92,8 @@ pub struct Flow {
     pub seen_as: SocketAddr,
     pub endpoint: SocketAddr,
     pub answered: bool,
+    /// A TCP connection that has had a FIN or a RST.
+    pub closed: bool,
     pub leased: bool,
 }
 
@@ -165,6 +167,7 @@ pub enum Service {
 pub struct Facts {
     pub source: IpAddr,
     pub destination: IpAddr,
+    pub port: Option<u16>,
     /// Where the packets go: the destination, or the endpoint that conntrack shows in its place.
     pub target: IpAddr,
     pub sender: Option<LocalPod>,

@@ -1,6 +1,6 @@
 //! What explain says of the fast path, against the pods' counters.
 
-use berth_tests::lab::{Echo, Family, Flow, Pod, Protocol, wait_some};
+use berth_tests::lab::{Echo, Family, Flow, Pod, Protocol, wait_for, wait_some};
 use berth_tests::masquerade::{Mode, Site};
 
 use crate::support::{explain, name};
@@ -22,7 +22,8 @@ fn a_flow_is_called_active_only_while_the_programs_carry_it() {
         assert_eq!(until("Active").says("fast path", "1 of 1 flows").0["flows"][0]["seenAs"], seen.to_string());
         assert!(fast_packets(&flow) > 0);
         flow.stop();
-        until("Eligible").says("fast path", "idle or closing");
+        wait_for("conntrack to see the end", || ask(pod).0["flows"][0]["closed"] == (protocol == Protocol::Tcp));
+        until("Eligible").says("fast path", if protocol == Protocol::Tcp { "there is none now" } else { "idle" });
 
         ask(&shy).is("fastPath", "No").says("fast path", "berth.dev/fast-path");
         let inner = Echo::start(&shy, shy.ip(family));

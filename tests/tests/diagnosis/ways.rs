@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
 
-use berth_tests::lab::{Capture, Connection, Echo, Family, Node, Protocol, Run};
+use berth_tests::lab::{Capture, Connection, Echo, Family, Node, Protocol, Run, wait_some};
 use berth_tests::masquerade::{Mode, Site};
 
 use crate::support::{berth, doctor, explain, iptables, name, refusal};
@@ -135,6 +135,11 @@ fn a_service_is_left_to_kube_proxy_until_conntrack_shows_its_choice() {
             .says("service", &echo.address.to_string())
             .says("route", &name(&backend));
         explain(node, name(pod), SocketAddr::new(ip, 81)).is("outcome", "Service");
+
+        drop((connection, echo));
+        iptables(node, &format!("{program} -A KUBE-SERVICES -d {ip} -p tcp --dport 80 -j DROP"));
+        let ask = || Some(explain(node, name(pod), service)).filter(|answer| answer.0["flows"][0]["closed"] == true);
+        wait_some("the connection to close", ask).is("outcome", "Service").says("service", "no endpoints");
     }
 }
 

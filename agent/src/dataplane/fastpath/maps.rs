@@ -31,6 +31,7 @@ pub struct Maps(Mutex<Inner>);
 struct Inner {
     epoch: Array<MapData, u64>,
     resets: PerCpuArray<MapData, u64>,
+    drops: PerCpuArray<MapData, u64>,
     traffic: PerCpuHashMap<MapData, u32, types::Traffic>,
     leases: (Array<MapData, Ways<V4>>, Array<MapData, Ways<V6>>),
     flows: u32,
@@ -45,7 +46,7 @@ impl Maps {
         let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
         let (epoch, resets, traffic) = (take(ebpf, "EPOCH")?, take(ebpf, "RESETS")?, take(ebpf, "TRAFFIC")?);
         let leases = (take(ebpf, "LEASES4")?, take(ebpf, "LEASES6")?);
-        let maps = Self(Mutex::new(Inner { epoch, resets, traffic, leases, flows, cpus }));
+        let maps = Self(Mutex::new(Inner { epoch, resets, drops: take(ebpf, "DROPS")?, traffic, leases, flows, cpus }));
         maps.revoke_leases();
         Ok(maps)
     }
@@ -88,6 +89,11 @@ impl Maps {
     /// How many RSTs the programs have seen.
     pub fn resets(&self) -> u64 {
         self.lock().resets.get(&0, 0).map_or(0, |per_cpu| per_cpu.iter().sum())
+    }
+
+    /// How many packets the programs dropped because they could not finish rewriting them.
+    pub fn drops(&self) -> u64 {
+        self.lock().drops.get(&0, 0).map_or(0, |per_cpu| per_cpu.iter().sum())
     }
 
     /// Keeps the counts of a pod that is counted already.

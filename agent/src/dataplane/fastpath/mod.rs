@@ -94,7 +94,7 @@ fn load_with(settings: &Settings, maps: &Path) -> Result<Ebpf> {
 }
 
 /// Each map's name, type, value size and number of entries.
-fn shapes(buckets: u32) -> [(&'static str, MapType, usize, u32); 7] {
+fn shapes(buckets: u32) -> [(&'static str, MapType, usize, u32); 8] {
     [
         ("LEASES4", MapType::Array, size_of::<Bucket<V4>>(), buckets),
         ("LEASES6", MapType::Array, size_of::<Bucket<V6>>(), buckets),
@@ -102,6 +102,7 @@ fn shapes(buckets: u32) -> [(&'static str, MapType, usize, u32); 7] {
         ("NOTES6", MapType::PerCpuArray, size_of::<Notes<V6>>(), 1),
         ("EPOCH", MapType::Array, size_of::<u64>(), 1),
         ("RESETS", MapType::PerCpuArray, size_of::<u64>(), 1),
+        ("DROPS", MapType::PerCpuArray, size_of::<u64>(), 1),
         ("TRAFFIC", MapType::PerCpuHash, size_of::<Traffic>(), MAX_COUNTED),
     ]
 }

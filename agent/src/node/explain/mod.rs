@@ -139,13 +139,21 @@ impl Knowledge {
         if let Some((maps, hop)) = self.maps.as_ref().zip(arrival.as_ref()) {
             flows.iter_mut().for_each(|flow| flow.leased = maps.is_leased(flow, hop.index));
         }
-        flows.sort_by_key(|flow| (!flow.leased, !flow.answered, flow.from));
-        let target = flows.first().map_or(destination, |flow| flow.endpoint.ip());
-        let way = routes.way(target, Some((source, arrival.as_ref().map(|hop| hop.index))))?;
+        flows.sort_by_key(|flow| (!flow.leased, flow.closed, !flow.answered, flow.from));
+        let service = foreign::service(destination)?.or(sets::is_cluster_ip(destination)?.then_some(Service::Known));
+        let from = Some((source, arrival.as_ref().map(|hop| hop.index)));
+        let mut target = flows.first().map_or(destination, |flow| flow.endpoint.ip());
+        let mut way = routes.way(target, from)?;
+        // Where a closed connection went says nothing of the next once that endpoint has gone.
+        let has_gone = matches!(way, Way::Refused(_)) || service == Some(Service::LacksEndpoints);
+        if has_gone && flows.first().is_some_and(|flow| flow.closed) {
+            (target, way) = (destination, routes.way(destination, from)?);
+        }
 
         let mut facts = Facts {
             source,
             destination,
+            port,
             target,
             sender: pod_with(source),
             receiver: pod_with(target),
@@ -158,7 +166,7 @@ impl Knowledge {
             firewall: None,
             reply_firewall: None,
             rival: None,
-            service: foreign::service(destination)?.or(sets::is_cluster_ip(destination)?.then_some(Service::Known)),
+            service,
             fast_path_off: self.fast_path_off.clone(),
             notes: self.notes.clone(),
             flows,

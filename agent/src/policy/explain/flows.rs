@@ -11,7 +11,7 @@ pub fn describe(facts: &Facts, answer: &mut Explanation) {
     let (all, answered, leased) = (facts.flows.len(), count(&|it| it.answered), count(&|it| it.leased));
     let is_forwarded = matches!(answer.outcome, Outcome::Forwarded | Outcome::MayBeDropped);
     if all > 0 {
-        let mut text = format!("conntrack has {all}, of which {answered} had an answer");
+        let mut text = format!("conntrack has {all}: {answered} answered, {} closed", count(&|it| it.closed));
         let differs = |flow: &&Flow| flow.endpoint.ip() == facts.target && Some(flow.seen_as.ip()) != answer.source;
         if let Some(flow) = facts.flows.iter().find(differs).filter(|_| is_forwarded) {
             let why = "a flow keeps the source that it began with, and another program's rule may choose it";
@@ -35,10 +35,10 @@ pub fn describe(facts: &Facts, answer: &mut Explanation) {
         return answer.say("fast path", format!("no: {why}"));
     }
     answer.fast_path = if leased > 0 { Offload::Active } else { Offload::Eligible };
-    let text = match (leased, count(&|it| it.answered && [TCP, UDP].contains(&it.protocol))) {
+    let text = match (leased, count(&|it| it.answered && !it.closed && [TCP, UDP].contains(&it.protocol))) {
         (1.., _) => format!("yes: {leased} of {all} flows hold a lease now"),
         (_, 0) => "eligible: it takes TCP and UDP flows once they are answered, and there is none now".into(),
-        _ => "eligible, but no lease was seen: the flows are idle or closing, or a rule marks their packets".into(),
+        _ => "eligible, but no lease was seen: the flows are idle, or a rule marks their packets".into(),
     };
     answer.say("fast path", text);
 }

@@ -101,8 +101,10 @@ fn follow(facts: &Facts, policy: Option<&Policy>, answer: &mut Explanation) -> S
     if let Some(obstacle) = facts.firewall.as_ref().filter(|it| it.certain) {
         return answer.stop(Outcome::Dropped, "firewall", &drops(obstacle, "it"), &obstacle.cure);
     }
-    // An answer shows that the rules which berth cannot judge let the traffic through.
-    let doubt = facts.firewall.as_ref().filter(|_| !facts.flows.iter().any(|flow| flow.answered));
+    // An answer shows that the rules which berth cannot judge let the traffic through, though not to every port.
+    let is_answered = facts.flows.iter().any(|flow| flow.answered && !flow.closed);
+    let is_settled = |it: &Obstacle| is_answered && (facts.port.is_some() || it.effect == Effect::DropsByPolicy);
+    let doubt = facts.firewall.as_ref().filter(|it| !is_settled(it));
     if let Some(obstacle) = doubt {
         answer.outcome = Outcome::MayBeDropped;
         let but = "depending on ports, marks or sets, which berth does not judge";

@@ -42,8 +42,15 @@ pub fn decide(facts: &Facts, policy: Option<&Policy>, hop: &Hop, answer: &mut Ex
     if let Some(rival) = &facts.rival {
         let theirs = facts.device_address.filter(|_| rival.effect == Effect::Masquerades);
         if theirs.is_none() || theirs != seen {
-            answer
-                .blame("rule", format!("{} masquerades it, whatever berth's policy says; {}", rival.chain, rival.cure));
+            answer.blame(
+                "rule",
+                format!(
+                    "{} {} it, whatever berth's policy says; {}",
+                    rival.chain,
+                    if rival.certain { "masquerades" } else { "probably masquerades" },
+                    rival.cure
+                ),
+            );
             (seen, why, by) = (theirs, format!("chosen by {}", rival.chain), format!(" by {}", rival.chain));
         }
     }

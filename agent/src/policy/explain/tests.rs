@@ -25,6 +25,7 @@ fn facts(destination: IpAddr, sets: &[Set]) -> Facts {
     Facts {
         source,
         destination,
+        port: None,
         target: destination,
         sender: Some(sender),
         receiver: None,
@@ -59,7 +60,16 @@ fn an_answered_flow_settles_a_firewall_that_berth_cannot_judge() {
     let mut facts = Facts { firewall: Some(wall), ..facts([203, 0, 113, 1].into(), &[]) };
     assert_eq!(explain(&facts, None).outcome, Outcome::MayBeDropped);
     let (from, to, seen_as) = ((facts.source, 9).into(), (facts.target, 80).into(), (NODE, 9).into());
-    facts.flows.push(Flow { protocol: TCP, from, to, seen_as, endpoint: to, answered: true, leased: true });
+    facts.flows.push(Flow {
+        protocol: TCP,
+        from,
+        to,
+        seen_as,
+        endpoint: to,
+        answered: true,
+        closed: false,
+        leased: true,
+    });
     let answer = explain(&facts, None);
     assert_eq!((answer.outcome, answer.fast_path), (Outcome::Forwarded, Offload::Active));
 }

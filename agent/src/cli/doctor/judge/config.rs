@@ -33,7 +33,9 @@ pub fn masquerade(facts: &Facts) -> Vec<Finding> {
     let condition = status.conditions.get(POLICY_VALID);
     let mut found: Vec<_> = condition.filter(|it| it.reason == "Invalid").map(of_condition).into_iter().collect();
     let cure = "correct the config; `berth check-config` tries it offline";
-    found.extend(status.policy.warnings.iter().map(|warning| Finding::new(Warning, warning, cure)));
+    // The warnings are of the last good config, which a refused one has replaced.
+    let warnings = if found.is_empty() { status.policy.warnings.as_slice() } else { &[] };
+    found.extend(warnings.iter().map(|warning| Finding::new(Warning, warning, cure)));
     let cure = "rename the key to config, with `kubectl -n kube-system edit configmap ip-masq-agent`";
     found.extend(
         status.notices.iter().filter(|it| it.starts_with(MISNAMED_KEY)).map(|it| Finding::new(Fault, it, cure)),
