@@ -113,3 +113,11 @@ pub fn a_pod_cidr_is_reused_only_once_its_own_node_has_retired_it(api: &ControlP
     api.merge(&node_path("older"), &json!({"metadata": retiring("10.43.1.0/24")}));
     assert_eq!(take(api, &old, &claim), "10.43.0.0/29");
 }
+
+pub fn the_manifests_of_a_plan_apply_and_give_blocks(api: &ControlPlane) {
+    api.apply(
+        &api.berth("plan --nodes 100 --blocks growing --block-length 28 --pods-within 240.0.0.0/4 -o yaml").run(),
+    );
+    let planned = node(api, "planned", json!({}));
+    assert_eq!(take(api, &planned, &ask(api, &planned, "planned", "node-blocks-28")), "240.0.0.0/28");
+}

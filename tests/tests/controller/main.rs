@@ -25,6 +25,7 @@ fn classes_pools_and_claims_behave_as_documented() {
             blocks::a_node_draws_on_its_rows_pool_and_a_returned_block_is_never_retained,
             blocks::only_the_nodes_deletion_takes_its_blocks_away,
             blocks::a_class_that_cannot_give_blocks_says_why,
+            blocks::the_manifests_of_a_plan_apply_and_give_blocks,
             blocks::a_pod_cidr_is_reused_only_once_its_own_node_has_retired_it,
             taints::a_full_node_is_tainted_until_it_has_room_or_the_policy_arrives,
             gates::a_pod_waits_for_its_claim_and_each_of_its_terms_is_then_narrowed,
