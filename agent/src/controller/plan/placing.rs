@@ -12,7 +12,7 @@ use super::{
     view::View,
 };
 use crate::{
-    cluster::api::{Address, FINALIZER, IPAllocationSpec, IPClaimSpec, IPPoolSpec, Purpose, names},
+    cluster::api::{Address, FINALIZER, IPAllocation, IPAllocationSpec, IPClaimSpec, IPPoolSpec, Purpose, names},
     controller::step::{Expect, Kind, Meta, Step},
     ipam::{
         class::Shape,
@@ -34,6 +34,32 @@ impl From<State> for Miss {
     }
 }
 
+/// A class's pools, sorted so that each of many waiting claims finds its own without a scan.
+struct Shelf<'a> {
+    /// Their places among the stocks.
+    by_scope: BTreeMap<&'a Scope, Vec<usize>>,
+    role_sets: BTreeSet<Vec<&'a String>>,
+    /// The end of a refusal's message.
+    closed: String,
+}
+
+impl<'a> Shelf<'a> {
+    fn new(view: &'a View<'a>, class: &str) -> Self {
+        let mut by_scope = BTreeMap::<_, Vec<_>>::new();
+        for (at, stock) in view.stocks.iter().enumerate().filter(|(_, stock)| stock.classes.contains(&class)) {
+            by_scope.entry(&stock.pool.spec.scope).or_default().push(at);
+        }
+        let role_sets = by_scope.keys().map(|scope| scope.keys().collect()).collect();
+        Self { by_scope, role_sets, closed: closed_pools(view, class) }
+    }
+
+    /// Oldest first.
+    fn serving(&self, known: &Scope) -> BTreeSet<usize> {
+        let scopes = self.role_sets.iter().filter_map(|roles| scope::project(known, roles.iter().copied()).ok());
+        scopes.filter_map(|scope| self.by_scope.get(&scope)).flatten().copied().collect()
+    }
+}
+
 pub struct Placer<'a> {
     view: &'a View<'a>,
     /// Each pool's taken units in one scope of uniqueness, with those that this plan has given out.
@@ -41,11 +67,22 @@ pub struct Placer<'a> {
     given: Vec<IPAllocationSpec>,
     /// The pools that claims are waiting to have carved.
     carving: BTreeSet<String>,
+    /// The allocations made for carved pools, by the pool's name.
+    carves: BTreeMap<&'a str, &'a IPAllocation>,
+    /// By class.
+    shelves: BTreeMap<String, Shelf<'a>>,
 }
 
 impl<'a> Placer<'a> {
     pub fn new(view: &'a View<'a>) -> Self {
-        Self { view, taken: BTreeMap::new(), given: Vec::new(), carving: BTreeSet::new() }
+        let (taken, given, carving, shelves) = Default::default();
+        let mut carves = BTreeMap::new();
+        for (pool, allocation) in
+            view.world.allocations.all().filter_map(|it| Some((it.spec.carved_pool.as_deref()?, it)))
+        {
+            carves.entry(pool).or_insert(allocation);
+        }
+        Self { view, taken, given, carving, carves, shelves }
     }
 
     /// How many allocations it has given out.
@@ -97,9 +134,9 @@ impl<'a> Placer<'a> {
                 State::no("AddressInvalid", format!("{wanted} is no {what}, as the class {class} gives")).into()
             );
         }
-        let serves = |stock: &&Stock| stock.classes.contains(&class) && scope::includes(known, &stock.pool.spec.scope);
+        let serving = self.shelves.entry(class.into()).or_insert_with(|| Shelf::new(view, class)).serving(known);
         let holds = |stock: &&Stock| wanted.is_none_or(|wanted| stock.pool.spec.cidr.0.contains(&wanted.0));
-        let pools: Vec<_> = view.stocks.iter().filter(serves).filter(holds).collect();
+        let pools: Vec<_> = serving.into_iter().map(|at| &view.stocks[at]).filter(holds).collect();
         let open: Vec<_> = pools.iter().filter(|stock| stock.state.holds).collect();
         for stock in &open {
             if let Some(address) = self.take(stock, &space, wanted)? {
@@ -123,7 +160,7 @@ impl<'a> Placer<'a> {
             return Err(self.carve(class, &shape, carved, known, wanted).unwrap_or_else(|miss| miss));
         }
         let within = if space.is_empty() { String::new() } else { format!(" for {}", scope::show(&space)) };
-        let closed = closed_pools(view, class);
+        let closed = &self.shelves[class].closed;
         let full = list(open.iter().take(8).map(|stock| format!("{} ({})", stock.name(), stock.pool.spec.cidr)));
         Err(Miss::Refused(match wanted {
             Some(wanted) => State::no(
@@ -162,8 +199,9 @@ impl<'a> Placer<'a> {
         if !layout.is_reserved(index) && taken.insert(index) {
             return Ok(Some(address));
         }
-        let mut specs = stock.tenants().map(|allocation| &allocation.spec);
-        let owner = specs.find(|spec| spec.address == address && spec.space() == *space).map(IPAllocationSpec::owner);
+        let (scope, unique_within) = (space.clone(), stock.unique_within.clone());
+        let lock = IPAllocationSpec { address, scope, unique_within, ..IPAllocationSpec::default() }.lock_name();
+        let owner = self.view.world.allocations.named(&lock).map(|allocation| allocation.spec.owner());
         let other = if layout.is_reserved(index) { "a reservation" } else { "another claim" };
         let why = format!("{address} in the pool {} belongs to {}", stock.name(), owner.as_deref().unwrap_or(other));
         Err(State::no("AddressTaken", why))
@@ -181,8 +219,7 @@ impl<'a> Placer<'a> {
         if self.carving.contains(&name) {
             return Ok(Miss::Wait(None));
         }
-        let mut carves = self.view.world.allocations.all();
-        let step = match carves.find(|allocation| allocation.spec.carved_pool.as_ref() == Some(&name)) {
+        let step = match self.carves.get(name.as_str()) {
             Some(carve) => {
                 let metadata = ObjectMeta {
                     name: Some(name.clone()),
