@@ -1,19 +1,24 @@
 //! Two controllers against a model of the API server, with stale views, late writes and crashes in any order.
 
+mod nodes;
+
 use std::collections::{BTreeMap, BTreeSet};
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use kube::runtime::watcher::Event;
 use proptest::{collection::vec, prelude::*};
 use serde_json::{Value, json};
 
 use super::{
-    plan::plan,
+    plan,
     step::{Key, Kind, Step, Write},
     world::World,
 };
 
-const WATCHED: [Kind; 5] = [Kind::Class, Kind::Pool, Kind::Claim, Kind::Allocation, Kind::Mirror];
+const WATCHED: [Kind; 7] =
+    [Kind::Class, Kind::Pool, Kind::Claim, Kind::Allocation, Kind::Mirror, Kind::Node, Kind::Pod];
+/// How many of those matter with no nodes or pods.
+const OF_CLAIMS: usize = 5;
 /// The classes that claims `c0` to `c5` name.
 const CLASSES: [&str; 6] = ["plain", "plain", "kept", "kept", "carved", "carved"];
 const NOW: Timestamp = Timestamp::UNIX_EPOCH;
@@ -89,9 +94,20 @@ struct Controller {
     /// How far each watch has read the log.
     read: [usize; WATCHED.len()],
     unsent: Vec<Step>,
+    minutes: i64,
 }
 
 impl Controller {
+    fn plan(&mut self) -> Vec<Step> {
+        self.world.occupancy.needs_taints = Some(true);
+        // Each plan is a minute later, so no taint dwells.
+        self.minutes += 1;
+        let later = NOW + SignedDuration::from_mins(self.minutes);
+        [plan::plan(&self.world, NOW), plan::taints(&self.world, later)]
+            .into_iter()
+            .flat_map(|plan| plan.steps)
+            .collect()
+    }
     fn watch(&mut self, server: &Server, which: usize) {
         for (kind, object, is_gone) in server.log[self.read[which]..].iter().filter(|it| it.0 == WATCHED[which]) {
             let event = if *is_gone { Event::Delete } else { Event::Apply };
@@ -117,7 +133,8 @@ impl Controller {
     fn settle(&mut self, server: &mut Server) {
         for _ in 0..40 {
             self.catch_up(server);
-            self.unsent.extend(plan(&self.world, NOW).steps);
+            let steps = self.plan();
+            self.unsent.extend(steps);
             if self.unsent.is_empty() {
                 return;
             }
@@ -125,7 +142,7 @@ impl Controller {
                 self.advance(server, 0);
             }
         }
-        panic!("it never comes to rest: {:#?}", plan(&self.world, NOW).steps);
+        panic!("it never comes to rest: {:#?}", self.plan());
     }
 }
 
@@ -168,8 +185,8 @@ proptest! {
                     *controller = Controller::default();
                     controller.catch_up(&server);
                 }
-                3..=14 => controller.watch(&server, which % WATCHED.len()),
-                _ if controller.unsent.is_empty() => controller.unsent = plan(&controller.world, NOW).steps,
+                3..=14 => controller.watch(&server, which % OF_CLAIMS),
+                _ if controller.unsent.is_empty() => controller.unsent = controller.plan(),
                 _ => controller.advance(&mut server, which),
             }
             let mut addresses = BTreeSet::new();
