@@ -15,7 +15,7 @@ use berth_tests::together;
 #[test]
 fn classes_pools_and_claims_behave_as_documented() {
     let api = support::installed();
-    let _controller = api.controller();
+    let controller = api.controller();
     together!(
         &api,
         [
@@ -48,4 +48,6 @@ fn classes_pools_and_claims_behave_as_documented() {
             scopes::scopes_may_hold_the_same_address_and_the_class_shows_the_fullest,
         ]
     );
+    drop(controller);
+    taints::a_controller_that_may_not_taint_removes_the_taints(&api);
 }

@@ -66,3 +66,10 @@ pub fn a_full_node_is_tainted_until_it_has_room_or_the_policy_arrives(api: &Cont
     api.delete(BINDING);
     wait_taint(api, "exhausted", true);
 }
+
+/// It follows the check above, once no other controller runs.
+pub fn a_controller_that_may_not_taint_removes_the_taints(api: &ControlPlane) {
+    assert!(is_tainted(&api.get(&node_path("exhausted"))));
+    let _controller = api.controller_with("--leader-elect=false --taint-full-nodes=false");
+    wait_taint(api, "exhausted", false);
+}
