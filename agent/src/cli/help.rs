@@ -1,4 +1,4 @@
-//! The examples that end each command's help.
+//! The examples that end the help of the commands that have none beside their flags.
 
 pub const TOP: &str = "\
 Examples:
@@ -17,22 +17,11 @@ Examples:
   berth agent --masquerade-only --enable-ipv6   # in ip-masq-agent's place
   berth agent --metrics-listen 192.0.2.11:9743  # for Prometheus";
 
-pub const CONTROLLER: &str = "\
-Examples:
-  berth controller
-  berth controller --leader-elect false --log-level debug";
-
 pub const INVENTORY: &str = "\
 Examples:
   berth inventory --address 10.40.0.7  # who has this address?
   berth inventory --node node2         # what does this node hold?
   berth inventory -n shop --state retained -o json";
-
-pub const RELEASE: &str = "\
-Examples:
-  berth release shop/db       # end one claim's hold
-  berth release --node node2  # end every hold of a node that is off
-  berth release 10.40.0.7     # free a retained address";
 
 pub const CRDS: &str = "\
 Examples:
@@ -82,13 +71,14 @@ mod tests {
     }
 
     #[test]
-    fn every_example_in_any_help_parses() {
+    fn every_command_has_examples_and_each_parses() {
         let top = Command::command();
-        let all: Vec<_> = top.get_subcommands().chain([&top]).flat_map(examples).collect();
-        assert!(all.len() > 20, "{all:?}");
-        for example in all {
-            if let Err(error) = Command::try_parse_from(example.split_whitespace()) {
-                panic!("`{example}` does not parse: {error}");
+        for command in top.get_subcommands().chain([&top]) {
+            assert!(!examples(command).is_empty(), "the help of {command} has no example");
+            for example in examples(command) {
+                if let Err(error) = Command::try_parse_from(example.split_whitespace()) {
+                    panic!("`{example}` does not parse: {error}");
+                }
             }
         }
     }

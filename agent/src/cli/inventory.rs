@@ -4,7 +4,7 @@ use std::io::Write;
 
 use anyhow::Result;
 
-use super::{Output, controller::with_api, status::table};
+use super::{Output, controller::with_api, table::table};
 use crate::{
     cluster::api::{Address, Holder},
     controller::admin::{self, Entry, Use},

@@ -32,13 +32,11 @@ enum Command {
     #[command(after_help = help::AGENT)]
     Agent(Box<agent_args::Args>),
     /// Run the controller, which gives addresses to claims.
-    #[command(after_help = help::CONTROLLER)]
     Controller(controller::Args),
     /// List the cluster's allocations.
     #[command(after_help = help::INVENTORY)]
     Inventory(inventory::Args),
     /// End the hold of a node that is off, or free a retained address.
-    #[command(after_help = help::RELEASE)]
     Release(release::Args),
     /// Print berth's CustomResourceDefinitions.
     #[command(after_help = help::CRDS)]

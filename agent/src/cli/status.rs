@@ -14,7 +14,6 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use self::{filter::Filter, screen::Size};
-pub(super) use super::table::table;
 use super::{Output, location::Location, table::Tone};
 use crate::model::{status::Status, wire::Request};
 

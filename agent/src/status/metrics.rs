@@ -22,7 +22,8 @@ use crate::model::{
 // Known values are served from the start, as `increase` cannot see a series' first step.
 const REPAIRS: [&str; 9] = ["address", "files", "link", "neighbour", "program", "resync", "route", "rules", "sysctl"];
 const ERRORS: [&str; 8] = ["try_later", "full", "taken", "exists", "invalid", "io", "kernel", "other"];
-const DROPS: [(Dropped, &str); 3] = [
+const DROPS: [(Dropped, &str); 4] = [
+    (Dropped::FastPathRewrite, "fast_path_rewrite"),
     (Dropped::ForgedSource, "forged_source"),
     (Dropped::Untranslatable, "untranslatable"),
     (Dropped::TunnelSender, "tunnel_sender"),

@@ -106,8 +106,7 @@ async fn scrape(State(endpoint): Shared) -> Response {
 }
 
 async fn explain(State(endpoint): Shared, Query(question): Query<Question>) -> Response {
-    let runtime = tokio::runtime::Handle::current();
-    let answer = move |source: &dyn Source| match runtime.block_on(source.explain(question)) {
+    match endpoint.source.explain(question).await {
         Ok(explanation) => Json(explanation).into_response(),
         Err(Failure { code, message }) => {
             let status = match code {
@@ -117,8 +116,7 @@ async fn explain(State(endpoint): Shared, Query(question): Query<Question>) -> R
             };
             (status, Json(json!({"error": message}))).into_response()
         }
-    };
-    endpoint.aside(answer).await
+    }
 }
 
 pub async fn serve(router: Router, stream: TcpStream) {

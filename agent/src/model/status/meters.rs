@@ -62,6 +62,8 @@ pub enum Dropped {
     /// Invalid to conntrack, so it would have left with the pod's address.
     Untranslatable,
     TunnelSender,
+    /// The fast path could not finish rewriting it.
+    FastPathRewrite,
 }
 
 impl Traffic {

@@ -18,6 +18,7 @@ pub struct Totals {
     /// Each pod's last reading, by interface index.
     pods: BTreeMap<u32, Traffic>,
     dropped: BTreeMap<Dropped, u64>,
+    earlier_fast_path_drops: u64,
     /// Each rule's last reading, by handle. None before the first.
     rules: Option<BTreeMap<u64, u64>>,
 }
@@ -30,7 +31,7 @@ impl Totals {
     /// Leaves out what an earlier agent has counted.
     pub fn start(&mut self, maps: &Maps) {
         self.read_pods(maps);
-        self.traffic = Traffic::default();
+        (self.traffic, self.earlier_fast_path_drops) = (Traffic::default(), maps.drops());
     }
 
     fn read_pods(&mut self, maps: &Maps) {
@@ -94,7 +95,11 @@ impl Board {
         let maps = inner.maps.clone();
         drop(inner);
         let mut totals = self.totals();
-        maps.inspect(|maps| totals.read_pods(maps));
+        if let Some(maps) = maps {
+            totals.read_pods(&maps);
+            let dropped = growth(maps.drops(), totals.earlier_fast_path_drops);
+            totals.dropped.insert(Dropped::FastPathRewrite, dropped);
+        }
         totals.read_rules();
         (meters.traffic, meters.dropped) = (totals.traffic, totals.dropped.clone());
         meters

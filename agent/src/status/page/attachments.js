@@ -3,8 +3,9 @@
 
 const PAGE_ROWS = 15;
 const HOOKING = { Hooked: "No traffic yet", Pending: "Attaching", OptedOut: "Opted out", Shaped: "Off: shaped", Off: "Off" };
+const NAMES = new Intl.Collator("en", { numeric: true });
 const ORDERS = {
-  name: (a, b) => compare(!a.fault, !b.fault) || compare(a.name, b.name),
+  name: (a, b) => compare(!a.fault, !b.fault) || NAMES.compare(a.name, b.name),
   address: (a, b) => compare(a.numbers[0], b.numbers[0]),
   traffic: (a, b) => compare(total(b, "Bytes"), total(a, "Bytes")),
 };

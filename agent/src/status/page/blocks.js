@@ -18,9 +18,9 @@ function blockMap(block, range, holders) {
   const released = new Set((block.released ?? []).map(addressNumber));
   const band = block.staticBand?.map(addressNumber) ?? [];
   // A podCIDR keeps back its network address, and in IPv4 its broadcast address too.
-  const keptBack = block.draining ? 0n : range.size - BigInt(block.capacity);
+  const keptBack = range.size - BigInt(block.capacity);
   const isReserved = (number) =>
-    keptBack <= 2n && ((keptBack > 0n && number === range.first) || (keptBack > 1n && number === range.first + range.size - 1n));
+    (keptBack > 0n && number === range.first) || (keptBack > 1n && number === range.first + range.size - 1n);
 
   function square(number) {
     const [holder, address] = [holders.get(number), addressText(number)];
@@ -51,7 +51,7 @@ function blockMap(block, range, holders) {
         element("code", {}, block.cidr)),
       element("small", { class: block.draining && "warning" }, isSmall ? state || use : `${use} used${state && `, ${state}`}`)),
     element("div", { class: width > 32n ? "map dense" : "map", role: "img", "aria-label": `${use} used, ${released.size} recently released` },
-      isSmall ? squares(range.first, range.size) : rows(range, rowStarts(range, busy, width), width, squares)),
+      isSmall ? squares(range.first, range.size) : rows(range, rowStarts(range, busy, width), width, band, squares)),
     element("small", {}, notes.filter(Boolean).join(" ")));
 }
 
@@ -60,12 +60,13 @@ function rowStarts({ first, size }, busy, width) {
   return [...new Set([first, ...busy.map((number) => number - (number % width))])].sort(compare);
 }
 
-function rows({ first, size }, starts, width, squares) {
-  const gap = (length, what) => length > 0n && element("span", {}, `${count(length)} ${what}`);
+function rows({ first, size }, starts, width, band, squares) {
   let next = first;
-  const drawn = starts.slice(0, MAX_ROWS).flatMap((start, at) => {
+  const gap = (length, what) =>
+    length > 0n && element("span", { class: next < band[1] && "static" }, `${count(length)} ${what}`);
+  const drawn = starts.slice(0, MAX_ROWS).flatMap((start) => {
     const skipped = gap(start - next, "free");
-    const isLabelled = width === 32n || skipped || at % 4 === 0;
+    const isLabelled = width === 32n || skipped || start % 256n === 0n;
     next = start + width;
     return [skipped, element("b", {}, isLabelled && rowLabel(start, size)), squares(start, width)];
   });

@@ -32,7 +32,8 @@ function showConditions({ node, conditions, notices }) {
     return element("li", { class: tone === "bad" && "failing" },
       element("h3", {}, type, element("span", { class: tone }, status)),
       element("p", { class: "quiet" }, `${reason}, for `, age(lastTransitionTime)),
-      tone !== "bad" && message && element("p", {}, message));
+      // A fault's message has a banner, and the list of blocks has the maps.
+      tone !== "bad" && reason !== "AddressesFree" && message && element("p", {}, message));
   }));
   show("notices",
     failing.map(({ type, message, reason }) =>
@@ -132,7 +133,8 @@ byId("explain").addEventListener("submit", async (event) => {
   const answer = await ask(`explain?${new URLSearchParams(fields)}`).then(
     ({ summary, steps }) => [
       element("p", { class: "summary" }, summary),
-      element("dl", {}, steps.map(({ topic, text }) => [element("dt", {}, topic), element("dd", {}, text)])),
+      element("dl", {}, steps.map(({ topic, text, fault }) =>
+        [element("dt", {}, topic), element("dd", { class: fault && "bad" }, text)])),
     ],
     (error) => element("p", { class: "bad" }, error.name === "Error" ? error.message : "The agent does not answer."));
   if (question === questions) show("answer", answer);

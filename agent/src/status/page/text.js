@@ -2,13 +2,16 @@
 
 const byId = (id) => document.getElementById(id);
 
+/** An override of the writing direction in a pod's name would turn the rest of a message around. */
+const inOrder = (text) => (typeof text === "string" ? text.replace(/[\u202a-\u202e\u2066-\u2069]/g, "\ufffd") : text);
+
 /** Strings become text nodes, so nothing that a user named is ever read as markup. */
 function element(tag, attributes, ...children) {
   const made = document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) {
-    if (value) made.setAttribute(name, value);
+    if (value) made.setAttribute(name, name === "title" ? inOrder(value) : value);
   }
-  made.append(...children.flat(2).filter(Boolean));
+  made.append(...children.flat(2).filter(Boolean).map(inOrder));
   return made;
 }
 
@@ -44,7 +47,8 @@ const quiet = (text) => element("p", { class: "quiet" }, text);
 /** Takes a number, a BigInt or a string of digits. */
 function count(value) {
   const big = BigInt(value);
-  return big < 10n ** 12n ? big.toLocaleString("en") : `about 2^${Math.round(Math.log2(Number(big)))}`;
+  if (big < 10n ** 12n) return big.toLocaleString("en");
+  return `about 2${[...Math.log2(Number(big)).toFixed()].map((digit) => "⁰¹²³⁴⁵⁶⁷⁸⁹"[digit]).join("")}`;
 }
 
 const counted = (value, noun, plural = `${noun}s`) => `${count(value)} ${BigInt(value) === 1n ? noun : plural}`;
