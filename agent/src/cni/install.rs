@@ -7,12 +7,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
-use serde_json::json;
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
 
 const PLUGIN: &str = "berth-cni";
 /// Ahead of the usual plugins' files and behind Multus's: runtimes use the first by name.
 const CONFLIST: &str = "04-berth.conflist";
+const DRAFT: &str = ".berth-draft";
 
 pub struct Installer {
     bin_dir: Option<PathBuf>,
@@ -42,6 +43,27 @@ impl Installer {
             written.extend(replace(&path, self.conflist()?.as_bytes(), 0o644)?.then_some(path));
         }
         Ok(written)
+    }
+
+    /// The files that are there now, the configuration first. Fails if they serve an agent with another socket.
+    pub fn installed(&self) -> Result<Vec<PathBuf>> {
+        let conflist = self.conf_dir.as_ref().map(|folder| folder.join(CONFLIST));
+        let content = conflist.iter().find_map(|path| serde_json::from_slice::<Value>(&fs::read(path).ok()?).ok());
+        if let Some((path, socket)) =
+            conflist.as_ref().zip(content.as_ref().and_then(|it| it["plugins"][0]["socket"].as_str()))
+        {
+            ensure!(
+                Path::new(socket) == std::path::absolute(&self.socket)?,
+                "{} and the plugin stay, because they serve the agent at {socket}; give that as --socket",
+                path.display()
+            );
+        }
+        let plugin = self.bin_dir.as_ref().map(|folder| folder.join(PLUGIN));
+        let drafts = self.conf_dir.iter().chain(&self.bin_dir).map(|folder| folder.join(DRAFT));
+        let mut files: Vec<_> = conflist.into_iter().chain(plugin).chain(drafts).collect();
+        files.dedup();
+        files.retain(|path| fs::symlink_metadata(path).is_ok());
+        Ok(files)
     }
 
     fn conflist(&self) -> Result<String> {
@@ -85,7 +107,7 @@ fn replace(path: &Path, bytes: &[u8], mode: u32) -> Result<bool> {
     let write = || -> std::io::Result<()> {
         let folder = path.parent().unwrap_or(Path::new("."));
         fs::create_dir_all(folder)?;
-        let draft = folder.join(".berth-draft");
+        let draft = folder.join(DRAFT);
         _ = fs::remove_file(&draft);
         let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(&draft)?;
         file.write_all(bytes)?;
