@@ -1,8 +1,78 @@
 //! `berth uninstall`.
 
-#[derive(Debug, clap::Args)]
-pub struct Args {}
+use std::{io::Write, time::Duration};
 
-pub fn run(_args: &Args) -> anyhow::Result<()> {
-    anyhow::bail!("berth uninstall is not built yet")
+use anyhow::{Result, ensure};
+
+use super::{cleanup::confirm, table::harmless};
+use crate::cluster::uninstall::{Survey, Uninstall};
+
+/// The most obstacles that are named.
+const SHOWN: usize = 30;
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = "It needs an administrator's kubeconfig, and can be run again after an interruption.
+
+Examples:
+  berth uninstall --dry-run
+  berth uninstall --context staging --yes")]
+pub struct Args {
+    /// Do not ask.
+    #[arg(short, long)]
+    yes: bool,
+    /// Show what would be done, and change nothing.
+    #[arg(long, conflicts_with = "yes")]
+    dry_run: bool,
+    /// Go on although some pods will be stranded, or some nodes cannot be cleaned.
+    #[arg(long)]
+    force: bool,
+    /// The kubeconfig's context. The default is its current one.
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+    /// How long each step may wait for pods and nodes.
+    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u64).range(1..=86_400))]
+    timeout: u64,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let uninstall =
+            Uninstall::new(args.context.clone(), Duration::from_secs(args.timeout), args.force, say).await?;
+        let survey = uninstall.survey().await?;
+        show(&survey);
+        if args.dry_run {
+            return Ok(());
+        }
+        ensure!(
+            survey.obstacles.is_empty() || args.force,
+            "nothing was changed; deal with what is in the way, or give --force to leave it behind"
+        );
+        confirm(args.yes, "Go on?")?;
+        uninstall.run().await?;
+        say("berth has gone. New pods start once the nodes have another network plugin.");
+        if let Some((namespace, name)) = &survey.release {
+            say(&format!("Helm still lists the release: run `helm uninstall {name} --namespace {namespace}`."));
+        }
+        Ok(())
+    })
+}
+
+/// Progress goes to standard error, where a reader that leaves cannot stop the work halfway.
+fn say(line: &str) {
+    _ = writeln!(std::io::stderr(), "{}", harmless(line));
+}
+
+fn show(Survey { server, nodes, replaced, recreated, claims, obstacles, .. }: &Survey) {
+    say(&format!("This removes berth from the cluster at {server}."));
+    say(&format!("  Nodes to clean: {nodes}"));
+    say(&format!("  Pods to delete, so that their controllers replace them: {replaced}"));
+    say(&format!("  Unscheduled pods to create again without berth's request: {recreated}"));
+    say(&format!("  Claims to delete, with every class and pool: {claims}"));
+    if !obstacles.is_empty() {
+        say("In the way:");
+    }
+    obstacles.iter().take(SHOWN).for_each(|obstacle| say(&format!("  {obstacle}")));
+    if obstacles.len() > SHOWN {
+        say(&format!("  and {} more", obstacles.len() - SHOWN));
+    }
 }

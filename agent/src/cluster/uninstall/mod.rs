@@ -1,1 +1,130 @@
 //! Takes berth out of a cluster.
+//!
+//! Each step reads the cluster afresh and can be repeated, so an interrupted uninstall is finished by another.
+
+mod nodes;
+mod pods;
+mod rest;
+mod steps;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use kube::{Client, Config, config::KubeConfigOptions};
+use pods::Fate;
+use rest::{Rest, full_name, name};
+use serde_json::Value;
+
+const NODES: &str = "/api/v1/nodes";
+const PODS: &str = "/api/v1/pods";
+const CLAIMS: &str = "/apis/berth.dev/v1alpha1/ipclaims";
+const DAEMON_SETS: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets";
+/// The names of the agents' DaemonSets. The first has the mounts that a cleanup after either needs.
+const AGENTS: [&str; 2] = ["berth", "berth-masquerade"];
+/// Each kind, its collection, and where its pod template is.
+const WORKLOADS: [(&str, &str, &str); 4] = [
+    ("Deployment", "/apis/apps/v1/deployments", "/spec/template/spec"),
+    ("StatefulSet", "/apis/apps/v1/statefulsets", "/spec/template/spec"),
+    ("DaemonSet", "/apis/apps/v1/daemonsets", "/spec/template/spec"),
+    ("CronJob", "/apis/batch/v1/cronjobs", "/spec/jobTemplate/spec/template/spec"),
+];
+
+pub struct Uninstall {
+    rest: Rest,
+    server: String,
+    patience: Duration,
+    /// Whether to go on after a wait that ran out.
+    force: bool,
+    say: fn(&str),
+}
+
+/// What an uninstall would do.
+pub struct Survey {
+    pub server: String,
+    pub nodes: usize,
+    pub replaced: usize,
+    pub recreated: usize,
+    pub claims: usize,
+    /// What it would strand or leave, each with its cure.
+    pub obstacles: Vec<String>,
+    /// The namespace and name of the Helm release, if Helm installed berth.
+    pub release: Option<(String, String)>,
+}
+
+impl Uninstall {
+    /// Reads the client's settings. It sends nothing yet.
+    pub async fn new(context: Option<String>, patience: Duration, force: bool, say: fn(&str)) -> Result<Self> {
+        let config = match context {
+            None => Config::infer().await.context("cannot find the Kubernetes API: set KUBECONFIG")?,
+            context => {
+                let options = KubeConfigOptions { context, ..Default::default() };
+                Config::from_kubeconfig(&options).await.context("cannot use that context of the kubeconfig")?
+            }
+        };
+        let server = config.cluster_url.to_string();
+        let client = Client::try_from(config).context("cannot make a Kubernetes client")?;
+        Ok(Self { rest: Rest(client), server, patience, force, say })
+    }
+
+    pub async fn survey(&self) -> Result<Survey> {
+        let agents = self.agents().await?;
+        let (mut nodes, mut obstacles) = (0, Vec::new());
+        for node in self.rest.list(NODES, "", |_| true).await? {
+            let name = name(&node);
+            match (agents_of(&agents, &node), nodes::is_reachable(&node)) {
+                (Some(_), true) => nodes += 1,
+                (Some(_), false) => obstacles
+                    .push(format!("the node {name} is out of reach; wait for it, or run `berth cleanup` there later")),
+                (None, _) if nodes::is_marked(&node) => obstacles.push(format!(
+                    "the node {name} ran berth, but the DaemonSet has gone; install it again, or run `berth cleanup` there"
+                )),
+                (None, _) => {}
+            }
+        }
+        for (kind, collection, template) in WORKLOADS {
+            let dependence = |workload: &Value| pods::dependence(workload.pointer(template)?);
+            for workload in self.rest.list(collection, "", |it| dependence(it).is_some()).await? {
+                let (name, what) = (full_name(&workload), dependence(&workload).unwrap_or_default());
+                obstacles.push(format!("the {kind} {name} has {what}; take that out of its template"));
+            }
+        }
+        let pods = self.pods().await?;
+        let meeting = |wanted| pods.iter().filter(move |(fate, _)| *fate == wanted).map(|(_, pod)| full_name(pod));
+        obstacles.extend(meeting(Fate::Stranded).map(|pod| {
+            format!("the pod {pod} needs berth, and no controller would replace it; delete it, and make it again later")
+        }));
+        let release = agents.first().and_then(|set| {
+            let annotation = |key| set["metadata"]["annotations"][format!("meta.helm.sh/release-{key}")].as_str();
+            Some((annotation("namespace")?.into(), annotation("name")?.into()))
+        });
+        Ok(Survey {
+            server: self.server.clone(),
+            nodes,
+            replaced: meeting(Fate::Replace).count(),
+            recreated: meeting(Fate::Recreate).count(),
+            claims: self.rest.list(CLAIMS, "", |_| true).await?.len(),
+            obstacles,
+            release,
+        })
+    }
+
+    /// The agents' DaemonSets that exist.
+    async fn agents(&self) -> Result<Vec<Value>> {
+        let mut sets = Vec::new();
+        for name in AGENTS {
+            sets.extend(self.rest.get(DAEMON_SETS, name).await?);
+        }
+        Ok(sets)
+    }
+
+    /// The pods that depend on berth.
+    async fn pods(&self) -> Result<Vec<(Fate, Value)>> {
+        let pods = self.rest.list(PODS, "", |pod| pods::fate(pod).is_some()).await?;
+        Ok(pods.into_iter().filter_map(|pod| Some((pods::fate(&pod)?, pod))).collect())
+    }
+}
+
+/// The DaemonSet whose agent runs on the node, or once did.
+fn agents_of<'a>(agents: &'a [Value], node: &Value) -> Option<&'a Value> {
+    agents.iter().find(|set| nodes::selects(set, node) || name(set) == AGENTS[0] && nodes::is_marked(node))
+}

@@ -1,0 +1,255 @@
+//! The steps of an uninstall, in their order.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use anyhow::{Context, Result, bail, ensure};
+use kube::api::{Patch, Preconditions};
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+
+use super::{
+    AGENTS, CLAIMS, DAEMON_SETS, NODES, PODS, Uninstall, agents_of,
+    nodes::{self, CLEANUP, PARKED},
+    pods::{self, Fate},
+    rest::{full_name, home, items, name, text},
+};
+use crate::{
+    cluster::api::{
+        self, FINALIZER,
+        names::{FULL_TAINT, RESERVE_FIRST},
+    },
+    model::{clip, list},
+};
+
+const ADMISSION: &str = "/apis/admissionregistration.k8s.io";
+const CONTROLLER: &str = "berth-controller";
+const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+const JOBS: &str = "/apis/batch/v1/namespaces/kube-system/jobs";
+const MIRRORS: &str = "/apis/networking.k8s.io/v1/ipaddresses";
+const PROTECTED: [&str; 3] = [CLAIMS, "/apis/berth.dev/v1alpha1/ippools", "/apis/k8s.cni.cncf.io/v1alpha1/ipamclaims"];
+/// What each of the two accounts has under its own name. The rights go before the policy that confines them.
+const ACCOUNT: [&str; 7] = [
+    "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings",
+    "/apis/rbac.authorization.k8s.io/v1/clusterroles",
+    "/apis/rbac.authorization.k8s.io/v1/namespaces/kube-system/rolebindings",
+    "/apis/rbac.authorization.k8s.io/v1/namespaces/kube-system/roles",
+    "/api/v1/namespaces/kube-system/serviceaccounts",
+    "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings",
+    "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies",
+];
+const FIRST_PAUSE: Duration = Duration::from_millis(200);
+const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+
+impl Uninstall {
+    pub async fn run(&self) -> Result<()> {
+        (self.say)("1/7 Deleting the admission policy that makes pods request an address");
+        for version in ["v1", "v1beta1"] {
+            for kind in ["mutatingadmissionpolicybindings", "mutatingadmissionpolicies"] {
+                self.rest.delete(&format!("{ADMISSION}/{version}/{kind}"), "berth-address-request").await?;
+            }
+        }
+        (self.say)("2/7 Stopping the controller, then removing its finalizers and taints");
+        self.rest.delete("/apis/apps/v1/namespaces/kube-system/deployments", CONTROLLER).await?;
+        self.wait_stopped(CONTROLLER).await?;
+        self.until("finalizers and taints to go", async || self.remove_finalizers_and_taints().await).await?;
+
+        (self.say)("3/7 Stopping the agents");
+        let agents = self.agents().await?;
+        for set in &agents {
+            let parked = json!({"spec": {"template": {"spec": {"nodeSelector": {PARKED: "true"}}}}});
+            self.rest.patch(DAEMON_SETS, name(set), Patch::Merge(parked)).await?;
+            self.wait_stopped(name(set)).await?;
+        }
+        // While berth's conflist is there, so that the plugins chained in it undo their work too.
+        (self.say)("4/7 Removing the extended resource and the gates, and replacing pods");
+        self.patch_nodes(nodes::without_capacity()).await?;
+        self.until("these pods to end", async || self.free_pods().await).await?;
+
+        (self.say)("5/7 Running `berth cleanup` on each node");
+        self.clean_nodes(&agents).await?;
+        self.patch_nodes(nodes::without_marks()).await?;
+
+        (self.say)("6/7 Deleting the CRDs, with their objects");
+        for mirror in self.rest.list(MIRRORS, "ipaddress.kubernetes.io/managed-by=berth.dev", |_| true).await? {
+            self.rest.delete(MIRRORS, name(&mirror)).await?;
+        }
+        self.until("these CRDs to go", async || self.delete_crds().await).await?;
+
+        (self.say)("7/7 Deleting the accounts, the policies that confine them, and the DaemonSet");
+        for collection in ACCOUNT {
+            for account in [AGENTS[0], CONTROLLER] {
+                self.rest.delete(collection, account).await?;
+            }
+        }
+        self.rest.delete("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases", CONTROLLER).await?;
+        for set in AGENTS {
+            self.rest.delete(DAEMON_SETS, set).await?;
+        }
+        Ok(())
+    }
+
+    /// Repeats `work` until it names nothing that is left to wait for.
+    async fn until(&self, what: &str, work: impl AsyncFn() -> Result<Vec<String>>) -> Result<()> {
+        let (deadline, mut pause) = (Instant::now() + self.patience, FIRST_PAUSE);
+        loop {
+            let left = work().await?;
+            if left.is_empty() {
+                return Ok(());
+            }
+            if Instant::now() >= deadline {
+                return self.give_up(format!("waited {:?} for {what}", self.patience), &left);
+            }
+            sleep(pause).await;
+            pause = (pause * 5 / 4).min(LONGEST_PAUSE);
+        }
+    }
+
+    fn give_up(&self, what: String, left: &[String]) -> Result<()> {
+        let trouble = format!("{what}: {}", clip(&list(left), 2000));
+        ensure!(self.force, "{trouble}; run `berth uninstall` again to go on, with --force to leave them behind");
+        (self.say)(&format!("Left behind, as --force allows; {trouble}"));
+        Ok(())
+    }
+
+    /// The pods on other nodes never end.
+    async fn reachable_nodes(&self) -> Result<BTreeSet<String>> {
+        Ok(self.rest.list(NODES, "", nodes::is_reachable).await?.iter().map(|node| name(node).into()).collect())
+    }
+
+    async fn wait_stopped(&self, app: &str) -> Result<()> {
+        let (labels, reachable) = (format!("app.kubernetes.io/name={app}"), self.reachable_nodes().await?);
+        let may_run = |pod: &Value| {
+            reachable.contains(text(&pod["spec"]["nodeName"]))
+                && !["Succeeded", "Failed"].contains(&text(&pod["status"]["phase"]))
+        };
+        self.until("these pods to stop", async || {
+            let pods = self.rest.list("/api/v1/namespaces/kube-system/pods", &labels, may_run).await?;
+            Ok(pods.iter().map(full_name).collect())
+        })
+        .await
+    }
+
+    async fn remove_finalizers_and_taints(&self) -> Result<Vec<String>> {
+        let mut left = Vec::new();
+        for collection in PROTECTED {
+            left.extend(self.strip(collection, ["metadata", "finalizers"], |it| it == FINALIZER).await?);
+        }
+        left.extend(self.strip(NODES, ["spec", "taints"], |taint| taint["key"] == FULL_TAINT).await?);
+        Ok(left)
+    }
+
+    /// Takes berth's items out of a list in every object, and names the objects that had any.
+    async fn strip(
+        &self,
+        collection: &str,
+        [part, field]: [&str; 2],
+        is_ours: fn(&Value) -> bool,
+    ) -> Result<Vec<String>> {
+        let objects = self.rest.list(collection, "", |object| items(&object[part][field]).iter().any(is_ours)).await?;
+        for object in &objects {
+            // The whole list is written, so it must not have changed.
+            let mut patch = json!({"metadata": {"resourceVersion": object["metadata"]["resourceVersion"]}});
+            patch[part][field] = items(&object[part][field]).iter().filter(|it| !is_ours(it)).cloned().collect();
+            self.rest.patch(&home(collection, object), name(object), Patch::Merge(patch)).await?;
+        }
+        Ok(objects.iter().map(|object| name(object).into()).collect())
+    }
+
+    async fn patch_nodes(&self, patch: Value) -> Result<()> {
+        for node in self.rest.list(NODES, "", |_| true).await? {
+            self.rest.patch_status(NODES, name(&node), &patch).await?;
+        }
+        Ok(())
+    }
+
+    /// Names the pods that are not done with yet.
+    async fn free_pods(&self) -> Result<Vec<String>> {
+        let (reachable, mut left) = (self.reachable_nodes().await?, Vec::new());
+        for (fate, pod) in self.pods().await? {
+            let (home, uid) = (home(PODS, &pod), Some(text(&pod["metadata"]["uid"]).into()));
+            match fate {
+                Fate::Stranded => continue,
+                Fate::Leaving if !reachable.contains(text(&pod["spec"]["nodeName"])) => continue,
+                Fate::Leaving => {}
+                Fate::Replace => {
+                    self.rest.delete_if(&home, name(&pod), Preconditions { uid, resource_version: None }).await?;
+                }
+                Fate::Recreate => match self.recreate(&home, &pod).await {
+                    Err(error) if self.force => {
+                        (self.say)(&format!("Left behind, as --force allows; {error:#}"));
+                        continue;
+                    }
+                    outcome => outcome?,
+                },
+                Fate::Ungate => {
+                    let patch = json!({
+                        "metadata": {"annotations": {"berth.dev/waiting-for": null}},
+                        "spec": {"schedulingGates": [{"name": RESERVE_FIRST, "$patch": "delete"}]},
+                    });
+                    self.rest.patch(&home, name(&pod), Patch::Strategic(patch)).await?;
+                }
+            }
+            left.push(full_name(&pod));
+        }
+        Ok(left)
+    }
+
+    /// Does nothing if the pod has changed, or if the policy's deletion has not taken hold yet.
+    async fn recreate(&self, home: &str, pod: &Value) -> Result<()> {
+        let cannot = || format!("cannot make the pod {} again without berth's request; delete it", full_name(pod));
+        let copy = pods::copy_without_berth(pod);
+        let mut trial = copy.clone();
+        (trial["metadata"]["name"], trial["metadata"]["generateName"]) = (Value::Null, "trial-".into());
+        let admitted = self.rest.create(home, &trial, true).await.with_context(cannot)?;
+        let [uid, resource_version] = ["uid", "resourceVersion"].map(|key| Some(text(&pod["metadata"][key]).into()));
+        if admitted.is_none_or(|admitted| pods::requests_address(&admitted["spec"]))
+            || !self.rest.delete_if(home, name(pod), Preconditions { uid, resource_version }).await?
+        {
+            return Ok(());
+        }
+        match self.rest.create(home, &copy, false).await {
+            Err(error) => {
+                bail!("deleted the pod {}, but {error:#}; apply this to have it back: {copy}", full_name(pod))
+            }
+            Ok(_) => Ok(()),
+        }
+    }
+
+    async fn clean_nodes(&self, agents: &[Value]) -> Result<()> {
+        let labels = format!("app.kubernetes.io/name={CLEANUP}");
+        let delete_jobs = async || {
+            let jobs = self.rest.list(JOBS, &labels, |_| true).await?;
+            for job in &jobs {
+                self.rest.delete(JOBS, name(job)).await?;
+            }
+            Ok(jobs.iter().map(|job| name(job).into()).collect())
+        };
+        self.until("an earlier uninstall's Jobs to go", &delete_jobs).await?;
+        for node in self.rest.list(NODES, "", nodes::is_reachable).await? {
+            if let Some(set) = agents_of(agents, &node) {
+                self.rest.create(JOBS, &nodes::cleanup_job(set, name(&node)), false).await?;
+            }
+        }
+        let jobs_that = async |keep: fn(&Value) -> bool| {
+            Ok(self.rest.list(JOBS, &labels, keep).await?.iter().map(nodes::job_trouble).collect::<Vec<_>>())
+        };
+        let is_busy = |job: &Value| !nodes::job_is(job, "Complete") && !nodes::job_is(job, "Failed");
+        self.until("the cleanup of these nodes", async || jobs_that(is_busy).await).await?;
+        let failed = jobs_that(|job| nodes::job_is(job, "Failed")).await?;
+        if !failed.is_empty() {
+            self.give_up("the cleanup failed on these nodes".into(), &failed)?;
+        }
+        // One that ran late would take apart a later installation.
+        delete_jobs().await.map(drop)
+    }
+
+    async fn delete_crds(&self) -> Result<Vec<String>> {
+        let mut left = Vec::new();
+        for name in api::crds().into_iter().filter_map(|crd| crd.metadata.name) {
+            if self.rest.delete_if(CRDS, &name, Preconditions::default()).await? {
+                left.push(name);
+            }
+        }
+        Ok(left)
+    }
+}
