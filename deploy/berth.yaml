@@ -844,7 +844,7 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [namespaces]
-    verbs: [get, list, watch]
+    verbs: [list, watch]
   # It patches the taint berth.dev/full, and the gate berth.dev/reserve-first with the pod's affinity.
   - apiGroups: [""]
     resources: [nodes, pods]

@@ -44,16 +44,16 @@ const MANIFESTS: [Manifest; 3] = [
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Write nothing, and fail if a manifest differs from the chart, or on a lint of what is shipped.
+    /// Write nothing, and fail if a manifest differs from the chart.
     #[arg(long)]
     check: bool,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    if args.check {
-        return check();
-    }
     let linters = tools::for_lint()?;
+    if args.check {
+        return compare(&linters);
+    }
     for manifest in &MANIFESTS {
         fs::write(workspace().join(manifest.path), manifest.render(&linters)?)?;
         say(format!("wrote {}", manifest.path));

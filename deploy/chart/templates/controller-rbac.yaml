@@ -7,7 +7,7 @@ kind: ClusterRole
 rules:
   - apiGroups: [""]
     resources: [namespaces]
-    verbs: [get, list, watch]
+    verbs: [list, watch]
   # It patches the taint berth.dev/full, and the gate berth.dev/reserve-first with the pod's affinity.
   - apiGroups: [""]
     resources: [nodes, pods]

@@ -15,5 +15,4 @@ spec:
       interval: {{ .Values.metrics.podMonitor.interval }}
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
-        - {targetLabel: job, replacement: berth}
 {{- end }}
