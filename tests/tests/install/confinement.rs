@@ -5,7 +5,7 @@ use berth_tests::lab::{Node, wait_for};
 use berth_tests::together;
 use serde_json::{Value, json};
 
-use crate::address_request;
+use crate::{address_request, chart, uninstall};
 
 const BLOCKS: &str = "/apis/berth.dev/v1alpha1/namespaces/kube-system/ipclaims";
 const STRATEGIC: &str = "strategic-merge-patch+json";
@@ -22,7 +22,7 @@ pub struct Rig {
 }
 
 #[test]
-fn the_admission_policies_confine_berth_and_add_its_request() {
+fn the_manifests_confine_berth_add_its_request_and_can_be_undone() {
     let mut admin = ControlPlane::start(Node::new());
     admin.apply_file(&manifest("berth.yaml"));
     admin.apply_file(&manifest("scheduling.yaml"));
@@ -38,8 +38,9 @@ fn the_admission_policies_confine_berth_and_add_its_request() {
             answer["message"].as_str().is_some_and(|it| it.contains("ValidatingAdmissionPolicy"))
         })
     });
+    let rig = Rig { own, other, unbound, controller, admin };
     together!(
-        &Rig { own, other, unbound, controller, admin },
+        &rig,
         [
             one_nodes_token_is_refused_for_anothers_node,
             a_token_that_names_no_node_writes_nothing,
@@ -53,6 +54,8 @@ fn the_admission_policies_confine_berth_and_add_its_request() {
             address_request::pods_that_use_a_block_ask_for_one_address_and_no_others_do,
         ]
     );
+    chart::helm_takes_over_from_the_manifests(&rig.admin);
+    uninstall::it_stops_at_a_node_that_is_not_cleaned_and_can_be_resumed(&rig.admin);
 }
 
 type Answer = (u16, Value);

@@ -1,4 +1,28 @@
 //! Getting berth in and out: the chart, the admission policies, `berth cleanup` and `berth uninstall`.
 
 mod address_request;
+mod chart;
+mod cleanup;
 mod confinement;
+mod lifecycle;
+mod uninstall;
+
+use std::process::{Command, Output};
+
+use berth_tests::lab::Run;
+
+/// What the command printed on both streams. Panics unless it ended as expected.
+#[track_caller]
+fn said(command: &mut Command, must_succeed: bool) -> String {
+    let Output { status, stdout, stderr } = command.attempt(b"");
+    let text = String::from_utf8_lossy(&[stdout, stderr].concat()).into_owned();
+    assert_eq!(status.success(), must_succeed, "{command:?}: {text}");
+    text
+}
+
+#[track_caller]
+fn assert_says(text: &str, phrases: &[&str]) {
+    for phrase in phrases {
+        assert!(text.contains(phrase), "no {phrase:?} in: {text}");
+    }
+}

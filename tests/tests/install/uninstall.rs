@@ -1,0 +1,145 @@
+//! `berth uninstall`, mostly as steps of the cluster's life.
+
+use std::fs;
+
+use berth_tests::cluster::{
+    Cluster, ControlPlane, MadeUpNode, Pod, claiming, items, manifest, node_path, pod_on, pod_path,
+};
+use berth_tests::lab::{Echo, Family, Protocol, Run, condition, source_seen, wait_for};
+use serde_json::{Value, json};
+
+use crate::lifecycle::{CRDS, DEPLOYMENTS, deployment, running};
+use crate::{assert_says, said};
+
+/// The pods that wait for a node with this label.
+const LATER: &str = "example.com/later";
+
+pub fn it_changes_nothing_while_pods_would_be_stranded(cluster: &Cluster) {
+    let waiting = |name: &str| {
+        let mut pod = pod_on(name, "node1");
+        pod["spec"]["nodeSelector"][LATER] = "true".into();
+        pod
+    };
+    wait_for("the policy to be in force", || {
+        cluster
+            .create("/api/v1/namespaces/default/pods?dryRun=All", &waiting("trial"))
+            .to_string()
+            .contains("berth.dev/ip")
+    });
+    cluster.create_pod(&waiting("pending"));
+    cluster.create(DEPLOYMENTS, &deployment(&waiting("queued")));
+    let mut gated = claiming(pod_on("gated", "node1"), "missing");
+    gated["spec"]["schedulingGates"] = json!([{"name": "berth.dev/reserve-first"}]);
+    cluster.create_pod(&gated);
+    let mut dependent = deployment(&gated);
+    dependent["spec"]["replicas"] = 0.into();
+    cluster.create(DEPLOYMENTS, &dependent);
+
+    let berth = |flags: &str| cluster.control_plane.berth(&format!("uninstall {flags}"));
+    let obstacles = ["the pod default/bare needs berth", "the Deployment default/gated has the scheduling gate"];
+    assert_says(&said(&mut berth("--dry-run"), true), &["Nodes to clean: 2", obstacles[0], obstacles[1]]);
+    assert_says(&said(&mut berth("--yes"), false), &["nothing was changed", "--force"]);
+    assert_says(&said(&mut berth("--force"), false), &["no terminal"]);
+    let policy = "/apis/admissionregistration.k8s.io/v1beta1/mutatingadmissionpolicies/berth-address-request";
+    assert!(cluster.get(policy).is_object());
+    cluster.delete(&format!("{DEPLOYMENTS}/gated"));
+}
+
+pub fn it_leaves_nothing_in_the_api_or_on_the_nodes(cluster: &Cluster) {
+    // As the controller leaves it when it is stopped while a node is full.
+    cluster.kubectl("-n kube-system scale deployment/berth-controller --replicas=0").run();
+    let controllers = "/api/v1/namespaces/kube-system/pods?labelSelector=app.kubernetes.io/name=berth-controller";
+    cluster.wait("the controller to stop", controllers, |pods| items(pods).is_empty());
+    cluster.kubectl("taint node node2 berth.dev/full:NoSchedule example.com/kept:PreferNoSchedule").run();
+    let host_ports = || cluster.workers[0].sh("iptables -t nat -S");
+    assert_says(&host_ports(), &["--dport 8081"]);
+
+    let told = said(&mut cluster.control_plane.berth("uninstall --yes --force --timeout 120"), true);
+    assert!(!told.contains("Left behind"), "{told}");
+    assert_says(&told, &["helm uninstall berth --namespace kube-system"]);
+    assert_no_trace(cluster);
+    assert!(!host_ports().contains("8081"), "portmap undid its work");
+    assert_says(&cluster.get(&node_path("node2"))["spec"]["taints"].to_string(), &["example.com/kept"]);
+    cluster.helm("uninstall berth --namespace kube-system").run();
+    assert_says(&said(&mut cluster.control_plane.berth("uninstall --yes --force"), true), &["Nodes to clean: 0"]);
+}
+
+fn assert_no_trace(cluster: &Cluster) {
+    let kinds = "clusterroles,clusterrolebindings,roles,rolebindings,serviceaccounts,leases,daemonsets,deployments,jobs,\
+        validatingadmissionpolicies,validatingadmissionpolicybindings,mutatingadmissionpolicies,\
+        mutatingadmissionpolicybindings";
+    let names = cluster.kubectl(&format!("-n kube-system get {kinds} -o name")).run();
+    assert!(!names.contains("berth"), "{names}");
+    for path in [CRDS, "/apis/networking.k8s.io/v1/ipaddresses"] {
+        let list = cluster.get(path);
+        let is_ours =
+            |it: &&Value| it["spec"]["group"] == "berth.dev" || it["spec"]["parentRef"]["group"] == "berth.dev";
+        assert_eq!(items(&list).iter().find(is_ours), None);
+    }
+    for worker in &cluster.workers {
+        let mut node = cluster.get(&node_path(&worker.name));
+        (node["status"]["images"], node["metadata"]["managedFields"]) = (Value::Null, Value::Null);
+        assert!(!node.to_string().contains("berth.dev/"), "{node}");
+        let kernel = worker.sh("ip link; ip route show table all proto 190; ip -6 route show table all proto 190");
+        assert!(!kernel.contains(": berth") && !kernel.contains("metric"), "{kernel}");
+        assert!(!worker.succeeds("nft list table inet berth"));
+        for path in ["/opt/cni/bin/berth-cni", "/etc/cni/net.d/04-berth.conflist", "/sys/fs/bpf/berth"] {
+            assert!(!worker.file(path).exists(), "{path}");
+        }
+        for folder in ["/var/lib/berth", "/run/berth"] {
+            let files: Vec<_> = fs::read_dir(worker.file(folder)).into_iter().flatten().collect();
+            assert!(files.is_empty(), "{files:?}");
+        }
+    }
+}
+
+pub fn another_plugin_starts_every_pod_and_a_kubelet_restart_fails_none(cluster: &Cluster) {
+    cluster.workers.iter().for_each(|worker| worker.install_ptp());
+    cluster.patch(&node_path("node1"), &json!({"metadata": {"labels": {LATER: "true"}}}));
+    // `bare` was left running by --force, and still requests berth.dev/ip.
+    let bare = cluster.get(&pod_path("bare"));
+    assert_eq!(bare["spec"]["containers"][0]["resources"]["limits"]["berth.dev/ip"], "1");
+    cluster.workers[1].restart_kubelet();
+    // The new kubelet has admitted its old pods once it runs a new one.
+    cluster.run_pod(&pod_on("newcomer", "node2"));
+    let now = cluster.get(&pod_path("bare"));
+    assert_eq!([&now["status"]["phase"], &now["metadata"]["uid"]], [&json!("Running"), &bare["metadata"]["uid"]]);
+
+    for name in ["web", "fixed", "pending", "queued", "gated"] {
+        let object = running(cluster, name, |pod| condition(&pod["status"], "berth.dev/Allocated").0.is_empty());
+        let pod = Pod::of(&object);
+        let server = Echo::start(cluster.outside(), Family::V4.exempt());
+        assert_eq!(source_seen(&pod, Protocol::Tcp, server.address).unwrap().ip(), pod.ip(Family::V4), "{name}");
+    }
+}
+
+pub fn it_also_removes_a_plain_manifest(cluster: &Cluster) {
+    cluster.delete(&pod_path("bare"));
+    let web = running(cluster, "web", |_| true);
+    cluster.apply_file(&manifest("masquerade-only.yaml"));
+    for worker in &cluster.workers {
+        worker.wait_status("the rules", |status| status.condition("Programmed").0 == "True");
+    }
+    cluster.control_plane.berth("uninstall --yes --timeout 120").run();
+    assert_no_trace(cluster);
+    assert_eq!(running(cluster, "web", |_| true)["metadata"]["uid"], web["metadata"]["uid"], "ptp's pods stay");
+}
+
+/// No kubelet runs the Jobs here.
+pub fn it_stops_at_a_node_that_is_not_cleaned_and_can_be_resumed(api: &ControlPlane) {
+    let lost = MadeUpNode::remote(9);
+    lost.create(api);
+    api.patch(
+        &format!("{}/status", lost.path()),
+        &json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}),
+    );
+    let berth = |flags: &str| api.berth(&format!("uninstall --yes --timeout 2 {flags}"));
+    assert_says(&said(&mut berth(""), false), &["the node remote9 is out of reach", "nothing was changed"]);
+    api.delete(&lost.path());
+
+    assert_says(&said(&mut berth(""), false), &["the cleanup of these nodes", "own (see `kubectl", "again"]);
+    let crd = format!("{CRDS}/ipclaims.berth.dev");
+    assert!(api.get(&crd).is_object());
+    assert_says(&said(&mut berth("--force"), true), &["Nodes to clean: 2", "Left behind"]);
+    assert!(api.get(&crd).is_null() && items(&api.get("/apis/batch/v1/jobs")).is_empty());
+}
