@@ -59,7 +59,7 @@ pub fn a_node_says_why_it_has_no_block_until_a_pool_comes(Rig { api, fixed, bare
     assert_eq!((fixed.wait_blocks(2).len(), held_blocks(api, "fixed")), (2, vec![]), "podCIDRs with room suffice");
 }
 
-pub fn a_burst_of_pods_waits_for_blocks_and_gives_them_back(Rig { api, fixed, bare, .. }: &Rig) {
+pub fn a_burst_of_pods_gets_blocks_and_gives_them_back(Rig { api, fixed, bare, .. }: &Rig) {
     let (client, first) = (fixed.add_pod(), bare.wait_blocks(2));
     let pods: Vec<Pod> = (0..9).map(|_| bare.add_pod()).collect();
     let addresses: BTreeSet<_> = pods.iter().flat_map(Pod::ips).collect();

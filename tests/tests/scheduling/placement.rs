@@ -1,8 +1,6 @@
 //! Two Nodes with no podCIDRs, in racks whose pools have one block of four addresses each at first.
 
-use std::fs;
-
-use berth_tests::cluster::{Cluster, Pod, Proxy, claiming, items, manifest, node_path, pod_on, pod_path};
+use berth_tests::cluster::{Cluster, Pod, Proxy, claim_path, claiming, items, manifest, node_path, pod_on, pod_path};
 use berth_tests::lab::{Family, Run, condition, wait_for};
 use ipnet::IpNet;
 use serde_json::{Value, json};
@@ -159,7 +157,7 @@ fn a_gated_pod_lands_on_the_rack_of_its_claim(cluster: &Cluster) {
     let mut pod = claiming(anywhere("gated"), "racked");
     pod["spec"]["schedulingGates"] = json!([{"name": "berth.dev/reserve-first"}]);
     let path = cluster.create_pod(&pod);
-    let claim = berth_tests::cluster::claim_path("racked");
+    let claim = claim_path("racked");
     cluster.wait("the claim to be refused", &claim, |claim| condition(&claim["status"], "Allocated").0 == "False");
     assert_eq!(condition(&cluster.get(&path)["status"], "PodScheduled"), ("False", "SchedulingGated"));
 
@@ -178,8 +176,10 @@ fn a_kubelet_restart_on_a_full_node_fails_no_pod(cluster: &Cluster) {
         status.map(|it| json!([it["phase"], it["podIPs"], it["containerStatuses"][0]["containerID"]])).collect()
     };
     let before = ["first", "second"].map(sandboxes);
-    // A kubelet that finds nothing in this folder takes the node for new, and zeroes its extended resources.
-    fs::remove_dir_all(cluster.workers[1].file("/var/lib/kubelet/device-plugins")).unwrap();
+    // What a kubelet does when it registers before its device manager has started, which a test cannot arrange.
+    let zeroed = json!({"status": {"capacity": {RESOURCE: "0"}, "allocatable": {RESOURCE: "0"}}});
+    cluster.merge(&format!("{}/status", node_path("node2")), &zeroed);
+    wait_capacity(cluster, "node2", 4);
     cluster.workers.iter().for_each(|worker| worker.restart_kubelet());
     // A kubelet admits its old pods before a new one.
     cluster.run_pods([&on_host("witness1", "node1"), &on_host("witness2", "node2")]);

@@ -42,7 +42,7 @@ fn blocks_grow_and_shrink_and_outlast_faults() {
         [
             growth::the_capacity_follows_uncounted_addresses_and_is_restored,
             growth::a_node_says_why_it_has_no_block_until_a_pool_comes,
-            growth::a_burst_of_pods_waits_for_blocks_and_gives_them_back,
+            growth::a_burst_of_pods_gets_blocks_and_gives_them_back,
             growth::a_node_grows_for_pods_that_have_not_started,
             growth::no_pod_can_name_a_blocks_claim,
             growth::a_block_whose_claim_is_deleted_goes_once_it_is_empty,
