@@ -1032,11 +1032,11 @@ spec:
             - --cni-conf-dir=/etc/cni/net.d
           env:
             - name: BERTH_NODE_NAME
-              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+              valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}
             - name: BERTH_LISTEN
               value: 127.0.0.1:9742
             - name: NODE_ADDRESS
-              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+              valueFrom: {fieldRef: {apiVersion: v1, fieldPath: status.hostIP}}
             # The brackets suit an address of either family.
             - name: BERTH_METRICS_LISTEN
               value: "[$(NODE_ADDRESS)]:9743"
@@ -1157,15 +1157,20 @@ spec:
     - name: berths-account
       expression: request.userInfo.username == 'system:serviceaccount:kube-system:berth'
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
       - apiGroups: [""]
         apiVersions: ["*"]
         operations: [CREATE, UPDATE]
         resources: [nodes/status, pods/status, events]
+        scope: "*"
       - apiGroups: [berth.dev]
         apiVersions: ["*"]
         operations: [CREATE, UPDATE, DELETE]
         resources: [ipclaims, ipclaims/status]
+        scope: "*"
   variables:
     - name: node
       expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
@@ -1269,11 +1274,15 @@ spec:
     - name: berths-account
       expression: request.userInfo.username == 'system:serviceaccount:kube-system:berth-controller'
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
       - apiGroups: [""]
         apiVersions: ["*"]
         operations: [UPDATE]
         resources: [nodes, pods]
+        scope: "*"
   variables:
     - {name: resource, expression: request.resource.resource}
     - {name: old, expression: dyn(oldObject)}

@@ -47,11 +47,11 @@ spec:
             - --masquerade-only
           env:
             - name: BERTH_NODE_NAME
-              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+              valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}
             - name: BERTH_LISTEN
               value: 127.0.0.1:9742
             - name: NODE_ADDRESS
-              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+              valueFrom: {fieldRef: {apiVersion: v1, fieldPath: status.hostIP}}
             # The brackets suit an address of either family.
             - name: BERTH_METRICS_LISTEN
               value: "[$(NODE_ADDRESS)]:9743"

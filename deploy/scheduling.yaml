@@ -17,11 +17,15 @@ spec:
   # A later webhook may add the first container.
   reinvocationPolicy: IfNeeded
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
       - apiGroups: [""]
         apiVersions: [v1]
         operations: [CREATE]
         resources: [pods]
+        scope: "*"
   matchConditions:
     - name: on-the-pod-network
       expression: "!object.spec.?hostNetwork.orValue(false)"

@@ -34,3 +34,10 @@ spec:
 {{ include "berth.sameMap" (list "metadata" "key in ['annotations', 'generation', 'managedFields', 'resourceVersion']") }} &&
 {{ include "berth.sameMap" (list "metadata.?annotations" .) }}
 {{- end }}
+
+{{/* Server-side apply takes matchConstraints whole, so without its defaults Helm would conflict with kubectl. */}}
+{{- define "berth.matchDefaults" -}}
+matchPolicy: Equivalent
+namespaceSelector: {}
+objectSelector: {}
+{{- end }}

@@ -2,15 +2,18 @@
 # All agents share one account. This confines each to the node that its token names.
 {{ include "berth.confine" "berth" }}
   matchConstraints:
+    {{- include "berth.matchDefaults" $ | nindent 4 }}
     resourceRules:
       - apiGroups: [""]
         apiVersions: ["*"]
         operations: [CREATE, UPDATE]
         resources: [nodes/status, pods/status, events]
+        scope: "*"
       - apiGroups: [berth.dev]
         apiVersions: ["*"]
         operations: [CREATE, UPDATE, DELETE]
         resources: [ipclaims, ipclaims/status]
+        scope: "*"
   variables:
     - name: node
       expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')

@@ -43,12 +43,12 @@ spec:
             {{- end }}
           env:
             - name: BERTH_NODE_NAME
-              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+              valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}
             - name: BERTH_LISTEN
               value: 127.0.0.1:{{ $agent.statusPort }}
             {{- if .Values.metrics.enabled }}
             - name: NODE_ADDRESS
-              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+              valueFrom: {fieldRef: {apiVersion: v1, fieldPath: status.hostIP}}
             # The brackets suit an address of either family.
             - name: BERTH_METRICS_LISTEN
               value: "[$(NODE_ADDRESS)]:{{ .Values.metrics.port }}"

@@ -2,11 +2,13 @@
 # RBAC cannot limit a patch to some fields, and the right to patch a Pod includes its image.
 {{ include "berth.confine" "berth-controller" }}
   matchConstraints:
+    {{- include "berth.matchDefaults" $ | nindent 4 }}
     resourceRules:
       - apiGroups: [""]
         apiVersions: ["*"]
         operations: [UPDATE]
         resources: [nodes, pods]
+        scope: "*"
   variables:
     - {name: resource, expression: request.resource.resource}
     - {name: old, expression: dyn(oldObject)}

@@ -9,11 +9,13 @@ spec:
   # A later webhook may add the first container.
   reinvocationPolicy: IfNeeded
   matchConstraints:
+    {{- include "berth.matchDefaults" $ | nindent 4 }}
     resourceRules:
       - apiGroups: [""]
         apiVersions: [v1]
         operations: [CREATE]
         resources: [pods]
+        scope: "*"
   matchConditions:
     - name: on-the-pod-network
       expression: "!object.spec.?hostNetwork.orValue(false)"

@@ -48,7 +48,9 @@ fn bad_values_are_refused_by_name() {
 }
 
 pub fn helm_takes_over_from_the_manifests(api: &Api) {
-    api.helm("install berth --namespace kube-system --take-ownership").arg(manifest("chart")).run();
+    api.helm("install berth --namespace kube-system --take-ownership --set scheduling.enabled=true")
+        .arg(manifest("chart"))
+        .run();
     let agents = api.get("/apis/apps/v1/namespaces/kube-system/daemonsets/berth");
     assert_eq!(agents["metadata"]["annotations"]["meta.helm.sh/release-name"], "berth");
     assert_eq!(agents["metadata"]["generation"], 1, "no agent restarts");
