@@ -16,7 +16,7 @@ use crate::{
         self, Blocks, MAX_NODES, MAX_SERVICES, PRIVATE, Request, Size, Workload,
         amount::{self, Milli},
     },
-    model::net::check_block,
+    model::{blocks::Settings, net::check_block},
 };
 
 const EXAMPLES: &str = "Examples:
@@ -85,8 +85,9 @@ pub struct Args {
     #[arg(long, help_heading = "Blocks", value_name = "LENGTH", default_value_t = 29, value_parser = value_parser!(u8).range(16..=31))]
     block_length: u8,
     /// The agent's flag of this name: the free addresses that a node with growing blocks keeps.
-    #[arg(long, help_heading = "Blocks", value_name = "N", default_value_t = 4, value_parser = value_parser!(u64).range(1..=65534))]
-    spare_addresses: u64,
+    #[arg(long, help_heading = "Blocks", value_name = "N", default_value_t = Settings::default().spare)]
+    #[arg(value_parser = value_parser!(u32).range(1..=1024))]
+    spare_addresses: u32,
 
     /// Ranges or addresses to stay clear of. Repeatable, or separated by commas.
     #[arg(long, help_heading = "Ranges", value_name = "CIDR", value_delimiter = ',', value_parser = any_range)]
@@ -153,7 +154,7 @@ impl Args {
             growth: self.growth,
             blocks: self.blocks,
             block_length: self.block_length,
-            spare: self.spare_addresses,
+            spare: self.spare_addresses.into(),
             in_use: self.in_use.iter().filter_map(v4).collect(),
             within: if self.within.is_empty() { PRIVATE.into() } else { self.within.clone() },
             pods_within: self.pods_within.clone(),
