@@ -215,7 +215,15 @@ fn known_scope<'a>(
     Ok(place.into_iter().chain(claim.spec.scope.clone()).collect())
 }
 
-fn bind(view: &View, claim: &IPClaim, IPAllocation { metadata, spec }: &IPAllocation) -> Step {
+/// The labels that a node needs to carry the allocation. A role that the claim does not name came from a node, even
+/// if this view has no such node. A retained allocation may have it from the earlier claim instead.
+pub fn node_selector(view: &View, claim: &IPClaim, IPAllocation { spec, .. }: &IPAllocation) -> Scope {
+    let mut selector = spec.scope.clone();
+    selector.retain(|role, _| spec.retained.is_none() && !claim.spec.scope.contains_key(role));
+    selector.into_iter().chain(view.of_nodes(&spec.scope)).collect()
+}
+
+fn bind(view: &View, claim: &IPClaim, allocation @ IPAllocation { metadata, spec }: &IPAllocation) -> Step {
     let mut status = claim.status.clone().unwrap_or_default();
     status.address = Some(spec.address);
     status.allocation = metadata.name.clone();
@@ -223,7 +231,7 @@ fn bind(view: &View, claim: &IPClaim, IPAllocation { metadata, spec }: &IPAlloca
     status.pool = Some(spec.pool.clone());
     status.pool_prefix_length = view.world.pools.named(&spec.pool).map(|pool| pool.spec.cidr.0.prefix_len());
     status.scope = spec.scope.clone();
-    status.node_selector = view.of_nodes(&spec.scope);
+    status.node_selector = node_selector(view, claim, allocation);
     status.shared = !spec.unique_within.is_empty() || blocks::is_block(claim);
     claims::follow_class(view, &mut status);
     status.conditions.set(

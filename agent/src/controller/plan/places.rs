@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::{
-    binding::{belongs, class_of},
+    binding::{belongs, class_of, node_selector},
     gates,
     placing::{Miss, Placer},
     view::View,
@@ -104,7 +104,7 @@ impl<'a> Places<'a> {
             if let Some(status) = claim.status.as_ref().filter(|status| status.address.is_some()) {
                 question.fixed.extend(gates::valid_on(view, status));
             } else if let Some(own) = allocations.iter().find(|it| belongs(it, claim)) {
-                question.fixed.extend(view.of_nodes(&own.spec.scope));
+                question.fixed.extend(node_selector(view, claim, own));
             } else if let Ok(class) = class_of(view, claim).map(|class| class.metadata.name()) {
                 let scopes = allocations.iter().map(|kept| &kept.spec.scope).chain([&claim.spec.scope]);
                 question.preferred.extend(scopes.flat_map(|scope| view.of_nodes(scope)));
