@@ -305,10 +305,12 @@ impl Inner {
     fn warn(&mut self, pod: Option<&PodRef>, reason: &'static str, message: &str) {
         let (message, name) = (clip(message, 1000).to_owned(), pod.map(ToString::to_string));
         tracing::warn!(reason, pod = name, "{message}");
+        let (time, pod_name) = (Timestamp::now(), name.unwrap_or_default());
+        // A failure that is retried would push out all that led to it.
+        self.events.retain(|old| old.reason != reason || old.message != message || old.pod != pod_name);
         if self.events.len() == MAX_EVENTS {
             self.events.pop_front();
         }
-        let (time, pod_name) = (Timestamp::now(), name.unwrap_or_default());
         self.events.push_back(Event { time, reason: reason.into(), message: message.clone(), pod: pod_name });
         self.report(Report::Warning { pod: pod.cloned(), reason, message });
     }

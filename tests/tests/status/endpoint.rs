@@ -56,3 +56,16 @@ fn a_long_policy_is_sent_in_part_with_its_length() {
     let exempt = &policy["nonMasqueradeCIDRs"];
     assert_eq!((&exempt["count"], &exempt["first"]), (&1000.into(), &ranges[..256].into()));
 }
+
+#[test]
+fn a_failure_that_repeats_is_one_event_with_its_latest_time() {
+    let node = Node::new();
+    let agent = node.agent().args(["--fast-path=off"]).start();
+    let pod = node.add_pod();
+    let [first, second] = [(); 2].map(|()| {
+        node.cni("ADD", &pod).run().error(102);
+        agent.status()["events"].as_array().unwrap().clone()
+    });
+    assert_eq!([first.len(), second.len()], [1, 1], "{second:?}");
+    assert_ne!(first[0]["time"], second[0]["time"]);
+}

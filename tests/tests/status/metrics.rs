@@ -130,4 +130,11 @@ fn drops_are_counted_by_cause_and_outlast_a_rewrite_of_the_rules() {
 
     agent.restart();
     assert_eq!(["forged_source", "fast_path_rewrite"].map(|reason| dropped(&agent, reason)), [0.0; 2]);
+
+    // As after an upgrade from a release without this map, whose other maps must stay in use.
+    let leases = || pinned(&node, "LEASES4").unwrap().info().unwrap().id();
+    let before = leases();
+    node.sh(&format!("rm {}/berth/maps-*/DROPS", node.bpffs().display()));
+    agent.restart();
+    assert_eq!((leases(), pinned(&node, "DROPS").is_some()), (before, true));
 }
