@@ -25,6 +25,8 @@ pub struct Status {
     /// The Node's `berth.dev/ip` as the API has it: how many pods the scheduler may put here. Absent when standalone.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub advertised: Option<u64>,
+    /// Whether a node-block class gives the node more blocks as it needs them.
+    pub grows: bool,
     pub attachments: Vec<AttachmentStatus>,
     pub policy: PolicyStatus,
     pub fast_path: FastPathStatus,
