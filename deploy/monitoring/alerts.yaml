@@ -37,10 +37,11 @@ groups:
       description: The node has no block, its blocks are full, or its store cannot be written. `berth status` says which.
 
   - alert: BerthAddressesLow
-    # Over the cluster, since a node with small blocks is meant to be nearly full.
+    # A node that takes blocks on demand is meant to be nearly full.
     expr: |
-      sum by (job, family) (berth_addresses_free)
-        / sum by (job, family) (berth_addresses_free + berth_addresses_used) < 0.1
+      sum by (job, family) (berth_addresses_free unless on (job, instance) berth_blocks_on_demand == 1)
+        / sum by (job, family) (berth_addresses_free + berth_addresses_used unless on (job, instance) berth_blocks_on_demand == 1)
+        < 0.1
     for: 30m
     labels: {severity: warning}
     annotations:

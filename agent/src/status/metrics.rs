@@ -121,6 +121,7 @@ fn addresses(out: &mut Writer, meters: &Meters) -> Result {
     by_family("addresses_free", "Addresses that ADD can still give out.", |block| {
         if block.draining { 0.0 } else { (number(&block.capacity) - number(&block.used)).max(0.0) }
     })?;
+    out.gauge("blocks_on_demand", "Whether the node gets more blocks as it fills.", Some(meters.status.grows.into()))?;
     let advertised = meters.status.advertised.and_then(|count| count.try_into().ok());
     out.gauge("advertised_pods", "The Node's capacity of berth.dev/ip.", advertised)?;
     out.gauge("attachments", "Pod interfaces.", Some(meters.attachments))?;

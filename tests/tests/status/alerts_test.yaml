@@ -49,7 +49,8 @@ tests:
   - {series: 'berth_addresses_used{instance="a", family="IPv4"}', values: 250x40}
   - {series: 'berth_addresses_free{instance="a", family="IPv4"}', values: 4x40}
   - {series: 'berth_addresses_used{instance="b", family="IPv6"}', values: 250x40}
-  - {series: 'berth_addresses_free{instance="b", family="IPv6"}', values: 1e19x40}
+  - {series: 'berth_addresses_free{instance="b", family="IPv6"}', values: 4x40}
+  - {series: 'berth_blocks_on_demand{instance="b"}', values: 1x40}
   promql_expr_test:
   - expr: count without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 31m
