@@ -18,7 +18,7 @@ pub use elements::write_elements;
 pub use listing::Listing;
 use nftables::helper::{DEFAULT_ARGS, DEFAULT_NFT, NftablesError, apply_ruleset_raw, get_current_ruleset_raw};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-pub use rules::{Rules, Scope, reset_bit};
+pub use rules::{Rules, Scope, reset_bit, set_name};
 
 use super::{
     netfilter,

@@ -52,7 +52,7 @@ pub(super) fn has_intervals(set: Set) -> bool {
     !matches!(set, Set::Nodes | Set::Uplinks)
 }
 
-pub(super) fn set_name(set: Set, family: Family) -> String {
+pub fn set_name(set: Set, family: Family) -> String {
     let stem = match set {
         Set::Exempt => "exempt",
         Set::Local => "local",

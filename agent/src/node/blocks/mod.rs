@@ -164,8 +164,9 @@ impl Owner {
             self.follow_blocks_or_retry();
         }
         let families = self.families();
+        let grows = families.iter().any(|family| self.can_grow(*family));
         self.note_blocks(|memory| memory.families = families);
-        self.board.edit(|status| status.advertised = node.capacity);
+        self.board.edit(|status| (status.advertised, status.grows) = (node.capacity, grows));
 
         let load = self.blocks.pods.as_ref().map(|pods| Load::of(pods, &self.ledger));
         let is_sure = self.blocks.claims.is_some() || !self.ledger.blocks().iter().any(Block::is_pooled);
