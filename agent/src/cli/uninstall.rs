@@ -49,7 +49,7 @@ pub fn run(args: &Args) -> Result<()> {
         );
         confirm(args.yes, "Go on?")?;
         uninstall.run().await?;
-        say("berth has gone. New pods start once the nodes have another network plugin.");
+        say("berth has gone.");
         if let Some((namespace, name)) = &survey.release {
             say(&format!("Helm still lists the release: run `helm uninstall {name} --namespace {namespace}`."));
         }
@@ -62,12 +62,16 @@ fn say(line: &str) {
     _ = writeln!(std::io::stderr(), "{}", harmless(line));
 }
 
-fn show(Survey { server, nodes, replaced, recreated, claims, obstacles, .. }: &Survey) {
+fn show(Survey { server, nodes, replaced, recreated, claims, is_masquerade_only, obstacles, .. }: &Survey) {
     say(&format!("This removes berth from the cluster at {server}."));
     say(&format!("  Nodes to clean: {nodes}"));
     say(&format!("  Pods to delete, so that their controllers replace them: {replaced}"));
     say(&format!("  Unscheduled pods to create again without berth's request: {recreated}"));
     say(&format!("  Claims to delete, with every class and pool: {claims}"));
+    say(match is_masquerade_only {
+        true => "Afterwards pods' traffic is masqueraded only if something else, such as ip-masq-agent, does it.",
+        false => "Afterwards pods have no network until the nodes have another plugin.",
+    });
     if !obstacles.is_empty() {
         say("In the way:");
     }

@@ -45,6 +45,8 @@ pub struct Survey {
     pub replaced: usize,
     pub recreated: usize,
     pub claims: usize,
+    /// Whether berth only stands in for ip-masq-agent.
+    pub is_masquerade_only: bool,
     /// What it would strand or leave, each with its cure.
     pub obstacles: Vec<String>,
     /// The namespace and name of the Helm release, if Helm installed berth.
@@ -103,6 +105,7 @@ impl Uninstall {
             replaced: meeting(Fate::Replace).count(),
             recreated: meeting(Fate::Recreate).count(),
             claims: self.rest.list(CLAIMS, "", |_| true).await?.len(),
+            is_masquerade_only: agents.first().is_some_and(|set| name(set) == AGENTS[1]),
             obstacles,
             release,
         })
