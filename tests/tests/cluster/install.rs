@@ -4,7 +4,7 @@ use berth_tests::cluster::{Cluster, Pod, Proxy, items, node_path, pod_on};
 use berth_tests::lab::{Family, condition};
 use serde_json::{Value, json};
 
-use crate::{checks, policy, reports, traffic};
+use crate::{checks, kubectl, policy, reports, traffic};
 
 pub const CONDITIONS: [&str; 2] = ["berth.dev/Allocated", "berth.dev/Programmed"];
 /// The port that Services and hostPorts lead to in a pod.
@@ -37,6 +37,7 @@ fn the_shipped_manifest_networks_a_cluster() {
             traffic::pods_reach_each_other_directly,
             traffic::services_work_under_both_proxy_modes,
             traffic::host_ports_reach_pods,
+            kubectl::the_plugin_looks_into_any_node_from_a_workstation,
             policy::masquerade_follows_the_config_map_as_it_is_created_edited_and_deleted,
             policy::a_bad_config_map_raises_an_event_and_changes_nothing,
             traffic::long_flows_take_the_fast_path,

@@ -2,6 +2,7 @@
 
 mod api_faults;
 mod install;
+mod kubectl;
 mod masquerade_only;
 mod nodes;
 mod policy;

@@ -11,7 +11,7 @@ use crate::install::{HOST_PORT, Installed, PORT};
 const DAEMON_SET: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/berth";
 const VXLAN_PORT: u16 = 4789;
 
-fn serve(pod: &Pod) -> [Echo; 2] {
+pub fn serve(pod: &Pod) -> [Echo; 2] {
     Family::BOTH.map(|family| Echo::start_on(pod, SocketAddr::new(pod.ip(family), PORT)))
 }
 
@@ -26,7 +26,7 @@ fn reach(client: &Netns, server: SocketAddr) -> IpAddr {
 }
 
 /// A Service for the pod: its ClusterIP of each family, and its NodePort.
-fn expose(cluster: &Cluster, pod: &Pod) -> ([SocketAddr; 2], u16) {
+pub fn expose(cluster: &Cluster, pod: &Pod) -> ([SocketAddr; 2], u16) {
     let services = "/api/v1/namespaces/default/services";
     let mut service = cluster.get(&format!("{services}/{}", pod.name));
     if service.is_null() {
