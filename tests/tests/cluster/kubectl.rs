@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::process::{Command, Output};
 
 use berth_tests::cluster::{claiming, pod_on};
-use berth_tests::lab::{Connection, Echo, Family, Protocol, Run, Scratch, binary, wait_some};
+use berth_tests::lab::{Connection, Echo, Family, Protocol, Run, Scratch, binary};
 use berth_tests::together;
 use serde_json::{Value, json};
 
@@ -102,14 +102,10 @@ fn a_claim_is_explained_and_summed_up(station: &Workstation) {
 
 fn the_doctor_covers_the_cluster(station: &Workstation) {
     let cluster = &station.installed.cluster;
-    // The pool of the check beside this one has no status at first.
-    wait_some("a clean report", || {
-        Some(station.json("doctor")).filter(|report| {
-            let mut findings = report["findings"].as_array().unwrap().iter();
-            assert!(findings.all(|finding| finding["check"] == "pools"), "{report:#}");
-            report["warnings"] == 0
-        })
+    cluster.wait("the controller", "/apis/apps/v1/namespaces/kube-system/deployments/berth-controller", |it| {
+        it["status"]["availableReplicas"].as_u64() > Some(0)
     });
+    assert_eq!(station.json("doctor")["findings"], json!([]));
 
     let misplaced = "/api/v1/namespaces/default/configmaps";
     cluster.create(misplaced, &json!({"metadata": {"name": "ip-masq-agent"}, "data": {"config": "planted-secret"}}));

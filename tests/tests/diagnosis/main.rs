@@ -4,5 +4,6 @@ mod bundle;
 mod faults;
 mod obstacles;
 mod offload;
+mod plugin;
 mod support;
 mod ways;

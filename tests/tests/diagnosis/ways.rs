@@ -3,10 +3,10 @@
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
 
-use berth_tests::lab::{Capture, Connection, Echo, Family, Node, Protocol, Run, wait_some};
-use berth_tests::masquerade::{Mode, Site};
+use berth_tests::lab::{Capture, Connection, Echo, Family, Node, Protocol, Run, binary, wait_some};
+use berth_tests::masquerade::{Mode, NET_ADMIN_ALONE, Site};
 
-use crate::support::{berth, doctor, explain, iptables, name, refusal};
+use crate::support::{Report, berth, doctor, explain, iptables, located, name, refusal};
 
 #[test]
 fn destinations_on_and_beyond_one_node_see_the_source_that_was_foretold() {
@@ -157,7 +157,9 @@ fn a_masquerade_only_agent_takes_a_source_address() {
     }
     let refused = berth(node, &["explain", "shop/web", "10.0.0.1"]).attempt(b"");
     assert!(String::from_utf8_lossy(&refused.stderr).contains("give the address"), "{refused:?}");
-    doctor(node).assert_healthy();
+    let mut as_in_its_pod = located(node.command(NET_ADMIN_ALONE[0]), node);
+    as_in_its_pod.args(&NET_ADMIN_ALONE[1..]).arg(binary("berth")).args(["doctor", "-o", "json"]);
+    Report::of(as_in_its_pod.attempt(b"")).assert_healthy();
 }
 
 #[test]

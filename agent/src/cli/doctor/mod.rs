@@ -13,6 +13,10 @@ use anyhow::Result;
 use super::{Output, compat::chain_name, location::Location};
 use report::Report;
 
+/// How the agent's notice of a ConfigMap with the wrong key starts.
+pub const MISNAMED_KEY: &str = "the ConfigMap has no key named config";
+pub const RENAME_KEY: &str = "rename the key to config, with `kubectl -n kube-system edit configmap ip-masq-agent`";
+
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   berth doctor                       # exits with 1 on a fault, and with 0 on mere warnings

@@ -71,10 +71,24 @@ impl Report {
     }
 
     fn render(&self) -> String {
-        let rows = self.findings.iter().flat_map(|it| {
+        // What many nodes have in common is said once.
+        let mut groups: Vec<(&Finding, Vec<&str>)> = Vec::new();
+        for finding in &self.findings {
+            let place = groups.iter().position(|(it, _)| (&it.cause, &it.cure) == (&finding.cause, &finding.cure));
+            let place = place.unwrap_or_else(|| {
+                groups.push((finding, Vec::new()));
+                groups.len() - 1
+            });
+            groups[place].1.extend(Some(finding.node.as_str()).filter(|node| !node.is_empty()));
+        }
+        let rows = groups.iter().flat_map(|(it, nodes)| {
             let severity =
                 if it.severity == Severity::Fault { Tone::Bad.cell("fault") } else { Tone::Warning.cell("warning") };
-            let check = if it.node.is_empty() { it.check.clone() } else { format!("{}: {}", it.node, it.check) };
+            let check = match nodes.as_slice() {
+                [] => it.check.clone(),
+                [node] => format!("{node}: {}", it.check),
+                [first, others @ ..] => format!("{first} and {} more: {}", others.len(), it.check),
+            };
             [
                 [severity, check.into(), it.cause.clone().into()],
                 ["".into(), "".into(), format!("cure: {}", it.cure).into()],
@@ -102,5 +116,30 @@ impl Report {
     pub fn verdict(&self) -> Result<()> {
         ensure!(self.faults == 0, "found {} fault{}", self.faults, if self.faults == 1 { "" } else { "s" });
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn faults_come_first_and_what_nodes_share_is_said_once() {
+        let on = |node: &str, severity, cause| Finding {
+            node: node.into(),
+            ..Finding::new(severity, cause, "mend").of("mtu")
+        };
+        let findings =
+            vec![on("a", Severity::Warning, "odd"), on("b", Severity::Warning, "odd"), on("b", Severity::Fault, "bad")];
+        let expected = "\
+SEVERITY  CHECK              FINDING
+fault     b: mtu             bad
+                             cure: mend
+warning   a and 1 more: mtu  odd
+                             cure: mend
+
+Checked: mtu.
+";
+        assert_eq!(Report::new(["mtu"], findings).render(), expected);
     }
 }

@@ -5,13 +5,15 @@ use ipnet::IpNet;
 use super::{objects::Object, tool::NAMESPACE};
 use crate::{
     cli::doctor::{
+        MISNAMED_KEY, RENAME_KEY,
         files::is_like_config_name,
         report::{Finding, Severity},
     },
     cluster::api::IPPool,
+    model::list,
 };
 
-const CONFIG: &str = "ip-masq-agent";
+pub const CONFIG: &str = "ip-masq-agent";
 const MAX_OVERLAPS: usize = 20;
 
 #[derive(Default)]
@@ -21,6 +23,10 @@ pub struct Facts {
     pub pools: Vec<IPPool>,
     /// Namespaces and names.
     pub config_maps: Vec<(String, String)>,
+    /// The keys of the ConfigMap that berth reads.
+    pub config_keys: Vec<String>,
+    /// The controller's Deployment, if it is installed.
+    pub controllers: Vec<Object>,
     /// What could not be read.
     pub gaps: Vec<String>,
 }
@@ -28,7 +34,8 @@ pub struct Facts {
 pub fn findings(facts: &Facts) -> Vec<Finding> {
     let cure = "run the doctor as someone who may list that kind";
     let gaps = facts.gaps.iter().map(|gap| Finding::new(Severity::Warning, gap, cure).of("cluster"));
-    config_maps(facts).chain(overlaps(facts)).chain(facts.pools.iter().filter_map(pool)).chain(gaps).collect()
+    let pools = facts.pools.iter().filter_map(pool).chain(controller(facts));
+    config_maps(facts).chain(config_key(facts)).chain(overlaps(facts)).chain(pools).chain(gaps).collect()
 }
 
 fn config_maps(facts: &Facts) -> impl Iterator<Item = Finding> {
@@ -49,6 +56,21 @@ fn config_maps(facts: &Facts) -> impl Iterator<Item = Finding> {
         let cause = format!("berth reads only {NAMESPACE}/{CONFIG}, so the ConfigMap {namespace}/{name} {effect}");
         Finding::new(Severity::fault_if(!has_real), cause, cure).of("config")
     })
+}
+
+/// An agent that reads the ConfigMap from a volume cannot see this.
+fn config_key(Facts { config_keys: keys, .. }: &Facts) -> Option<Finding> {
+    let cause = format!("{MISNAMED_KEY}, only {}, so the defaults apply", list(keys.iter().take(5)));
+    let is_misnamed = !keys.is_empty() && !keys.iter().any(|key| key == "config" || key.starts_with("ip-masq"));
+    is_misnamed.then(|| Finding::new(Severity::Fault, cause, RENAME_KEY).of("config"))
+}
+
+fn controller(facts: &Facts) -> Option<Finding> {
+    facts.controllers.iter().find(|it| it.status["availableReplicas"].as_u64().unwrap_or(0) == 0)?;
+    let cause = "berth-controller is not running, so no claim is bound and no node gets another block";
+    let cure = format!("see `kubectl -n {NAMESPACE} describe deploy/berth-controller` and its pods' logs");
+    // Without pools it has no work.
+    Some(Finding::new(Severity::fault_if(!facts.pools.is_empty()), cause, cure).of("pools"))
 }
 
 fn overlaps(facts: &Facts) -> Vec<Finding> {
@@ -83,21 +105,11 @@ fn overlaps(facts: &Facts) -> Vec<Finding> {
 }
 
 fn pool(pool: &IPPool) -> Option<Finding> {
-    let name = pool.metadata.name.as_deref()?;
-    let (cause, cure) = match pool.status.as_ref().and_then(|status| status.conditions.get("Ready")) {
-        None => (
-            "has no status".to_owned(),
-            format!("check the controller: `kubectl -n {NAMESPACE} logs deploy/berth-controller`"),
-        ),
-        Some(ready) if ready.holds() || pool.spec.drain => return None,
-        Some(ready) => (
-            format!("is not ready ({}): {}", ready.reason, ready.message),
-            format!("correct or delete it: `kubectl describe ippool {name}`"),
-        ),
-    };
-    Some(
-        Finding::new(Severity::fault_if(pool.status.is_some()), format!("the IPPool {name} {cause}"), cure).of("pools"),
-    )
+    let (name, ready) = (pool.metadata.name.as_deref()?, pool.status.as_ref()?.conditions.get("Ready")?);
+    let is_fault = !ready.holds() && !["Preparing", "Draining", "Deleting"].contains(&ready.reason.as_str());
+    let cause = format!("the IPPool {name} is not ready ({}): {}", ready.reason, ready.message);
+    let cure = format!("correct or delete it; see `kubectl describe ippool {name}`");
+    is_fault.then(|| Finding::new(Severity::Fault, cause, cure).of("pools"))
 }
 
 #[cfg(test)]
@@ -117,6 +129,24 @@ mod tests {
             assert_eq!(judge(&[map, (NAMESPACE, CONFIG)]), [Severity::Warning]);
         }
         assert_eq!(judge(&[(NAMESPACE, "dnsmasq"), (NAMESPACE, "coredns"), ("party", "masquerade-ball")]), []);
+    }
+
+    #[test]
+    fn a_wrong_key_a_refused_pool_and_an_absent_controller_are_faults() {
+        let pool = |reason: &str| {
+            let ready = json!({"type": "Ready", "status": "False", "reason": reason, "message": "", "lastTransitionTime": "2026-01-01T00:00:00Z"});
+            let spec = json!({"cidr": "10.0.0.0/24", "classNames": []});
+            from_value(json!({"metadata": {"name": "p"}, "spec": spec, "status": {"conditions": [ready]}})).unwrap()
+        };
+        let facts = Facts {
+            config_keys: vec!["config.yaml".into()],
+            pools: vec![pool("Draining"), pool("Overlap")],
+            controllers: vec![Object::default()],
+            ..Facts::default()
+        };
+        let found = findings(&facts);
+        assert!(found.len() == 3 && found.iter().all(|it| it.severity == Severity::Fault), "{found:?}");
+        assert!(found[0].cause.contains("only config.yaml") && found[1].cause.contains("Overlap"), "{found:?}");
     }
 
     #[test]

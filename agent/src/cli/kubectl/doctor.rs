@@ -5,13 +5,14 @@ use std::{ffi::OsString, io::Read};
 use anyhow::{Context, Result};
 use clap::{ArgMatches, FromArgMatches};
 use flate2::read::GzDecoder;
+use serde_json::Value;
 
 use super::{
     checks::{self, Facts},
     command::forwarded,
     objects::{Agent, Object},
     place,
-    tool::{Kubectl, for_each},
+    tool::{Kubectl, NAMESPACE, for_each},
 };
 use crate::cli::doctor::{
     Args,
@@ -48,7 +49,7 @@ pub fn run(kubectl: &Kubectl, matches: &ArgMatches) -> Result<()> {
 
 fn gather(kubectl: &Kubectl, nodes: Vec<Object>) -> Facts {
     let mut facts = Facts { nodes, ..Facts::default() };
-    let mut read = || -> [Result<()>; 3] {
+    let mut read = || -> [Result<()>; 5] {
         // As a table, the server sends names alone, and none of the ConfigMaps' data.
         let maps = kubectl.text(&["get", "configmaps", "--all-namespaces", "--no-headers"]).map(|table| {
             let row = |line: &str| {
@@ -58,7 +59,20 @@ fn gather(kubectl: &Kubectl, nodes: Vec<Object>) -> Facts {
         });
         let services = kubectl.list(&["servicecidrs.networking.k8s.io"]).map(|list| facts.services = list);
         let pools = kubectl.list(&["ippools.berth.dev"]).map(|list| facts.pools = list);
-        [maps.context("cannot list configmaps"), services, pools]
+        let name = format!("metadata.name={}", checks::CONFIG);
+        let named = |kind, name| [kind, "--namespace", NAMESPACE, "--field-selector", name];
+        let controllers = kubectl.list(&named("deployments", "metadata.name=berth-controller"));
+        let keys = kubectl.list::<Value>(&named("configmaps", &name)).map(|maps| {
+            let data = maps.iter().flat_map(|map| [&map["data"], &map["binaryData"]]).filter_map(Value::as_object);
+            facts.config_keys = data.flat_map(|data| data.keys().cloned()).collect();
+        });
+        [
+            maps.context("cannot list configmaps"),
+            keys,
+            services,
+            pools,
+            controllers.map(|list| facts.controllers = list),
+        ]
     };
     facts.gaps = read().into_iter().filter_map(|outcome| Some(format!("{:#}", outcome.err()?))).collect();
     facts

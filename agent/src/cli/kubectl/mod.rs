@@ -41,9 +41,10 @@ pub fn run() -> Result<()> {
         Some(("doctor", matches)) => doctor::run(&kubectl, matches),
         Some(("completions", matches)) => {
             let shell: clap_complete::Shell = *matches.get_one("shell").context("name a shell")?;
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut command::build(), command::NAME, &mut script);
-            Ok(std::io::stdout().write_all(&script)?)
+            // The generator's script for bash does not work for a name with a hyphen.
+            let (mut script, stand_in) = (Vec::new(), command::NAME.replace('-', ""));
+            clap_complete::generate(shell, &mut command::build(), &stand_in, &mut script);
+            Ok(std::io::stdout().write_all(String::from_utf8(script)?.replace(&stand_in, command::NAME).as_bytes())?)
         }
         Some((name, matches)) => run_here(&kubectl, forwarded(name, matches, &[])),
     }

@@ -19,7 +19,8 @@ pub fn describe(facts: &Facts, answer: &mut Explanation) {
         }
         let is_in_the_cluster =
             facts.sets.iter().any(|set| [Set::Local, Set::Pods, Set::Nodes, Set::Claims].contains(set));
-        if answered == 0 && is_forwarded && !answer.masqueraded && !is_in_the_cluster {
+        let could_masquerade = facts.sender.is_some() || facts.masquerade_only;
+        if answered == 0 && could_masquerade && is_forwarded && !answer.masqueraded && !is_in_the_cluster {
             let cure = "give it one, or list the destination in masqueradeCIDRs";
             text += &format!("; the far network may have no route back to {}: {cure}", facts.source);
         }

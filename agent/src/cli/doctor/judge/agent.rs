@@ -1,6 +1,7 @@
 //! What the agent says of itself.
 
-use super::{Facts, Fault, Finding, Severity, Warning, config::MISNAMED_KEY};
+use super::{Facts, Fault, Finding, Severity, Warning};
+use crate::cli::doctor::MISNAMED_KEY;
 use crate::model::{
     condition::{ALLOCATED, Condition, FAST_PATH, POLICY_VALID},
     list,
@@ -11,6 +12,8 @@ use crate::model::{
 /// The share of a family's addresses, in percent, from which it is a warning.
 const CROWDED: u128 = 90;
 const LOG: &str = "`kubectl -n kube-system logs` of this node's berth pod";
+const MORE_BLOCKS: &str =
+    "check berth-controller, and that the node-block class has a pool with room: `kubectl get ippools`";
 const MORE_ADDRESSES: &str =
     "move pods off the node or lower its maxPods, or give it more blocks from a node-block class";
 
@@ -36,6 +39,7 @@ pub fn health(facts: &Facts) -> Vec<Finding> {
     let notices = status.notices.iter().filter(|it| !facts.covered.contains(it) && !it.starts_with(MISNAMED_KEY));
     let notices = notices.map(|notice| match notice.split_once("; ") {
         Some((cause, cure)) => Finding::new(Warning, cause, cure),
+        None if notice.starts_with("this node cannot get another") => Finding::new(Warning, notice, MORE_BLOCKS),
         None if notice.contains("watch of") => {
             Finding::new(Warning, notice, "check the way to the API server, and berth's RBAC")
         }
@@ -47,6 +51,7 @@ pub fn health(facts: &Facts) -> Vec<Finding> {
 pub fn of_condition(it: &Condition) -> Finding {
     let cure = match it.reason.as_str() {
         "Starting" => "wait a moment; if it lasts, check the way to the API server",
+        "NoBlock" if it.message.starts_with("this node has no IPv") => MORE_BLOCKS,
         "NoBlock" => {
             "give the Node spec.podCIDRs, with kube-controller-manager's --allocate-node-cidrs and --cluster-cidr"
         }

@@ -2,12 +2,10 @@
 
 use super::{Facts, Fault, Finding, Warning, agent::of_condition};
 use crate::{
+    cli::doctor::{MISNAMED_KEY, RENAME_KEY},
     model::{condition::POLICY_VALID, list},
     policy::{PRIVATE, Policy},
 };
-
-/// How the agent's notice of a ConfigMap with the wrong key starts.
-pub const MISNAMED_KEY: &str = "the ConfigMap has no key named config";
 
 pub fn cni(facts: &Facts) -> Vec<Finding> {
     let mut found = Vec::new();
@@ -36,9 +34,8 @@ pub fn masquerade(facts: &Facts) -> Vec<Finding> {
     // The warnings are of the last good config, which a refused one has replaced.
     let warnings = if found.is_empty() { status.policy.warnings.as_slice() } else { &[] };
     found.extend(warnings.iter().map(|warning| Finding::new(Warning, warning, cure)));
-    let cure = "rename the key to config, with `kubectl -n kube-system edit configmap ip-masq-agent`";
     found.extend(
-        status.notices.iter().filter(|it| it.starts_with(MISNAMED_KEY)).map(|it| Finding::new(Fault, it, cure)),
+        status.notices.iter().filter(|it| it.starts_with(MISNAMED_KEY)).map(|it| Finding::new(Fault, it, RENAME_KEY)),
     );
     if let Some((path, alike)) =
         facts.lookalikes.as_ref().filter(|_| condition.is_some_and(|it| it.reason == "Defaults"))
