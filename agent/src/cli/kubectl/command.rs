@@ -107,6 +107,7 @@ mod tests {
 
     #[test]
     fn arguments_stay_arguments_and_the_plugins_own_stay_behind() {
+        assert_eq!(forward(&["--context", "c", "uninstall", "-y"]), ["uninstall", "--yes", "--context=c"]);
         let typed = ["-n", "shop", "status", "--context=c", "--node", "n", "-w", "-ojson", "--", "-x; $(y)"];
         assert_eq!(forward(&typed), ["status", "--namespace=shop", "--watch", "--output=json", "--", "-x; $(y)"]);
         assert_eq!(

@@ -11,6 +11,7 @@ use crate::{
     dataplane::{
         netfilter::{self, nest},
         nfnetlink::Request,
+        nftables::set_name,
         socket::found,
     },
     model::{
@@ -29,8 +30,7 @@ const VALUE: u16 = 1;
 const FLAGS: u16 = 3;
 
 fn own_name(set: Set, family: Family) -> Vec<u8> {
-    let suffix = if set == Set::Uplinks { "" } else { family.pick("4", "6") };
-    format!("{set:?}{suffix}\0").to_lowercase().into()
+    format!("{}\0", set_name(set, family)).into()
 }
 
 /// False also if the table or the set is missing.

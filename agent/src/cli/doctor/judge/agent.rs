@@ -80,7 +80,7 @@ pub fn addresses(facts: &Facts) -> Vec<Finding> {
     let Ok(status) = &facts.agent else { return Vec::new() };
     let failing = status.conditions.get(ALLOCATED).filter(|it| !it.holds() && it.reason != "Starting");
     let mut found: Vec<_> = failing.map(of_condition).into_iter().collect();
-    for family in Family::BOTH.into_iter().filter(|_| failing.is_none()) {
+    for family in Family::BOTH.into_iter().filter(|_| failing.is_none() && !status.grows) {
         let blocks: Vec<_> = status.blocks.iter().filter(|it| family.has(it.cidr.addr()) && !it.draining).collect();
         let sum = |count: fn(&BlockStatus) -> &String| {
             blocks.iter().filter_map(|it| count(it).parse().ok()).fold(0, u128::saturating_add)

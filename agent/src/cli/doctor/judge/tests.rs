@@ -54,6 +54,13 @@ fn headroom_is_summed_over_a_familys_blocks_and_ipv6_does_not_overflow() {
 }
 
 #[test]
+fn a_node_that_gets_blocks_as_it_needs_them_is_meant_to_be_nearly_full() {
+    let status =
+        serde_json::json!({"grows": true, "blocks": [{"cidr": "10.0.0.0/28", "used": "15", "capacity": "16"}]});
+    assert_eq!(after(|facts| facts.agent = Ok(serde_json::from_value(status).unwrap())), [""; 0]);
+}
+
+#[test]
 fn a_summary_route_is_no_overlap_and_an_earlier_plugins_bridge_is_no_fault() {
     let with = |to: &str, via: Option<[u8; 4]>, kind: &str| {
         after(|facts| {
