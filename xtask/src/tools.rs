@@ -49,7 +49,7 @@ pub fn for_lint() -> Result<PathBuf> {
 
 /// Installs the browser for the status page, and returns the folder of promtool.
 pub fn for_status_tests() -> Result<PathBuf> {
-    programs(&[("chromium", "chromium"), ("chromedriver", "chromium-driver")])?;
+    programs(&[("chromium", "chromium")])?;
     let (folder, complete) = (cache()?.join("prometheus"), cache()?.join("prometheus/.complete"));
     if !complete.exists() {
         // Installing the package would start a server.

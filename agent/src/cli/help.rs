@@ -71,6 +71,24 @@ mod tests {
     }
 
     #[test]
+    fn the_manual_has_every_flag() {
+        let pages = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs")).unwrap();
+        let manual: String = pages.filter_map(|page| std::fs::read_to_string(page.unwrap().path()).ok()).collect();
+        let words: Vec<_> = manual.split(|it: char| !it.is_alphanumeric() && it != '-').collect();
+        let mut missing = Vec::new();
+        for command in Command::command().get_subcommands() {
+            for flag in command.get_arguments().filter(|it| !it.is_hide_set()) {
+                let Some(long) = flag.get_long() else { continue };
+                let names = [Some(format!("--{long}")), flag.get_short().map(|short| format!("-{short}"))];
+                if !names.iter().flatten().any(|name| words.contains(&name.as_str())) {
+                    missing.push(format!("{command} --{long}"));
+                }
+            }
+        }
+        assert_eq!(missing, [""; 0]);
+    }
+
+    #[test]
     fn every_command_has_examples_and_each_parses() {
         let top = Command::command();
         for command in top.get_subcommands().chain([&top]) {

@@ -1,6 +1,7 @@
 //! Every check, in the order that finds faults soonest.
 
 mod layers;
+mod links;
 
 use std::path::Path;
 use std::process::Command;
@@ -54,6 +55,8 @@ fn lint() -> Result<()> {
     ebpf::check_digest()?;
     say("checking the direction of imports");
     layers::check()?;
+    say("checking the manual's links");
+    links::check()?;
     say("running shellcheck");
     tools::programs(&[("shellcheck", "shellcheck")])?;
     Command::new("shellcheck").current_dir(workspace()).args([".ci/run", "xtask/src/kernel-init.sh"]).run()?;
