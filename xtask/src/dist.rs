@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use berth_tests::image::{self, Image};
@@ -55,15 +56,46 @@ pub fn binaries() -> Result<PathBuf> {
     }
 }
 
-fn build() -> Result<PathBuf> {
-    let host = rustc_info("host")?;
-    say("building static release binaries");
+/// A release build in the background, which ends when this is dropped.
+pub struct HeadStart(Child);
+
+/// Most of a release build uses one core, so it shares the machine well. [`binaries`] waits for it on cargo's
+/// lock, and reports its errors by building again.
+pub fn head_start() -> Result<Option<HeadStart>> {
+    if std::env::var_os("BERTH_BIN_DIR").is_some() {
+        return Ok(None);
+    }
+    say("starting the release build in the background");
+    Ok(Some(HeadStart(release_build()?.stdin(Stdio::null()).stderr(Stdio::null()).spawn()?)))
+}
+
+impl Drop for HeadStart {
+    fn drop(&mut self) {
+        _ = self.0.kill();
+        _ = self.0.wait();
+    }
+}
+
+fn release_build() -> Result<Command> {
+    let mut command = cargo();
     // Naming the target keeps crt-static away from procedural macros, which cannot be static.
-    cargo()
-        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static")
-        .args(["build", "--release", "--locked", "--package", "berth", "--bins", "--target", &host])
-        .run()?;
-    let built = target_dir().join(host).join("release");
+    command.env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static").args([
+        "build",
+        "--release",
+        "--locked",
+        "--package",
+        "berth",
+        "--bins",
+        "--target",
+        &rustc_info("host")?,
+    ]);
+    Ok(command)
+}
+
+fn build() -> Result<PathBuf> {
+    say("building static release binaries");
+    release_build()?.run()?;
+    let built = target_dir().join(rustc_info("host")?).join("release");
     for program in PROGRAMS {
         let libraries = image::libraries(&built.join(program))?;
         ensure!(libraries.is_empty(), "{program} is not static: it needs {libraries:?}");

@@ -36,6 +36,7 @@ pub fn run(args: Args) -> Result<()> {
             .any(|name| workspace().join("tests/tests").join(name).exists());
     ensure!(known, "no stage `{stage}`: use all, lint, unit, namespace, cluster or a suite in tests/tests");
     tools::programs(&[("cc", "build-essential")])?;
+    let _head_start = if stage == "all" { dist::head_start()? } else { None };
     if matches!(stage, "all" | "lint") {
         lint()?;
     }
