@@ -19,6 +19,7 @@ use crate::{
         cleanup::{Cleaner, Thing},
         process,
     },
+    store::tombstones::{Tombstone, Tombstones},
 };
 
 const SYSCTLS: &str = "Sysctls stay as they are until a reboot, since others may rely on them: forwarding, accept_ra, \
@@ -64,9 +65,9 @@ pub fn run(args: &Args) -> Result<()> {
     let installer = Installer::new(Some(args.cni_bin_dir.clone()), Some(args.cni_conf_dir.clone()), socket.clone());
     let mut found = files(installer.installed());
     found.extend(cleaner.survey().into_iter().map(|thing| thing.map(Step::Kernel)));
-    let tombstones = socket.with_file_name("tombstones");
+    let tombstones = Tombstones::beside(socket);
     found.extend(files(files_in(state_dir, is_stores)));
-    found.extend(files(files_in(&tombstones, is_tombstone)));
+    found.extend(files(files_in(tombstones.folder(), is_tombstone)));
     let has_socket = fs::symlink_metadata(socket).is_ok_and(|file| file.file_type().is_socket());
     found.extend(has_socket.then(|| Ok(Step::File(socket.clone()))));
 
@@ -93,9 +94,9 @@ pub fn run(args: &Args) -> Result<()> {
             failures.extend(outcome.with_context(|| format!("cannot remove {step}")).err());
         }
         // The plugin may have left more since they were listed.
-        files_in(&tombstones, is_tombstone).into_iter().flatten().for_each(|late| _ = fs::remove_file(late));
+        files_in(tombstones.folder(), is_tombstone).into_iter().flatten().for_each(|late| _ = fs::remove_file(late));
         let run_dir = socket.parent().filter(|folder| folder.ends_with("berth"));
-        for folder in [&*tombstones, state_dir].into_iter().chain(run_dir) {
+        for folder in [tombstones.folder(), state_dir].into_iter().chain(run_dir) {
             // It stays if it holds someone else's files, or is a mount point.
             _ = fs::remove_dir(folder);
         }
@@ -134,7 +135,7 @@ fn is_stores(name: &str) -> bool {
 }
 
 fn is_tombstone(name: &str) -> bool {
-    name.matches('+').count() >= 2
+    Tombstone::parse(name).is_some()
 }
 
 fn files_in(folder: &Path, is_ours: impl Fn(&str) -> bool) -> Result<Vec<PathBuf>> {

@@ -18,6 +18,14 @@ pub struct Tombstone {
 }
 
 impl Tombstone {
+    /// None unless `name` is that of a tombstone's file.
+    pub fn parse(name: &str) -> Option<Self> {
+        let (container_id, rest) = name.split_once('+')?;
+        let (ifname, attempt) = rest.rsplit_once('+')?;
+        let key = Key { container_id: container_id.into(), ifname: ifname.into() };
+        Some(Self { key, attempt: attempt.into() })
+    }
+
     pub fn covers(&self, attachment: &Attachment) -> bool {
         self.key == attachment.key && (self.attempt.is_empty() || self.attempt == attachment.sandbox.attempt)
     }
@@ -30,6 +38,10 @@ impl Tombstones {
         Self(socket.with_file_name("tombstones"))
     }
 
+    pub fn folder(&self) -> &Path {
+        &self.0
+    }
+
     fn path(&self, Tombstone { key, attempt }: &Tombstone) -> PathBuf {
         self.0.join(format!("{}+{}+{attempt}", key.container_id, key.ifname))
     }
@@ -40,17 +52,11 @@ impl Tombstones {
     }
 
     pub fn list(&self) -> Vec<Tombstone> {
-        let parse = |name: &str| {
-            let (container_id, rest) = name.split_once('+')?;
-            let (ifname, attempt) = rest.rsplit_once('+')?;
-            let key = Key { container_id: container_id.into(), ifname: ifname.into() };
-            Some(Tombstone { key, attempt: attempt.into() })
-        };
         fs::read_dir(&self.0)
             .into_iter()
             .flatten()
             .flatten()
-            .filter_map(|entry| parse(entry.file_name().to_str()?))
+            .filter_map(|entry| Tombstone::parse(entry.file_name().to_str()?))
             .collect()
     }
 
