@@ -7,18 +7,15 @@ use std::{
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
-use netlink_packet_route::tc::{TcAttribute, TcMessage};
-use rtnetlink::{packet_core::Emitable, sys::protocols::NETLINK_ROUTE};
 
 use super::{
     conntrack, fastpath, foreign,
     netlink::{Link, Netlink},
-    socket::{Socket, found},
 };
 use crate::model::{
     alias,
     attachment::{Attachment, is_host_interface},
-    kernel::{BERTH_ID, Item, TUNNEL},
+    kernel::{Item, TUNNEL},
 };
 
 pub enum Thing {
@@ -63,7 +60,7 @@ impl Cleaner {
         for link in &others {
             match self.filters(link) {
                 Ok((own, foreign)) => {
-                    let is_added = self.pins.join(format!("qdiscs/{}", link.index)).exists();
+                    let is_added = fastpath::qdisc_note(&self.pins, link.index).exists();
                     things.extend((own > 0).then(|| Ok(Thing::Filters(link.clone()))));
                     things.extend((is_added && foreign == 0).then(|| Ok(Thing::Qdisc(link.clone()))));
                 }
@@ -94,7 +91,7 @@ impl Cleaner {
             let filters = self.host.filters(link.index, ingress);
             all.extend(filters.with_context(|| format!("cannot list the tc filters of {}", link.name))?);
         }
-        let own = all.iter().filter(|filter| [BERTH_ID, BERTH_ID + 1].contains(&filter.priority.into())).count();
+        let own = all.iter().filter(|filter| fastpath::is_own_filter(filter)).count();
         Ok((own, all.len() - own))
     }
 
@@ -105,7 +102,7 @@ impl Cleaner {
             Thing::Filters(link) => fastpath::unhook(&mut self.host, &self.pins, link.index)?,
             // Someone may have added a filter while the question was open.
             Thing::Qdisc(link) if self.filters(link)?.1 > 0 => {}
-            Thing::Qdisc(link) => delete_clsact(link.index)?,
+            Thing::Qdisc(link) => self.host.delete_clsact(link.index)?,
             Thing::Item(item) => self.host.remove(item)?,
             Thing::Tunnel => self.host.delete_link(TUNNEL)?,
             Thing::Flows(nets) => {
@@ -121,19 +118,6 @@ impl Cleaner {
 /// The alias gives away one that was renamed.
 fn is_pods_veth(link: &Link) -> bool {
     link.kind == "veth" && (is_host_interface(&link.name) || alias::decode(&link.alias, link.mtu).is_some())
-}
-
-fn delete_clsact(index: u32) -> Result<()> {
-    let mut qdisc = TcMessage::with_index(index as i32);
-    qdisc.header.parent = 0xffff_fff1_u32.into();
-    qdisc.attributes.push(TcAttribute::Kind("clsact".into()));
-    let mut body = vec![0; qdisc.buffer_len()];
-    qdisc.emit(&mut body);
-    match found(Socket::open(NETLINK_ROUTE)?.request(libc::RTM_DELQDISC, 0, &body, |_| Some(()))) {
-        // The kernel's answer where the qdisc has gone, or has been replaced by one of another kind.
-        Err(error) if error.errno == nix::errno::Errno::EINVAL => Ok(()),
-        outcome => Ok(outcome.map(drop)?),
-    }
 }
 
 impl fmt::Display for Thing {

@@ -19,7 +19,7 @@ use nix::errno::Errno;
 
 use super::{PROGRAMS, program};
 use crate::{
-    dataplane::netlink::{Link, Netlink},
+    dataplane::netlink::{Filter, Link, Netlink},
     model::kernel::BERTH_ID,
 };
 
@@ -78,6 +78,15 @@ impl Side {
     }
 }
 
+pub fn is_own_filter(filter: &Filter) -> bool {
+    Side::BOTH.iter().any(|side| side.priority() == filter.priority)
+}
+
+/// The folder that says that berth added a device's clsact qdisc. `berth cleanup` removes no other.
+pub fn qdisc_note(root: &Path, index: u32) -> PathBuf {
+    root.join(format!("qdiscs/{index}"))
+}
+
 /// Whether a redirect would get round someone's tc rules on the device.
 pub fn is_shaped(host: &mut Netlink, link: &Link, is_pod: bool) -> Result<bool> {
     // A redirect to an uplink still passes its egress filters and qdisc. One into a pod does not.
@@ -88,7 +97,7 @@ pub fn is_shaped(host: &mut Netlink, link: &Link, is_pod: bool) -> Result<bool> 
     if is_pod {
         filters.extend(host.filters(link.index, false)?);
     }
-    Ok(filters.iter().any(|filter| Side::BOTH.iter().all(|side| side.priority() != filter.priority)))
+    Ok(!filters.iter().all(is_own_filter))
 }
 
 /// Removes the programs from a device, however they were attached. `root` is the folder of pins.
@@ -197,8 +206,7 @@ fn attach_clsact(
     } else {
         // It may exist already. If it cannot be made, attaching says so.
         if tc::qdisc_add_clsact(&device.name).is_ok() && !device.is_pod {
-            // `berth cleanup` removes only the qdiscs that are noted here.
-            _ = fs::create_dir_all(root.join(format!("qdiscs/{}", device.index)));
+            _ = fs::create_dir_all(qdisc_note(root, device.index));
         }
         let options = NlOptions { priority: side.priority(), handle: HANDLE, classid: None };
         program.attach_with_options(&device.name, side.attach_type(), TcAttachOptions::Netlink(options))?

@@ -16,7 +16,7 @@ use aya::{
     util::KernelVersion,
 };
 use berth_ebpf_types::{Bucket, LAYOUT, Notes, Traffic, V4, V6};
-pub use hooks::{Device, Hook, Hooks, is_shaped, unhook};
+pub use hooks::{Device, Hook, Hooks, is_own_filter, is_shaped, qdisc_note, unhook};
 pub use maps::Maps;
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 

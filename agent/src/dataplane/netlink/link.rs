@@ -112,6 +112,13 @@ fn query(link: LinkMessageBuilder<LinkUnspec>) -> Rtm {
     Rtm::GetLink(link.append_extra_attribute(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats])).build())
 }
 
+fn clsact(index: u32, handle: u32) -> TcMessage {
+    let mut qdisc = TcMessage::with_index(index as i32);
+    (qdisc.header.parent, qdisc.header.handle) = (0xffff_fff1_u32.into(), handle.into());
+    qdisc.attributes.push(TcAttribute::Kind("clsact".into()));
+    qdisc
+}
+
 impl Netlink {
     pub fn link(&mut self, name: &str) -> Result<Option<Link>> {
         Ok(found(self.get(query(LinkUnspec::new_with_name(name)), Link::read))?.flatten())
@@ -185,10 +192,16 @@ impl Netlink {
     }
 
     pub(super) fn add_clsact(&mut self, index: u32) -> Result<()> {
-        let mut qdisc = TcMessage::with_index(index as i32);
-        (qdisc.header.parent, qdisc.header.handle) = (0xffff_fff1_u32.into(), 0xffff_0000_u32.into());
-        qdisc.attributes.push(TcAttribute::Kind("clsact".into()));
-        self.change(Rtm::NewQueueDiscipline(qdisc), NLM_F_CREATE)
+        self.change(Rtm::NewQueueDiscipline(clsact(index, 0xffff_0000)), NLM_F_CREATE)
+    }
+
+    /// Succeeds if the device has no such qdisc.
+    pub fn delete_clsact(&mut self, index: u32) -> Result<()> {
+        match found(self.change(Rtm::DelQueueDiscipline(clsact(index, 0)), 0)) {
+            // The kernel's answer where the qdisc has gone, or has been replaced by one of another kind.
+            Err(error) if error.errno == Errno::EINVAL => Ok(()),
+            outcome => outcome.map(drop),
+        }
     }
 
     /// The filters of a device's clsact or ingress qdisc. The latter shows its one list for both directions.
