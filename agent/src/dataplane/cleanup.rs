@@ -11,6 +11,7 @@ use ipnet::IpNet;
 use super::{
     conntrack, fastpath, foreign,
     netlink::{Link, Netlink},
+    nftables::TABLE,
 };
 use crate::model::{
     alias,
@@ -127,7 +128,7 @@ impl fmt::Display for Thing {
                 Some(pod) => write!(formatter, "the veth {} of the pod {pod}", link.name),
                 None => write!(formatter, "the veth {} of a pod", link.name),
             },
-            Self::Table => write!(formatter, "the nftables table inet berth"),
+            Self::Table => write!(formatter, "the nftables table inet {TABLE}"),
             Self::Filters(link) => write!(formatter, "berth's tc filters on {}", link.name),
             Self::Qdisc(link) => write!(formatter, "the clsact qdisc that berth added to {}", link.name),
             Self::Item(item) => item.fmt(formatter),

@@ -12,6 +12,7 @@ pub mod inspect;
 mod netfilter;
 pub mod netlink;
 mod nfnetlink;
+mod nft_attributes;
 pub mod nftables;
 pub mod process;
 pub mod socket;

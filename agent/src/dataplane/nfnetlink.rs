@@ -9,6 +9,11 @@ use rtnetlink::sys::{Socket, protocols::NETLINK_NETFILTER};
 use crate::dataplane::netfilter;
 use crate::dataplane::socket::{self, BUFFER, HEADER, Message};
 
+/// A name as the value of an attribute.
+pub fn terminated(name: &str) -> Vec<u8> {
+    [name.as_bytes(), &[0]].concat()
+}
+
 /// The attributes of a message, or those nested in one.
 #[derive(Clone, Copy)]
 pub struct Attributes<'a>(&'a [u8]);

@@ -60,6 +60,11 @@ pub fn number(address: IpAddr) -> u128 {
     }
 }
 
+/// An address's 4 or 16 bytes.
+pub fn octets(address: IpAddr) -> Vec<u8> {
+    number(address).to_be_bytes()[Family::of(address).pick(12, 0)..].into()
+}
+
 /// An address from its 4 or 16 bytes.
 pub fn from_bytes(bytes: &[u8]) -> Option<IpAddr> {
     <[u8; 4]>::try_from(bytes).map(IpAddr::from).or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()

@@ -17,10 +17,8 @@ pub use old_chain::{OldChain, every_old_chain, old_chains, retire};
 pub use own::{delete_own_table, own_families};
 pub use walk::Packet;
 
+use super::nftables::TABLE as OWN_TABLE;
 use crate::model::net::Family;
-
-/// berth's own table, in the `inet` family.
-const OWN_TABLE: &str = "berth";
 
 /// Where an iptables rule is kept. A node can have rules in both, and both act.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,34 +3,10 @@
 use std::io;
 
 use super::rule::{Action, Rule, Test};
-use crate::dataplane::nfnetlink::{Attributes, Request, commit};
+use crate::dataplane::nfnetlink::{Attributes, Request, commit, terminated};
+use crate::dataplane::nft_attributes as nfta;
 use crate::model::net::Family;
 
-// Attribute numbers from linux/netfilter/nf_tables.h. Every kind of object names its table with 1.
-const TABLE: u16 = 1;
-const TABLE_FLAGS: u16 = 2;
-const CHAIN_NAME: u16 = 3;
-const CHAIN_HOOK: u16 = 4;
-const CHAIN_POLICY: u16 = 5;
-const HOOK_NUMBER: u16 = 1;
-const RULE_CHAIN: u16 = 2;
-const RULE_HANDLE: u16 = 3;
-const RULE_EXPRESSIONS: u16 = 4;
-const EXPRESSION_NAME: u16 = 1;
-const EXPRESSION_DATA: u16 = 2;
-const EXTENSION_NAME: u16 = 1;
-const EXTENSION_SETTINGS: u16 = 3;
-const META_KEY: u16 = 2;
-const PAYLOAD_BASE: u16 = 2;
-const PAYLOAD_OFFSET: u16 = 3;
-const BITWISE_MASK: u16 = 4;
-const CMP_OPERATOR: u16 = 2;
-const CMP_DATA: u16 = 3;
-const IMMEDIATE_DATA: u16 = 2;
-const DATA_VALUE: u16 = 1;
-const DATA_VERDICT: u16 = 2;
-const VERDICT_CODE: u16 = 1;
-const VERDICT_CHAIN: u16 = 2;
 const TABLE_DORMANT: i32 = 1;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -64,21 +40,21 @@ impl Table {
     }
 
     fn request(&self, verb: i32, more: &[(u16, &[u8])]) -> Request {
-        Request::new(verb, self.family, &[&[(TABLE, terminated(&self.name).as_slice())], more].concat())
+        Request::new(verb, self.family, &[&[(nfta::TABLE, terminated(&self.name).as_slice())], more].concat())
     }
 
     /// Whether the table's chains are hooked; none if there is no such table.
     pub fn is_awake(&self) -> io::Result<Option<bool>> {
         let found = self.request(libc::NFT_MSG_GETTABLE, &[]).dump(|_, table| {
-            let flags = table.get(TABLE_FLAGS).int().unwrap_or_default();
-            (table.get(TABLE).text() == self.name).then_some(flags & TABLE_DORMANT == 0)
+            let flags = table.get(nfta::TABLE_FLAGS).int().unwrap_or_default();
+            (table.get(nfta::TABLE).text() == self.name).then_some(flags & TABLE_DORMANT == 0)
         })?;
         Ok(found.first().copied())
     }
 
     /// One chain's rules. The kernel picks them out, so the cost does not grow with the other chains' rules.
     pub fn rules(&self, chain: &str) -> io::Result<Vec<Rule>> {
-        let request = self.request(libc::NFT_MSG_GETRULE, &[(RULE_CHAIN, &terminated(chain))]);
+        let request = self.request(libc::NFT_MSG_GETRULE, &[(nfta::RULE_CHAIN, &terminated(chain))]);
         request.dump(|_, rule| Some(decode(rule, self.ip_family())))
     }
 
@@ -87,12 +63,12 @@ impl Table {
         let delete = |rule: Rule| {
             self.request(
                 libc::NFT_MSG_DELRULE,
-                &[(RULE_CHAIN, &terminated(caller)), (RULE_HANDLE, &rule.id.to_be_bytes())],
+                &[(nfta::RULE_CHAIN, &terminated(caller)), (nfta::RULE_HANDLE, &rule.id.to_be_bytes())],
             )
         };
         commit(&self.rules(caller)?.into_iter().filter(|rule| rule.jumps_to(chain)).map(delete).collect::<Vec<_>>())?;
         // A chain's rules go with it.
-        match commit(&[self.request(libc::NFT_MSG_DELCHAIN, &[(CHAIN_NAME, &terminated(chain))])]) {
+        match commit(&[self.request(libc::NFT_MSG_DELCHAIN, &[(nfta::CHAIN_NAME, &terminated(chain))])]) {
             Err(error) if matches!(error.raw_os_error(), Some(libc::EBUSY | libc::ENOENT)) => Ok(()),
             outcome => outcome,
         }
@@ -108,16 +84,12 @@ pub fn base_chains(hook: i32) -> io::Result<Vec<BaseChain>> {
     let request = Request::new(libc::NFT_MSG_GETCHAIN, libc::NFPROTO_UNSPEC, &[]);
     request.dump(|family, chain| {
         let sees_ip = family == libc::NFPROTO_INET || ip_family(family).is_some();
-        (sees_ip && chain.get(CHAIN_HOOK).get(HOOK_NUMBER).int() == Some(hook)).then(|| BaseChain {
-            table: Table { family, name: chain.get(TABLE).text() },
-            name: chain.get(CHAIN_NAME).text(),
-            drops: chain.get(CHAIN_POLICY).int() == Some(libc::NF_DROP),
+        (sees_ip && chain.get(nfta::CHAIN_HOOK).get(nfta::HOOK_NUMBER).int() == Some(hook)).then(|| BaseChain {
+            table: Table { family, name: chain.get(nfta::TABLE).text() },
+            name: chain.get(nfta::CHAIN_NAME).text(),
+            drops: chain.get(nfta::CHAIN_POLICY).int() == Some(libc::NF_DROP),
         })
     })
-}
-
-fn terminated(name: &str) -> Vec<u8> {
-    [name.as_bytes(), &[0]].concat()
 }
 
 fn ip_family(number: i32) -> Option<Family> {
@@ -132,17 +104,18 @@ enum Loaded {
 }
 
 fn decode(rule: Attributes<'_>, family: Option<Family>) -> Rule {
-    let id = rule.get(RULE_HANDLE).bytes().try_into().map_or(0, u64::from_be_bytes);
+    let id = rule.get(nfta::RULE_HANDLE).bytes().try_into().map_or(0, u64::from_be_bytes);
     let mut decoded = Rule { tests: Vec::new(), action: Action::Other, id };
     let mut loaded = Loaded::Unknown;
-    for expression in rule.get(RULE_EXPRESSIONS).each() {
-        let data = expression.get(EXPRESSION_DATA);
-        match expression.get(EXPRESSION_NAME).text().as_str() {
+    for expression in rule.get(nfta::RULE_EXPRESSIONS).each() {
+        let data = expression.get(nfta::EXPRESSION_DATA);
+        match expression.get(nfta::EXPRESSION_NAME).text().as_str() {
             "counter" | "log" => {}
-            "match" => decoded
-                .tests
-                .extend(Test::of_match(&data.get(EXTENSION_NAME).text(), data.get(EXTENSION_SETTINGS).bytes())),
-            "meta" => loaded = data.get(META_KEY).int().map_or(Loaded::Unknown, Loaded::Meta),
+            "match" => decoded.tests.extend(Test::of_match(
+                &data.get(nfta::EXTENSION_NAME).text(),
+                data.get(nfta::EXTENSION_SETTINGS).bytes(),
+            )),
+            "meta" => loaded = data.get(nfta::META_KEY).int().map_or(Loaded::Unknown, Loaded::Meta),
             "payload" => {
                 // In an inet table, a test of the family comes before any address.
                 let tested =
@@ -150,12 +123,14 @@ fn decode(rule: Attributes<'_>, family: Option<Family>) -> Rule {
                 loaded = payload(data, family.or(tested));
             }
             "bitwise" => match &mut loaded {
-                Loaded::Address { mask, .. } => *mask = data.get(BITWISE_MASK).get(DATA_VALUE).bytes().into(),
+                Loaded::Address { mask, .. } => {
+                    *mask = data.get(nfta::BITWISE_MASK).get(nfta::DATA_VALUE).bytes().into()
+                }
                 _ => loaded = Loaded::Unknown,
             },
             "cmp" => decoded.tests.push(comparison(&std::mem::replace(&mut loaded, Loaded::Unknown), data)),
-            "immediate" => decoded.action = verdict(data.get(IMMEDIATE_DATA).get(DATA_VERDICT)),
-            "target" => decoded.action = Action::of_target(&data.get(EXTENSION_NAME).text()),
+            "immediate" => decoded.action = verdict(data.get(nfta::IMMEDIATE_DATA).get(nfta::DATA_VERDICT)),
+            "target" => decoded.action = Action::of_target(&data.get(nfta::EXTENSION_NAME).text()),
             "masq" => decoded.action = Action::Masquerade,
             "nat" => decoded.action = Action::Snat,
             "reject" => decoded.action = Action::Drop,
@@ -169,18 +144,18 @@ fn decode(rule: Attributes<'_>, family: Option<Family>) -> Rule {
 }
 
 fn payload(data: Attributes<'_>, family: Option<Family>) -> Loaded {
-    let is_ip_header = data.get(PAYLOAD_BASE).int() == Some(libc::NFT_PAYLOAD_NETWORK_HEADER);
+    let is_ip_header = data.get(nfta::PAYLOAD_BASE).int() == Some(libc::NFT_PAYLOAD_NETWORK_HEADER);
     let Some(family) = family.filter(|_| is_ip_header) else { return Loaded::Unknown };
     let offsets = family.pick([12, 16], [8, 24]);
-    match offsets.iter().position(|offset| Some(*offset) == data.get(PAYLOAD_OFFSET).int()) {
+    match offsets.iter().position(|offset| Some(*offset) == data.get(nfta::PAYLOAD_OFFSET).int()) {
         Some(end) => Loaded::Address { is_source: end == 0, family, mask: vec![0xff; 16] },
         None => Loaded::Unknown,
     }
 }
 
 fn comparison(loaded: &Loaded, data: Attributes<'_>) -> Test {
-    let value = data.get(CMP_DATA).get(DATA_VALUE).bytes();
-    let negated = match data.get(CMP_OPERATOR).int() {
+    let value = data.get(nfta::CMP_DATA).get(nfta::DATA_VALUE).bytes();
+    let negated = match data.get(nfta::CMP_OPERATOR).int() {
         Some(libc::NFT_CMP_EQ) => false,
         Some(libc::NFT_CMP_NEQ) => true,
         _ => return Test::Other,
@@ -204,11 +179,11 @@ fn comparison(loaded: &Loaded, data: Attributes<'_>) -> Test {
 }
 
 fn verdict(verdict: Attributes<'_>) -> Action {
-    match verdict.get(VERDICT_CODE).int() {
+    match verdict.get(nfta::VERDICT_CODE).int() {
         Some(libc::NF_ACCEPT) => Action::Accept,
         Some(libc::NF_DROP) => Action::Drop,
         Some(libc::NFT_RETURN) => Action::Return,
-        Some(libc::NFT_JUMP | libc::NFT_GOTO) => Action::Jump(verdict.get(VERDICT_CHAIN).text()),
+        Some(libc::NFT_JUMP | libc::NFT_GOTO) => Action::Jump(verdict.get(nfta::VERDICT_CHAIN).text()),
         _ => Action::Other,
     }
 }

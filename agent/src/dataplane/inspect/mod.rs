@@ -56,7 +56,7 @@ pub fn may_read() -> bool {
 
 /// berth's table as `nft` prints it.
 pub fn own_table() -> Result<String> {
-    let listed = std::process::Command::new("nft").args(["list", "table", "inet", "berth"]).output();
+    let listed = std::process::Command::new("nft").args(["list", "table", "inet", nftables::TABLE]).output();
     let listed = listed.context("cannot run nft")?;
     Ok(String::from_utf8_lossy(&[listed.stdout, listed.stderr].concat()).into_owned())
 }

@@ -9,12 +9,12 @@ use rtnetlink::sys::protocols::NETLINK_ROUTE;
 use crate::{
     dataplane::{
         netfilter::nest,
-        netlink::{FoundRoute, Netlink},
+        netlink::{FoundRoute, Netlink, PROTOCOL},
         socket::{Message, Result, Socket, attribute, word},
     },
     model::{
         explain::{Hop, Matched, Way},
-        net::{Family, from_bytes, number},
+        net::{Family, from_bytes, number, octets},
     },
 };
 
@@ -42,10 +42,6 @@ struct Answer {
 pub struct Routes {
     socket: Socket,
     host: Netlink,
-}
-
-pub(super) fn octets(address: IpAddr) -> Vec<u8> {
-    number(address).to_be_bytes()[Family::of(address).pick(12, 0)..].into()
 }
 
 fn family_number(family: Family) -> u8 {
@@ -132,7 +128,6 @@ impl Routes {
 
 fn read_answer(message: Message, family: Family) -> Option<Answer> {
     const VIA: u16 = 18;
-    const BERTH_PROTOCOL: u8 = 190;
     let &[_, length, _, _, table, protocol, _, kind] = message.payload().first_chunk()?;
     let value = |kind| attribute(message.attributes(ROUTE_HEADER), kind);
     let (address, int) = (|kind| from_bytes(value(kind)?), |kind| word(value(kind)?, 0));
@@ -140,7 +135,7 @@ fn read_answer(message: Message, family: Family) -> Option<Answer> {
         to: IpNet::new(address(libc::RTA_DST).unwrap_or(family.address(0)), length).ok()?,
         table: int(libc::RTA_TABLE).unwrap_or(table.into()),
         metric: int(libc::RTA_PRIORITY).unwrap_or(0),
-        ours: protocol == BERTH_PROTOCOL,
+        ours: protocol == PROTOCOL,
     };
     let via = address(libc::RTA_GATEWAY).or_else(|| from_bytes(value(VIA)?.get(2..)?));
     Some(Answer { kind, device: int(libc::RTA_OIF), via, source: address(libc::RTA_PREFSRC), route })

@@ -6,51 +6,45 @@ use anyhow::{Context, Result};
 use ipnet::IpNet;
 use rtnetlink::packet_core::NLA_F_NESTED;
 
-use super::routes::octets;
 use crate::{
     dataplane::{
         netfilter::{self, nest},
-        nfnetlink::Request,
-        nftables::set_name,
+        nfnetlink::{Request, terminated},
+        nft_attributes as nfta,
+        nftables::{TABLE, set_name},
         socket::found,
     },
     model::{
         kernel::Set,
-        net::{Family, from_bytes, number},
+        net::{Family, from_bytes, number, octets},
     },
 };
 
-const OWN_TABLE: &[u8] = b"berth\0";
-const TABLE: u16 = 1;
-const SET: u16 = 2;
-const ELEMENTS: u16 = 3;
-const ELEMENT: u16 = 1;
-const KEY: u16 = 1;
-const VALUE: u16 = 1;
-const FLAGS: u16 = 3;
-
 fn own_name(set: Set, family: Family) -> Vec<u8> {
-    format!("{}\0", set_name(set, family)).into()
+    terminated(&set_name(set, family))
 }
 
 /// False also if the table or the set is missing.
 fn has_key(family: i32, table: &[u8], set: &[u8], key: &[u8]) -> Result<bool> {
-    let element = nest(&[(KEY | NLA_F_NESTED, &nest(&[(VALUE, key)]))]);
-    let elements = nest(&[(ELEMENT | NLA_F_NESTED, &element)]);
-    let body = netfilter::body(family as u8, &[(TABLE, table), (SET, set), (ELEMENTS | NLA_F_NESTED, &elements)]);
+    let element = nest(&[(nfta::ELEMENT_KEY | NLA_F_NESTED, &nest(&[(nfta::DATA_VALUE, key)]))]);
+    let elements = nest(&[(nfta::LIST_ELEMENT | NLA_F_NESTED, &element)]);
+    let body = netfilter::body(
+        family as u8,
+        &[(nfta::TABLE, table), (nfta::SET_NAME, set), (nfta::SET_ELEMENTS | NLA_F_NESTED, &elements)],
+    );
     let kind = netfilter::kind(libc::NFNL_SUBSYS_NFTABLES, libc::NFT_MSG_GETSETELEM);
     let answer = found(netfilter::open()?.request(kind, 0, &body, |_| Some(())));
     Ok(answer.context("cannot look into an nftables set")?.is_some())
 }
 
 pub fn holds(set: Set, address: IpAddr) -> Result<bool> {
-    has_key(libc::NFPROTO_INET, OWN_TABLE, &own_name(set, Family::of(address)), &octets(address))
+    has_key(libc::NFPROTO_INET, &terminated(TABLE), &own_name(set, Family::of(address)), &octets(address))
 }
 
 /// Whether the device has the fast path's programs, by the table's account.
 pub fn is_uplink(device: &str) -> Result<bool> {
     let key: Vec<u8> = device.bytes().chain([0; libc::IFNAMSIZ]).take(libc::IFNAMSIZ).collect();
-    has_key(libc::NFPROTO_INET, OWN_TABLE, &own_name(Set::Uplinks, Family::V4), &key)
+    has_key(libc::NFPROTO_INET, &terminated(TABLE), &own_name(Set::Uplinks, Family::V4), &key)
 }
 
 /// Whether kube-proxy, in its nftables mode, serves the address.
@@ -61,9 +55,9 @@ pub fn is_cluster_ip(address: IpAddr) -> Result<bool> {
 
 /// Whether the table is a full agent's, and not one that only masquerades.
 pub fn serves_pods() -> Result<bool> {
-    let request = Request::new(libc::NFT_MSG_GETSET, libc::NFPROTO_INET, &[(TABLE, OWN_TABLE)]);
+    let request = Request::new(libc::NFT_MSG_GETSET, libc::NFPROTO_INET, &[(nfta::TABLE, &terminated(TABLE))]);
     let wanted = own_name(Set::Local, Family::V4);
-    Ok(!request.dump(|_, set| (set.get(SET).bytes() == wanted).then_some(()))?.is_empty())
+    Ok(!request.dump(|_, set| (set.get(nfta::SET_NAME).bytes() == wanted).then_some(()))?.is_empty())
 }
 
 /// The inclusive ranges of one of the table's interval sets, in order.
@@ -71,11 +65,15 @@ pub fn ranges(set: Set) -> Result<Vec<(IpAddr, IpAddr)>> {
     let mut ranges = Vec::new();
     for family in Family::BOTH {
         let name = own_name(set, family);
-        let request = Request::new(libc::NFT_MSG_GETSETELEM, libc::NFPROTO_INET, &[(TABLE, OWN_TABLE), (SET, &name)]);
+        let request = Request::new(
+            libc::NFT_MSG_GETSETELEM,
+            libc::NFPROTO_INET,
+            &[(nfta::TABLE, &terminated(TABLE)), (nfta::SET_NAME, &name)],
+        );
         let pages = request.dump(|_, page| {
-            let edges = page.get(ELEMENTS).each().filter_map(|element| {
-                let starts = element.get(FLAGS).int().unwrap_or(0) & libc::NFT_SET_ELEM_INTERVAL_END == 0;
-                Some((from_bytes(element.get(KEY).get(VALUE).bytes())?, starts))
+            let edges = page.get(nfta::SET_ELEMENTS).each().filter_map(|element| {
+                let starts = element.get(nfta::ELEMENT_FLAGS).int().unwrap_or(0) & libc::NFT_SET_ELEM_INTERVAL_END == 0;
+                Some((from_bytes(element.get(nfta::ELEMENT_KEY).get(nfta::DATA_VALUE).bytes())?, starts))
             });
             Some(edges.collect::<Vec<_>>())
         });

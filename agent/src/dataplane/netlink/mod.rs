@@ -21,7 +21,7 @@ use super::socket::{Message, Result, Socket};
 use crate::model::net::Family;
 
 /// Marks berth's routes and rules.
-const PROTOCOL: u8 = 190;
+pub(super) const PROTOCOL: u8 = 190;
 
 /// A connection to one network namespace.
 pub struct Netlink(Socket);

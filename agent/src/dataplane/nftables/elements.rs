@@ -12,12 +12,13 @@ use super::{
 use crate::{
     dataplane::{
         netfilter::nest,
-        nfnetlink::{Request, commit},
+        nfnetlink::{Request, commit, terminated},
+        nft_attributes as nfta,
     },
     model::{
         kernel::Element,
         mesh::Member,
-        net::{Family, number},
+        net::{Family, number, octets},
     },
 };
 
@@ -33,9 +34,6 @@ pub fn write_elements(changes: &BTreeMap<Member, bool>) -> Result<()> {
 }
 
 fn request((set, element): &Member, add: bool) -> Result<Request> {
-    const TABLE_NAME: u16 = 1;
-    const SET_NAME: u16 = 2;
-    const ELEMENTS: u16 = 3 | NLA_F_NESTED;
     let Element::Range(first, last) = element else { bail!("only addresses change one at a time") };
     let family = Family::of(*first);
     let mut entries = entry(*first, 0);
@@ -44,8 +42,9 @@ fn request((set, element): &Member, add: bool) -> Result<Request> {
         let end = number(*last).checked_add(1).map(|end| family.address(end)).filter(|end| end > last);
         entries.extend(entry(end.context("the range has no address after it")?, libc::NFT_SET_ELEM_INTERVAL_END));
     }
-    let [table, set] = [TABLE, &set_name(*set, family)].map(|name| format!("{name}\0"));
-    let attributes = [(TABLE_NAME, table.as_bytes()), (SET_NAME, set.as_bytes()), (ELEMENTS, &entries)];
+    let [table, set] = [TABLE, &set_name(*set, family)].map(terminated);
+    let attributes =
+        [(nfta::TABLE, table.as_slice()), (nfta::SET_NAME, &set), (nfta::SET_ELEMENTS | NLA_F_NESTED, &entries)];
     Ok(match add {
         true => Request::new(libc::NFT_MSG_NEWSETELEM, libc::NFPROTO_INET, &attributes).creating(),
         false => Request::new(libc::NFT_MSG_DELSETELEM, libc::NFPROTO_INET, &attributes),
@@ -53,11 +52,7 @@ fn request((set, element): &Member, add: bool) -> Result<Request> {
 }
 
 fn entry(address: IpAddr, flags: i32) -> Vec<u8> {
-    const ENTRY: u16 = 1 | NLA_F_NESTED;
-    const KEY: u16 = 1 | NLA_F_NESTED;
-    const VALUE: u16 = 1;
-    const FLAGS: u16 = 3;
-    let bytes = number(address).to_be_bytes();
-    let key = nest(&[(VALUE, &bytes[Family::of(address).pick(12, 0)..])]);
-    nest(&[(ENTRY, &nest(&[(KEY, &key), (FLAGS, &flags.to_be_bytes())]))])
+    let key = nest(&[(nfta::DATA_VALUE, &octets(address))]);
+    let element = nest(&[(nfta::ELEMENT_KEY | NLA_F_NESTED, &key), (nfta::ELEMENT_FLAGS, &flags.to_be_bytes())]);
+    nest(&[(nfta::LIST_ELEMENT | NLA_F_NESTED, &element)])
 }

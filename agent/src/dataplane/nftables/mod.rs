@@ -18,10 +18,12 @@ pub use elements::write_elements;
 pub use listing::Listing;
 use nftables::helper::{DEFAULT_ARGS, DEFAULT_NFT, NftablesError, apply_ruleset_raw, get_current_ruleset_raw};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-pub use rules::{Rules, Scope, reset_bit, set_name};
+pub use rules::{Rules, Scope, drop_cause, reset_bit, set_name};
 
 use super::{
     netfilter,
+    nfnetlink::terminated,
+    nft_attributes as nfta,
     socket::{self, found},
 };
 use crate::model::{
@@ -29,7 +31,8 @@ use crate::model::{
     kernel::{Element, Set},
 };
 
-const TABLE: &str = "berth";
+/// In the `inet` family.
+pub(super) const TABLE: &str = "berth";
 
 /// The contents of the table's sets.
 pub type Members = BTreeMap<Set, BTreeSet<Element>>;
@@ -43,12 +46,10 @@ pub fn generation() -> socket::Result<u32> {
 
 /// None if there is no table.
 pub fn read() -> Result<Option<Listing>> {
-    const NAME: u16 = 1;
-    const FLAGS: u16 = 2;
     // Asked directly, because older versions of nft leave the flags, such as `dormant`, out of their JSON.
     let kind = netfilter::kind(libc::NFNL_SUBSYS_NFTABLES, libc::NFT_MSG_GETTABLE);
-    let body = netfilter::body(libc::NFPROTO_INET as u8, &[(NAME, format!("{TABLE}\0").as_bytes())]);
-    let flags = netfilter::open()?.request(kind, 0, &body, |message| netfilter::number(message, FLAGS));
+    let body = netfilter::body(libc::NFPROTO_INET as u8, &[(nfta::TABLE, &terminated(TABLE))]);
+    let flags = netfilter::open()?.request(kind, 0, &body, |message| netfilter::number(message, nfta::TABLE_FLAGS));
     let Some(flags) = found(flags).context("cannot read nftables; berth needs NET_ADMIN")? else { return Ok(None) };
     let text = get_current_ruleset_raw(DEFAULT_NFT, ["list", "table", "inet", TABLE]).map_err(explain)?;
     Listing::parse(&text, flags.unwrap_or(0) != 0).map(Some)

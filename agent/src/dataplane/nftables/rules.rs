@@ -10,9 +10,16 @@ use crate::{
         digest, hex,
         kernel::{BERTH_ID, Set},
         net::Family,
+        status::Dropped,
     },
     policy::Translation,
 };
+
+// The chains that count what they drop.
+const SOURCES: &str = "sources";
+const INVALID: &str = "invalid";
+const FORWARD: &str = "forward";
+const INPUT: &str = "input";
 
 /// Whose traffic the table handles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +55,16 @@ pub fn reset_bit(mark: u32) -> u32 {
     mark.rotate_left(1)
 }
 
+/// Why the counting rules of a chain drop packets.
+pub fn drop_cause(chain: &str) -> Option<Dropped> {
+    match chain {
+        SOURCES => Some(Dropped::ForgedSource),
+        INVALID => Some(Dropped::Untranslatable),
+        FORWARD | INPUT => Some(Dropped::TunnelSender),
+        _ => None,
+    }
+}
+
 pub(super) fn has_intervals(set: Set) -> bool {
     !matches!(set, Set::Nodes | Set::Uplinks)
 }
@@ -79,10 +96,10 @@ impl Rules {
     pub(super) fn chains(&self) -> Vec<Chain> {
         let masquerade = rule("", [goto("translate")]);
         let leak = rule("", [counter(), json!({"drop": null})]);
-        let mut forward = vec![rule("NAT skips invalid packets", [ct_state("invalid"), jump("invalid")])];
+        let mut forward = vec![rule("NAT skips invalid packets", [ct_state("invalid"), jump(INVALID)])];
         let mut chains = vec![
             Chain { name: "translate", hook: None, rules: self.translate() },
-            Chain { name: "invalid", hook: None, rules: self.outbound("would show its own source", &leak) },
+            Chain { name: INVALID, hook: None, rules: self.outbound("would show its own source", &leak) },
             // After kube-proxy and portmap, which must see their own packets to clear their marks.
             base("postrouting", ("nat", "postrouting", 110), self.outbound("masquerade", &masquerade)),
         ];
@@ -91,7 +108,7 @@ impl Rules {
             let forged =
                 rule("a pod's source is forged", [pod("iifname"), no_route_back, counter(), json!({"drop": null})]);
             // Before conntrack, so that a forged packet cannot disturb another pod's connection.
-            chains.push(base("sources", ("filter", "prerouting", -350), vec![forged]));
+            chains.push(base(SOURCES, ("filter", "prerouting", -350), vec![forged]));
             let mut input = Vec::new();
             if let Some(port) = tunnel_port {
                 forward.push(guard_tunnel(port, [pod("iifname")]));
@@ -107,11 +124,11 @@ impl Rules {
                 chains.push(base("output", ("filter", "output", 300), note_resets(mark).into()));
             }
             if !input.is_empty() {
-                chains.push(base("input", ("filter", "input", 300), input));
+                chains.push(base(INPUT, ("filter", "input", 300), input));
             }
         }
         // Late, so that only what every firewall has accepted is marked.
-        chains.push(base("forward", ("filter", "forward", 300), forward));
+        chains.push(base(FORWARD, ("filter", "forward", 300), forward));
         chains
     }
 
