@@ -17,15 +17,15 @@ use kube::{
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{
-    plan::MIRROR_LABEL,
-    step::{Key, Kind, Step, Warning, Write},
+use super::step::{Key, Kind, Step, Warning, Write};
+use crate::{
+    cluster::api::{
+        IPAMClaim,
+        names::{ADDRESS_POLICY, CONTROLLER, MIRROR_LABEL},
+    },
+    model::clip,
 };
-use crate::{cluster::api::IPAMClaim, model::clip};
 
-const NAME: &str = "berth-controller";
-/// The MutatingAdmissionPolicy that adds the request for an address to pods, and its binding.
-const POLICY: &str = "berth-address-request";
 const TIMEOUT: Duration = Duration::from_secs(15);
 const PAGE: u32 = 250;
 
@@ -116,11 +116,11 @@ impl Api {
 
     async fn write(&self, Step { key, version, write, .. }: &Step) -> Result<Option<Value>> {
         let url = Request::new(self.objects(&key.kind.resource(), &key.namespace).resource_url());
-        let post = PostParams { field_manager: Some(NAME.into()), dry_run: false };
+        let post = PostParams { field_manager: Some(CONTROLLER.into()), dry_run: false };
         let request = match write {
             Write::Create(object) => url.create(&post, serde_json::to_vec(object)?),
             Write::Status(object) => url.replace_subresource("status", &key.name, &post, serde_json::to_vec(object)?),
-            Write::Patch(patch) => url.patch(&key.name, &PatchParams::apply(NAME), &Patch::Merge(patch)),
+            Write::Patch(patch) => url.patch(&key.name, &PatchParams::apply(CONTROLLER), &Patch::Merge(patch)),
             Write::Delete { uid } => {
                 let preconditions = Preconditions { uid: Some(uid.clone()), resource_version: version.clone() };
                 url.delete(&key.name, &DeleteParams::default().preconditions(preconditions))
@@ -139,7 +139,7 @@ impl Api {
                 "apiVersion": resource.api_version, "kind": resource.kind,
                 "namespace": about.namespace, "name": about.name, "uid": uid,
             },
-            "type": "Warning", "reason": reason, "message": clip(message, 1024), "source": {"component": NAME},
+            "type": "Warning", "reason": reason, "message": clip(message, 1024), "source": {"component": CONTROLLER},
             "count": 1, "firstTimestamp": now, "lastTimestamp": now,
         });
         let namespace = if about.namespace.is_empty() { "default" } else { &about.namespace };
@@ -153,8 +153,9 @@ impl Api {
         let has = async |version, kind, plural| {
             let kind = GroupVersionKind::gvk("admissionregistration.k8s.io", version, kind);
             let objects = self.objects(&ApiResource::from_gvk_with_plural(&kind, plural), "");
-            let answer =
-                tokio::time::timeout(TIMEOUT, objects.get(POLICY)).await.context("the API server did not answer")?;
+            let answer = tokio::time::timeout(TIMEOUT, objects.get(ADDRESS_POLICY))
+                .await
+                .context("the API server did not answer")?;
             anyhow::Ok(unless_beaten(answer)?.is_some())
         };
         for version in ["v1", "v1beta1"] {
@@ -172,7 +173,9 @@ impl Api {
         let work = async {
             if crds.get_opt(name).await?.is_none() {
                 // Unlike a creation, RBAC can limit this to one name. Unforced, it overwrites no one else's fields.
-                unless_beaten(crds.patch(name, &PatchParams::apply(NAME), &Patch::Apply(IPAMClaim::crd())).await)?;
+                unless_beaten(
+                    crds.patch(name, &PatchParams::apply(CONTROLLER), &Patch::Apply(IPAMClaim::crd())).await,
+                )?;
                 tracing::info!("installed the CRD {name}");
             }
             anyhow::Ok(())

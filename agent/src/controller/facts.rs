@@ -14,13 +14,10 @@ use super::{
 use crate::{
     cluster::api::{
         Address, OUT_OF_SERVICE,
-        names::{FULL_TAINT, PodIdentity, RESERVE_FIRST, RETIRED_POD_CIDRS, Wants},
+        names::{FULL_TAINT, PodIdentity, RESERVE_FIRST, RETIRED_POD_CIDRS, WAITING_FOR, Wants, has_ended},
     },
     ipam::scope::Scope,
 };
-
-/// On a gated pod: why it waits. It also keeps the Event from being raised twice.
-pub const WAITING_FOR: &str = "berth.dev/waiting-for";
 
 pub fn elements(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
@@ -75,7 +72,7 @@ impl NodeFacts {
 }
 
 pub fn is_finished(pod: &Value) -> bool {
-    matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed"))
+    pod["status"]["phase"].as_str().is_some_and(has_ended)
 }
 
 /// The claims that a pod uses. One on the host's network uses none, whatever it names.

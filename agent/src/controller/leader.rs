@@ -9,8 +9,7 @@ use kube::api::PostParams;
 use tokio::time::{sleep, timeout};
 
 use super::api::{Api, unless_beaten};
-
-const NAME: &str = "berth-controller";
+use crate::cluster::api::names::CONTROLLER;
 
 pub struct Election {
     leases: kube::Api<Lease>,
@@ -51,9 +50,9 @@ impl Election {
     /// Lets a stand-by take over at once.
     pub async fn resign(&self) {
         let work = async {
-            let mut lease = self.leases.get(NAME).await.ok()?;
+            let mut lease = self.leases.get(CONTROLLER).await.ok()?;
             lease.spec.as_mut()?.holder_identity.take_if(|holder| *holder == self.identity)?;
-            self.leases.replace(NAME, &PostParams::default(), &lease).await.ok()
+            self.leases.replace(CONTROLLER, &PostParams::default(), &lease).await.ok()
         };
         _ = timeout(Duration::from_secs(2), work).await;
     }
@@ -61,11 +60,11 @@ impl Election {
     /// Whether this process leads, if that could be found out.
     async fn bid(&mut self) -> Option<bool> {
         let answer = timeout(self.duration, self.take_or_renew()).await.context("the API server did not answer");
-        answer.flatten().inspect_err(|error| tracing::warn!("cannot use the Lease {NAME}: {error:#}")).ok()
+        answer.flatten().inspect_err(|error| tracing::warn!("cannot use the Lease {CONTROLLER}: {error:#}")).ok()
     }
 
     async fn take_or_renew(&mut self) -> Result<bool> {
-        let mut lease = self.leases.get_opt(NAME).await?.unwrap_or_default();
+        let mut lease = self.leases.get_opt(CONTROLLER).await?.unwrap_or_default();
         if self.seen.0 != lease.metadata.resource_version {
             self.seen = (lease.metadata.resource_version.clone(), Instant::now());
         }
@@ -81,8 +80,8 @@ impl Election {
         }
         spec.renew_time = now;
         spec.lease_duration_seconds = Some(self.duration.as_secs().try_into()?);
-        let written = match lease.metadata.name.replace(NAME.into()) {
-            Some(_) => self.leases.replace(NAME, &PostParams::default(), &lease).await,
+        let written = match lease.metadata.name.replace(CONTROLLER.into()) {
+            Some(_) => self.leases.replace(CONTROLLER, &PostParams::default(), &lease).await,
             None => self.leases.create(&PostParams::default(), &lease).await,
         };
         Ok(unless_beaten(written)?.is_some())

@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     cli::explain::{Args, print},
+    cluster::api::names::has_ended,
     model::explain::parse_destination,
 };
 
@@ -59,8 +60,8 @@ pub fn run(kubectl: &Kubectl, matches: &ArgMatches) -> Result<()> {
 /// At least one.
 fn addresses(pod: &Object) -> Result<Vec<IpAddr>> {
     let (name, addresses) = (pod.name(), pod.addresses());
-    let has_ended = ["Succeeded", "Failed"].iter().any(|phase| pod.status["phase"] == *phase);
-    ensure!(!has_ended, "the pod {name} has ended, and its address may be another's by now");
+    let is_over = pod.status["phase"].as_str().is_some_and(has_ended);
+    ensure!(!is_over, "the pod {name} has ended, and its address may be another's by now");
     ensure!(
         !addresses.is_empty(),
         "the pod {name} has no address yet; see its events, and `kubectl berth doctor --pod {name}`"

@@ -28,6 +28,14 @@ pub const RETIRED_POD_CIDRS: &str = "berth.dev/retired-pod-cidrs";
 pub const IP_RESOURCE: &str = "berth.dev/ip";
 pub const FULL_TAINT: &str = "berth.dev/full";
 pub const RESERVE_FIRST: &str = "berth.dev/reserve-first";
+/// On a gated pod: why it waits. It also keeps the Event from being raised twice.
+pub const WAITING_FOR: &str = "berth.dev/waiting-for";
+/// Kubernetes leaves alone an IPAddress that another manager has labelled.
+pub const MIRROR_LABEL: [&str; 2] = ["ipaddress.kubernetes.io/managed-by", "berth.dev"];
+/// The controller's Deployment, account and Lease, and the author of its writes.
+pub const CONTROLLER: &str = "berth-controller";
+/// The admission policy, and its binding, that make pods request an address.
+pub const ADDRESS_POLICY: &str = "berth-address-request";
 /// Every annotation that [`Wants::read`] looks at.
 pub const ANNOTATIONS: [&str; 4] = [CLAIM, CLASS, OVN_IPAM_CLAIM, DEFAULT_NETWORK];
 /// A StatefulSet's pods keep this label when they are orphaned.
@@ -106,6 +114,11 @@ pub fn backing_claim(ipam_claim: &str, family: Family) -> String {
 pub fn block_claim(node_name: &str, node_uid: &str, family: Family, slot: u32) -> String {
     let mark = hex(&digest::<4>(&[node_uid.as_bytes(), &slot.to_be_bytes()]));
     fit(format!("{node_name}.{}.{mark}", family.pick("ipv4", "ipv6")))
+}
+
+/// Whether a pod in this phase will never run again.
+pub fn has_ended(phase: &str) -> bool {
+    matches!(phase, "Succeeded" | "Failed")
 }
 
 /// Shortens a name that is too long for an object, keeping it distinct.

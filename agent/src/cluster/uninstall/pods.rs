@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::rest::{items, text};
 use crate::cluster::{
-    api::names::{IP_RESOURCE, RESERVE_FIRST},
+    api::names::{IP_RESOURCE, RESERVE_FIRST, has_ended},
     objects::MIRROR,
 };
 
@@ -32,7 +32,7 @@ pub fn fate(pod: &Value) -> Option<Fate> {
     });
     let is_blocked = spec["nodeName"].is_null() && requests_address(spec);
     match () {
-        () if ["Succeeded", "Failed"].contains(&text(&status["phase"])) => None,
+        () if has_ended(text(&status["phase"])) => None,
         () if metadata["deletionTimestamp"].is_string() => is_networked.then_some(Fate::Leaving),
         () if (is_networked || is_blocked) && has_controller => Some(Fate::Replace),
         () if is_blocked && items(&metadata["finalizers"]).is_empty() => Some(Fate::Recreate),

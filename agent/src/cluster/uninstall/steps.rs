@@ -16,13 +16,12 @@ use super::{
 use crate::{
     cluster::api::{
         self, FINALIZER,
-        names::{FULL_TAINT, RESERVE_FIRST},
+        names::{ADDRESS_POLICY, CONTROLLER, FULL_TAINT, MIRROR_LABEL, RESERVE_FIRST, WAITING_FOR, has_ended},
     },
     model::{clip, list},
 };
 
 const ADMISSION: &str = "/apis/admissionregistration.k8s.io";
-const CONTROLLER: &str = "berth-controller";
 const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 const JOBS: &str = "/apis/batch/v1/namespaces/kube-system/jobs";
 const MIRRORS: &str = "/apis/networking.k8s.io/v1/ipaddresses";
@@ -45,7 +44,7 @@ impl Uninstall {
         (self.say)("1/7 Deleting the admission policy that makes pods request an address");
         for version in ["v1", "v1beta1"] {
             for kind in ["mutatingadmissionpolicybindings", "mutatingadmissionpolicies"] {
-                self.rest.delete(&format!("{ADMISSION}/{version}/{kind}"), "berth-address-request").await?;
+                self.rest.delete(&format!("{ADMISSION}/{version}/{kind}"), ADDRESS_POLICY).await?;
             }
         }
         (self.say)("2/7 Stopping the controller, then removing its finalizers and taints");
@@ -70,7 +69,7 @@ impl Uninstall {
         self.patch_nodes(nodes::without_marks()).await?;
 
         (self.say)("6/7 Deleting the CRDs, with their objects");
-        for mirror in self.rest.list(MIRRORS, "ipaddress.kubernetes.io/managed-by=berth.dev", |_| true).await? {
+        for mirror in self.rest.list(MIRRORS, &MIRROR_LABEL.join("="), |_| true).await? {
             self.rest.delete(MIRRORS, name(&mirror)).await?;
         }
         self.until("these CRDs to go", async || self.delete_crds().await).await?;
@@ -119,8 +118,7 @@ impl Uninstall {
     async fn wait_stopped(&self, app: &str) -> Result<()> {
         let (labels, reachable) = (format!("app.kubernetes.io/name={app}"), self.reachable_nodes().await?);
         let may_run = |pod: &Value| {
-            reachable.contains(text(&pod["spec"]["nodeName"]))
-                && !["Succeeded", "Failed"].contains(&text(&pod["status"]["phase"]))
+            reachable.contains(text(&pod["spec"]["nodeName"])) && !has_ended(text(&pod["status"]["phase"]))
         };
         self.until("these pods to stop", async || {
             let pods = self.rest.list("/api/v1/namespaces/kube-system/pods", &labels, may_run).await?;
@@ -183,7 +181,7 @@ impl Uninstall {
                 },
                 Fate::Ungate => {
                     let patch = json!({
-                        "metadata": {"annotations": {"berth.dev/waiting-for": null}},
+                        "metadata": {"annotations": {WAITING_FOR: null}},
                         "spec": {"schedulingGates": [{"name": RESERVE_FIRST, "$patch": "delete"}]},
                     });
                     self.rest.patch(&home, name(&pod), Patch::Strategic(patch)).await?;

@@ -7,12 +7,9 @@ use serde_json::json;
 
 use super::{binding::belongs, view::View};
 use crate::{
-    cluster::api::{IPAllocation, Purpose},
+    cluster::api::{IPAllocation, Purpose, names::MIRROR_LABEL},
     controller::step::{Expect, Kind, Meta, Step},
 };
-
-/// Kubernetes leaves alone an IPAddress that another manager has labelled.
-pub const MIRROR_LABEL: [&str; 2] = ["ipaddress.kubernetes.io/managed-by", "berth.dev"];
 
 pub fn allocations(view: &View, steps: &mut Vec<Step>) {
     steps.extend(view.world.allocations.all().filter_map(|allocation| collect(view, allocation)));

@@ -9,9 +9,9 @@ use super::{
     view::View,
 };
 use crate::{
-    cluster::api::{IPClaim, IPClaimStatus},
+    cluster::api::{IPClaim, IPClaimStatus, names::WAITING_FOR},
     controller::{
-        facts::{Gate, PodFacts, WAITING_FOR},
+        facts::{Gate, PodFacts},
         step::{Kind, Meta, Step},
     },
     ipam::scope::Scope,

@@ -16,7 +16,6 @@ mod stock;
 mod taints;
 mod view;
 
-pub use collect::MIRROR_LABEL;
 use jiff::Timestamp;
 use placing::Placer;
 pub use taints::plan as taints;
