@@ -53,7 +53,8 @@ pub fn of_condition(it: &Condition) -> Finding {
         "Starting" => "wait a moment; if it lasts, check the way to the API server",
         "NoBlock" if it.message.starts_with("this node has no IPv") => MORE_BLOCKS,
         "NoBlock" => {
-            "give the Node spec.podCIDRs, with kube-controller-manager's --allocate-node-cidrs and --cluster-cidr"
+            "create a node-block IPClass with a pool, or give the Node spec.podCIDRs, with kube-controller-manager's \
+            --allocate-node-cidrs and --cluster-cidr"
         }
         "BlockFull" => MORE_ADDRESSES,
         "StoreFailed" => "free space on the disk of --state-dir, or make it writable",
