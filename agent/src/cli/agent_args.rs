@@ -15,6 +15,7 @@ use super::{
     location::Location,
 };
 use crate::{
+    cluster::api::names::is_plain,
     dataplane::fastpath::{self, Hook},
     model::{
         blocks::Settings,
@@ -182,9 +183,7 @@ impl Args {
             Some(name) => name.clone(),
             None => std::fs::read_to_string("/proc/sys/kernel/hostname")?.trim().to_lowercase(),
         };
-        let is_valid =
-            (1..=253).contains(&name.len()) && name.bytes().all(|it| it.is_ascii_alphanumeric() || b".-".contains(&it));
-        ensure!(is_valid, "{name:?} cannot be a Node's name; give --node-name");
+        ensure!(is_plain(&name), "{name:?} cannot be a Node's name; give --node-name");
         Ok(name)
     }
 

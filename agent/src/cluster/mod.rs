@@ -14,6 +14,7 @@ pub mod uninstall;
 use std::{collections::BTreeMap, fmt::Debug, pin::pin, time::Duration};
 
 use anyhow::{Context, Result};
+use api::names::{CONFIG, NAMESPACE};
 use blocks::Blocks;
 use futures::{FutureExt, StreamExt};
 use holds::Holds;
@@ -37,8 +38,6 @@ use crate::model::{
     status::Report,
 };
 
-const CONFIG_NAMESPACE: &str = "kube-system";
-const CONFIG_NAME: &str = "ip-masq-agent";
 /// A page is held whole in memory, and a real Node is tens of kilobytes.
 const PAGE: u32 = 100;
 /// A watch resumes without an event. One that has not failed again for this long has done so.
@@ -151,8 +150,8 @@ impl Cluster {
                 listener.configure(Vec::new(), String::new());
             }
         };
-        let config = watcher::Config::default().fields(&format!("metadata.name={CONFIG_NAME}"));
-        watch("the ConfigMap", Api::namespaced(self.client.clone(), CONFIG_NAMESPACE), config, listener, each).await;
+        let config = watcher::Config::default().fields(&format!("metadata.name={CONFIG}"));
+        watch("the ConfigMap", Api::namespaced(self.client.clone(), NAMESPACE), config, listener, each).await;
     }
 }
 

@@ -2,18 +2,20 @@
 
 use ipnet::IpNet;
 
-use super::{objects::Object, tool::NAMESPACE};
+use super::objects::Object;
 use crate::{
     cli::doctor::{
         MISNAMED_KEY, RENAME_KEY,
         files::is_like_config_name,
         report::{Finding, Severity},
     },
-    cluster::api::IPPool,
+    cluster::api::{
+        IPPool,
+        names::{CONFIG, NAMESPACE},
+    },
     model::list,
 };
 
-pub const CONFIG: &str = "ip-masq-agent";
 const MAX_OVERLAPS: usize = 20;
 
 #[derive(Default)]

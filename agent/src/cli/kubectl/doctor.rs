@@ -12,13 +12,14 @@ use super::{
     command::forwarded,
     objects::{Agent, Object},
     place,
-    tool::{Kubectl, NAMESPACE, for_each},
+    tool::{Kubectl, for_each},
 };
 use crate::cli::doctor::{
     Args,
     bundle::{self, Contents, REPORT, Target},
     report::{Finding, Report, Severity},
 };
+use crate::cluster::api::names::{CONFIG, NAMESPACE};
 
 /// One node's archive, unpacked.
 const MAX_BUNDLE: u64 = 64 << 20;
@@ -59,7 +60,7 @@ fn gather(kubectl: &Kubectl, nodes: Vec<Object>) -> Facts {
         });
         let services = kubectl.list(&["servicecidrs.networking.k8s.io"]).map(|list| facts.services = list);
         let pools = kubectl.list(&["ippools.berth.dev"]).map(|list| facts.pools = list);
-        let name = format!("metadata.name={}", checks::CONFIG);
+        let name = format!("metadata.name={CONFIG}");
         let named = |kind, name| [kind, "--namespace", NAMESPACE, "--field-selector", name];
         let controllers = kubectl.list(&named("deployments", "metadata.name=berth-controller"));
         let keys = kubectl.list::<Value>(&named("configmaps", &name)).map(|maps| {

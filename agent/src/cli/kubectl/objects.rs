@@ -7,8 +7,11 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::tool::{Kubectl, NAMESPACE};
-use crate::model::list;
+use super::tool::Kubectl;
+use crate::{
+    cluster::api::names::{NAMESPACE, is_plain},
+    model::list,
+};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
@@ -94,11 +97,8 @@ impl Kubectl {
     /// `text` is `NAMESPACE/POD`, or a name in the namespace of `-n` or of the context.
     pub fn pod(&self, text: &str) -> Result<Object> {
         let (namespace, name) = text.split_once('/').map_or((self.namespace.as_deref(), text), |(a, b)| (Some(a), b));
-        let is_name = |it: &str| {
-            (1..=253).contains(&it.len()) && it.bytes().all(|it| it.is_ascii_alphanumeric() || b".-".contains(&it))
-        };
         ensure!(
-            is_name(name) && namespace.is_none_or(is_name),
+            is_plain(name) && namespace.is_none_or(is_plain),
             "{:?} cannot be a pod; write NAMESPACE/POD",
             crate::model::clip(text, 80)
         );

@@ -18,10 +18,9 @@ use nix::{
 use serde::{Deserialize, de::DeserializeOwned};
 
 use super::objects::Agent;
-use crate::{cli::table::harmless, model::clip};
+use crate::{cli::table::harmless, cluster::api::names::NAMESPACE, model::clip};
 
 pub const MISSING: &str = "cannot run kubectl; it must be on PATH";
-pub const NAMESPACE: &str = "kube-system";
 const PATIENCE: Duration = Duration::from_secs(90);
 /// How many nodes are asked at once.
 const WIDTH: usize = 8;

@@ -36,6 +36,10 @@ pub const MIRROR_LABEL: [&str; 2] = ["ipaddress.kubernetes.io/managed-by", "bert
 pub const CONTROLLER: &str = "berth-controller";
 /// The admission policy, and its binding, that make pods request an address.
 pub const ADDRESS_POLICY: &str = "berth-address-request";
+/// Where the agents run.
+pub const NAMESPACE: &str = "kube-system";
+/// The ConfigMap there that holds the masquerade config.
+pub const CONFIG: &str = "ip-masq-agent";
 /// Every annotation that [`Wants::read`] looks at.
 pub const ANNOTATIONS: [&str; 4] = [CLAIM, CLASS, OVN_IPAM_CLAIM, DEFAULT_NETWORK];
 /// A StatefulSet's pods keep this label when they are orphaned.
@@ -149,6 +153,11 @@ pub fn is_name(name: &str) -> bool {
         is_plain && !label.is_empty() && !label.starts_with('-') && !label.ends_with('-')
     };
     name.len() <= MAX_NAME && name.split('.').all(is_label)
+}
+
+/// Looser than [`is_name`], for a name that a person typed: whether it is safe in a selector or an argument.
+pub fn is_plain(name: &str) -> bool {
+    (1..=MAX_NAME).contains(&name.len()) && name.bytes().all(|it| it.is_ascii_alphanumeric() || b".-".contains(&it))
 }
 
 fn checked(key: &str, name: &str) -> Result<String, String> {
