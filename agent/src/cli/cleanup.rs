@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::{location::Location, table::harmless};
 use crate::{
-    cni::install::Installer,
+    cni::install::{Installer, USUAL_CONF_DIR},
     dataplane::{
         cleanup::{Cleaner, Thing},
         process,
@@ -43,7 +43,7 @@ pub struct Args {
     #[arg(long, env = "BERTH_CNI_BIN_DIR", value_name = "DIR", default_value = "/opt/cni/bin")]
     cni_bin_dir: PathBuf,
     /// Where the agent installed the conflist.
-    #[arg(long, env = "BERTH_CNI_CONF_DIR", value_name = "DIR", default_value = "/etc/cni/net.d")]
+    #[arg(long, env = "BERTH_CNI_CONF_DIR", value_name = "DIR", default_value = USUAL_CONF_DIR)]
     cni_conf_dir: PathBuf,
     #[command(flatten)]
     location: Location,

@@ -10,10 +10,17 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
+/// Where runtimes look for network configurations unless they are told otherwise.
+pub const USUAL_CONF_DIR: &str = "/etc/cni/net.d";
 const PLUGIN: &str = "berth-cni";
 /// Ahead of the usual plugins' files and behind Multus's: runtimes use the first by name.
 const CONFLIST: &str = "04-berth.conflist";
 const DRAFT: &str = ".berth-draft";
+
+/// Whether a runtime takes a file of this name for a network configuration.
+pub fn is_config(name: &str) -> bool {
+    [".conf", ".conflist", ".json"].iter().any(|ending| name.ends_with(ending))
+}
 
 pub struct Installer {
     bin_dir: Option<PathBuf>,
@@ -84,8 +91,7 @@ impl Installer {
     pub fn rival(&self) -> Option<String> {
         let folder = self.conf_dir.as_ref()?;
         let names = fs::read_dir(folder).ok()?.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
-        let is_config = |name: &String| [".conf", ".conflist", ".json"].iter().any(|ending| name.ends_with(ending));
-        let first = names.filter(is_config).min().filter(|first| first.as_str() < CONFLIST)?;
+        let first = names.filter(|name| is_config(name)).min().filter(|first| first.as_str() < CONFLIST)?;
         Some(format!(
             "the runtime uses {first} in {} before {CONFLIST}; remove it unless it calls berth",
             folder.display()

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     cli::compat::DEFAULT_CHAIN,
-    cni::install::Installer,
+    cni::install::{Installer, USUAL_CONF_DIR},
     dataplane::{
         foreign::{self, Chains, Packet},
         inspect::{self, Network, sets},
@@ -32,7 +32,6 @@ use crate::{
     },
 };
 
-const CNI_CONF_DIR: &str = "/etc/cni/net.d";
 /// How many ranges of each set are tried against other programs' nat chains.
 const SAMPLES: usize = 32;
 const SYSCTLS: [&str; 7] = [
@@ -139,7 +138,7 @@ pub fn gather(args: &Args) -> Result<Facts> {
     facts.gaps.extend(outcomes.into_iter().filter_map(|outcome| Some(format!("{:#}", outcome.err()?))));
     facts.read_forwarding();
 
-    let usual = (settings.is_none() && !facts.masquerade_only).then(|| PathBuf::from(CNI_CONF_DIR));
+    let usual = (settings.is_none() && !facts.masquerade_only).then(|| PathBuf::from(USUAL_CONF_DIR));
     let agents = settings.as_ref().and_then(|it| it.cni_conf_dir.clone());
     if let Some(folder) = args.cni_conf_dir.clone().or(agents).or(usual).filter(|_| !facts.masquerade_only) {
         facts.cni_configs = files::cni_configs(&folder);

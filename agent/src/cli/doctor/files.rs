@@ -10,7 +10,7 @@ use std::{
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::{dataplane::config_files, model::clip};
+use crate::{cni::install::is_config, dataplane::config_files, model::clip};
 
 const MAX_FILES: usize = 64;
 const MAX_BYTES: u64 = 1 << 20;
@@ -33,7 +33,6 @@ fn names(folder: &Path) -> Vec<String> {
 
 /// In the order in which a runtime tries them.
 pub fn cni_configs(folder: &Path) -> Vec<CniConfig> {
-    let is_config = |name: &String| [".conf", ".conflist", ".json"].iter().any(|ending| name.ends_with(ending));
     let read = |name: String| {
         let (path, mut text) = (folder.join(name), String::new());
         let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(&path);
@@ -46,7 +45,7 @@ pub fn cni_configs(folder: &Path) -> Vec<CniConfig> {
             calls_berth: ["\"berth-cni\"", "berth.conflist\"", "\"berth\""].iter().any(|name| text.contains(name)),
         }
     };
-    names(folder).into_iter().filter(is_config).take(MAX_FILES).map(read).collect()
+    names(folder).into_iter().filter(|name| is_config(name)).take(MAX_FILES).map(read).collect()
 }
 
 /// Files beside the masquerade config that seem meant to be it.
