@@ -4,7 +4,10 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::values::{self, IpFamily, ReclaimPolicy, Reservations, immutable, rule};
+use super::{
+    names::IS_NODE_BLOCK_CLASS,
+    values::{self, IpFamily, ReclaimPolicy, Reservations, immutable, rule},
+};
 use crate::{
     ipam::scope::{self, Scope},
     model::condition::Conditions,
@@ -99,6 +102,12 @@ pub struct Requirement {
     pub operator: String,
     #[serde(default)]
     pub values: Vec<String>,
+}
+
+impl IPClass {
+    pub fn is_for_node_blocks(&self) -> bool {
+        self.metadata.annotations.as_ref().and_then(|all| all.get(IS_NODE_BLOCK_CLASS)).is_some_and(|it| it == "true")
+    }
 }
 
 impl Selector {

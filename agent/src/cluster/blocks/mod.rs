@@ -20,7 +20,7 @@ use super::{
     Listener,
     api::{
         IPClass,
-        names::{IP_RESOURCE, IS_NODE_BLOCK_CLASS, RETIRED_POD_CIDRS},
+        names::{IP_RESOURCE, RETIRED_POD_CIDRS},
     },
     objects::{Node, Pod},
     watch_if_served,
@@ -171,11 +171,11 @@ impl Blocks {
 }
 
 fn block_class(class: &IPClass) -> Option<(Family, BlockClass)> {
-    class.annotations().get(IS_NODE_BLOCK_CLASS).filter(|it| *it == "true")?;
     let family = Family::from(class.spec.ip_family);
     let bits = family.pick(32_u8, 128).checked_sub(class.spec.prefix_length?)?;
     let size = 1_u64.checked_shl(bits.into()).unwrap_or(u64::MAX);
-    class.metadata.deletion_timestamp.is_none().then(|| (family, BlockClass { name: class.name_any(), size }))
+    let is_open = class.is_for_node_blocks() && class.metadata.deletion_timestamp.is_none();
+    is_open.then(|| (family, BlockClass { name: class.name_any(), size }))
 }
 
 /// None if the Node is right already, or is not the one that the offer is for.

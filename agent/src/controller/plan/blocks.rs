@@ -23,13 +23,9 @@ pub fn is_block(claim: &IPClaim) -> bool {
     node_uid(claim).is_some()
 }
 
-fn is_block_class(class: &IPClass) -> bool {
-    class.metadata.annotations.as_ref().and_then(|all| all.get(IS_NODE_BLOCK_CLASS)).is_some_and(|it| it == "true")
-}
-
 /// Why a class that is marked for node blocks cannot give any.
 pub fn class_fault(view: &View, class: &IPClass) -> Option<State> {
-    let shape = view.shape(class.metadata.name()).ok().filter(|_| is_block_class(class))?;
+    let shape = view.shape(class.metadata.name()).ok().filter(|_| class.is_for_node_blocks())?;
     let why = if shape.length == shape.family.pick(32, 128) {
         format!("needs a prefixLength below {}, such as {}", shape.length, shape.length - 3)
     } else if !shape.unique_within.is_empty() {
@@ -43,7 +39,7 @@ pub fn class_fault(view: &View, class: &IPClass) -> Option<State> {
 
 /// Why a node cannot have a block of this class.
 pub fn refusal(view: &View, class: &IPClass) -> Option<State> {
-    if is_block_class(class) {
+    if class.is_for_node_blocks() {
         return class_fault(view, class);
     }
     let why = format!("the class {} lacks the annotation {IS_NODE_BLOCK_CLASS}: \"true\"", class.metadata.name());
