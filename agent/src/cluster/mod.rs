@@ -42,6 +42,8 @@ use crate::model::{
 const PAGE: u32 = 100;
 /// A watch resumes without an event. One that has not failed again for this long has done so.
 const QUIET: Duration = Duration::from_secs(70);
+/// Between attempts at a write that keeps failing.
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 /// Takes what the watches learn.
 pub trait Listener {
@@ -153,6 +155,10 @@ impl Cluster {
         let config = watcher::Config::default().fields(&format!("metadata.name={CONFIG}"));
         watch("the ConfigMap", Api::namespaced(self.client.clone(), NAMESPACE), config, listener, each).await;
     }
+}
+
+fn next_pause(pause: Duration, first: Duration, has_failed: bool) -> Duration {
+    if has_failed { (pause * 2).min(LONGEST_PAUSE) } else { first }
 }
 
 /// Lists and watches for ever, backing off while that fails.

@@ -17,11 +17,12 @@ use tokio::{
 };
 
 use super::{
-    Listener,
+    LONGEST_PAUSE, Listener,
     api::{
         IPClass,
         names::{IP_RESOURCE, RETIRED_POD_CIDRS},
     },
+    next_pause,
     objects::{Node, Pod},
     watch_if_served,
 };
@@ -34,7 +35,6 @@ use crate::model::{
 const REQUEST_PATIENCE: Duration = Duration::from_secs(15);
 /// Between rounds of writes, so that a fight with another writer stays cheap.
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 pub struct Blocks {
     client: Client,
@@ -50,10 +50,6 @@ async fn request(call: impl Future<Output = kube::Result<()>>) -> Result<()> {
         Err(kube::Error::Api(status)) if [404, 409].contains(&status.code) => Ok(()),
         outcome => Ok(outcome?),
     }
-}
-
-fn next_pause(pause: Duration, has_failed: bool) -> Duration {
-    if has_failed { (pause * 2).min(LONGEST_PAUSE) } else { FIRST_PAUSE }
 }
 
 impl Blocks {
@@ -111,7 +107,7 @@ impl Blocks {
                 let (nodes, parameters) = (Api::<Node>::all(self.client.clone()), PatchParams::default());
                 let write = async { nodes.patch_status(&self.node_name, &parameters, &patch).await.map(drop) };
                 failure = request(write).await.err();
-                pause = next_pause(pause, failure.is_some());
+                pause = next_pause(pause, FIRST_PAUSE, failure.is_some());
                 sleep(pause).await;
             }
             let has_failed = failure.is_some();
@@ -139,7 +135,7 @@ impl Blocks {
                     }
                 }
             }
-            pause = next_pause(pause, failure.is_some());
+            pause = next_pause(pause, FIRST_PAUSE, failure.is_some());
             let trouble = failure.map(|error| format!("cannot get or return a block, and will try again: {error}"));
             let has_failed = trouble.is_some();
             listener.trouble("block claims", trouble);

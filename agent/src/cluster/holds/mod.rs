@@ -21,6 +21,7 @@ use super::{
     Listener,
     api::{IPAllocation, IPClaim, Purpose, names::NODE_BLOCK_NAMESPACE},
     blocks::{Blocks, claims::own_claim},
+    next_pause,
     objects::Pod,
     report::request,
     watch_if_served,
@@ -35,7 +36,6 @@ use crate::model::{
 
 const NETWORK_STATUS: &str = "k8s.v1.cni.cncf.io/network-status";
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// How long the node's blocks wait for the list of allocations.
 const FIRST_LOOK: Duration = Duration::from_secs(3);
 /// A watch that died in a partition is silent until its time is up, and a lost hold goes unseen meanwhile.
@@ -120,7 +120,7 @@ impl Holds {
                     _ = to_writer.send((claim, version, what));
                     sleep(pause).await;
                 }
-                pause = if has_failed { (pause * 2).min(LONGEST_PAUSE) } else { FIRST_PAUSE };
+                pause = next_pause(pause, FIRST_PAUSE, has_failed);
             }
         };
         tokio::join!(obey, write, self.watch_claims(listener), self.watch_allocations(listener));
