@@ -5,6 +5,7 @@
 mod amounts;
 pub mod api;
 mod blocks;
+pub mod demands;
 mod events;
 mod holds;
 mod objects;

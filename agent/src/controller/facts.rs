@@ -7,14 +7,14 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{DynamicObject, ObjectMeta};
 use serde_json::Value;
 
-use super::{
-    demands::{Demands, Taint},
-    step::Meta,
-};
+use super::step::Meta;
 use crate::{
-    cluster::api::{
-        Address, OUT_OF_SERVICE,
-        names::{FULL_TAINT, PodIdentity, RESERVE_FIRST, RETIRED_POD_CIDRS, WAITING_FOR, Wants, has_ended},
+    cluster::{
+        api::{
+            Address, OUT_OF_SERVICE,
+            names::{FULL_TAINT, PodIdentity, RESERVE_FIRST, RETIRED_POD_CIDRS, WAITING_FOR, Wants, has_ended},
+        },
+        demands::{Demands, Taint},
     },
     ipam::scope::Scope,
 };

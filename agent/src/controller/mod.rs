@@ -6,7 +6,6 @@
 
 pub mod admin;
 mod api;
-mod demands;
 mod facts;
 mod leader;
 mod occupancy;

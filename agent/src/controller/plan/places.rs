@@ -16,9 +16,11 @@ use super::{
     view::View,
 };
 use crate::{
-    cluster::api::{Address, IPClaim, Purpose, names::NODE_BLOCK_NAMESPACE},
-    controller::{
+    cluster::{
+        api::{Address, IPClaim, Purpose, names::NODE_BLOCK_NAMESPACE},
         demands::Demands,
+    },
+    controller::{
         facts::{NodeFacts, PodFacts},
         step::Meta,
     },
