@@ -55,6 +55,7 @@ fn the_manifests_confine_berth_add_its_request_and_can_be_undone() {
         ]
     );
     chart::helm_takes_over_from_the_manifests(&rig.admin);
+    uninstall::unfinished_jobs_and_ownerless_replica_sets_are_in_the_way(&rig.admin);
     uninstall::it_stops_at_a_node_that_is_not_cleaned_and_can_be_resumed(&rig.admin);
 }
 

@@ -1,9 +1,9 @@
 //! `berth uninstall`, mostly as steps of the cluster's life.
 
-use std::fs;
+use std::{fs, thread};
 
 use berth_tests::cluster::{
-    Cluster, ControlPlane, MadeUpNode, Pod, claiming, items, manifest, node_path, pod_on, pod_path,
+    Api, Cluster, ControlPlane, MadeUpNode, Pod, claiming, items, manifest, node_path, pod_on, pod_path,
 };
 use berth_tests::lab::{Echo, Family, Protocol, Run, condition, source_seen, wait_for};
 use serde_json::{Value, json};
@@ -13,6 +13,7 @@ use crate::{assert_says, said};
 
 /// The pods that wait for a node with this label.
 const LATER: &str = "example.com/later";
+pub const AGENTS: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/berth";
 
 pub fn it_changes_nothing_while_pods_would_be_stranded(cluster: &Cluster) {
     let waiting = |name: &str| {
@@ -125,21 +126,76 @@ pub fn it_also_removes_a_plain_manifest(cluster: &Cluster) {
     assert_eq!(running(cluster, "web", |_| true)["metadata"]["uid"], web["metadata"]["uid"], "ptp's pods stay");
 }
 
+/// Makes the DaemonSet's pod on a node, and returns a path at which it goes without a kubelet.
+pub fn agent_pod(api: &Api, node: &str) -> String {
+    let mut pod = api.get(AGENTS)["spec"]["template"].clone();
+    (pod["metadata"]["name"], pod["spec"]["nodeName"]) = (format!("berth-{node}").into(), node.into());
+    api.create("/api/v1/namespaces/kube-system/pods", &pod);
+    format!("/api/v1/namespaces/kube-system/pods/berth-{node}?gracePeriodSeconds=0")
+}
+
+/// Does what the Job controller would. `outcome` is `Complete` or `Failed`.
+pub fn finish_job(api: &Api, path: &str, outcome: &str) {
+    let (time, is_complete) = ("2026-01-01T00:00:00Z", outcome == "Complete");
+    let kinds = [if is_complete { "SuccessCriteriaMet" } else { "FailureTarget" }, outcome];
+    let conditions = kinds.map(|kind| json!({"type": kind, "status": "True"}));
+    let status = json!({"startTime": time, "completionTime": is_complete.then_some(time), "conditions": conditions});
+    api.merge(&format!("{path}/status"), &json!({"status": status}));
+}
+
+pub fn unfinished_jobs_and_ownerless_replica_sets_are_in_the_way(api: &ControlPlane) {
+    let (jobs, sets) = ("/apis/batch/v1/namespaces/default/jobs", "/apis/apps/v1/namespaces/default/replicasets");
+    let gated = |name: &str| {
+        let mut pod = pod_on(name, "own");
+        pod["spec"]["schedulingGates"] = json!([{"name": "berth.dev/reserve-first"}]);
+        pod
+    };
+    for name in ["busy", "done"] {
+        let mut pod = gated(name);
+        pod["spec"]["restartPolicy"] = "Never".into();
+        api.create(jobs, &json!({"metadata": {"name": name}, "spec": {"template": pod}}));
+    }
+    finish_job(api, &format!("{jobs}/done"), "Complete");
+    api.create(sets, &deployment(&gated("alone")));
+    let mut owned = deployment(&gated("owned"));
+    owned["metadata"]["ownerReferences"] =
+        json!([{"apiVersion": "apps/v1", "kind": "Deployment", "name": "web", "uid": "1", "controller": true}]);
+    api.create(sets, &owned);
+
+    let told = said(&mut api.berth("uninstall --dry-run"), true);
+    assert_says(&told, &["the Job default/busy has the scheduling gate", "the ReplicaSet default/alone has"]);
+    assert!(!told.contains("default/done") && !told.contains("default/owned"), "{told}");
+    for (collection, name) in [(jobs, "busy"), (jobs, "done"), (sets, "alone"), (sets, "owned")] {
+        api.delete(&format!("{collection}/{name}?propagationPolicy=Background"));
+    }
+}
+
 /// No kubelet runs the Jobs here.
 pub fn it_stops_at_a_node_that_is_not_cleaned_and_can_be_resumed(api: &ControlPlane) {
+    // The DaemonSet's nodeSelector matches both, but only the second has had its pod, which never reported.
+    [7, 8].into_iter().for_each(|index| MadeUpNode::remote(index).create(api));
+    let silent = agent_pod(api, "remote8");
     let lost = MadeUpNode::remote(9);
     lost.create(api);
     api.patch(
         &format!("{}/status", lost.path()),
-        &json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}),
+        &json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}, {"type": "berth.dev/Programmed", "status": "True"}]}}),
     );
     let berth = |flags: &str| api.berth(&format!("uninstall --yes --timeout 2 {flags}"));
     assert_says(&said(&mut berth(""), false), &["the node remote9 is out of reach", "nothing was changed"]);
     api.delete(&lost.path());
 
-    assert_says(&said(&mut berth(""), false), &["the cleanup of these nodes", "own (see `kubectl", "again"]);
+    let told = thread::scope(|scope| {
+        let run = scope.spawn(|| said(&mut berth(""), false));
+        api.wait("the agents to be stopped", AGENTS, |set| set.to_string().contains("berth.dev/uninstalling"));
+        api.delete(&silent);
+        run.join().unwrap()
+    });
+    assert_says(&told, &["the cleanup of these nodes", "own (see `kubectl", "remote8 (see", "again"]);
+    assert!(!told.contains("remote7"), "{told}");
     let crd = format!("{CRDS}/ipclaims.berth.dev");
     assert!(api.get(&crd).is_object());
-    assert_says(&said(&mut berth("--force"), true), &["Nodes to clean: 2", "Left behind"]);
+    assert_says(&said(&mut berth("--force"), true), &["Nodes to clean: 3", "Left behind"]);
     assert!(api.get(&crd).is_null() && items(&api.get("/apis/batch/v1/jobs")).is_empty());
+    assert!(!api.get(&node_path("remote8")).to_string().contains("berth.dev/"));
 }

@@ -2,6 +2,7 @@
 //!
 //! Each step reads the cluster afresh and can be repeated, so an interrupted uninstall is finished by another.
 
+mod agents;
 mod nodes;
 mod pods;
 mod rest;
@@ -9,24 +10,28 @@ mod steps;
 
 use std::time::Duration;
 
+use agents::{AGENTS, APP, Agents};
 use anyhow::{Context, Result};
 use kube::{Client, Config, config::KubeConfigOptions};
 use pods::Fate;
-use rest::{Rest, full_name, name};
+use rest::{Rest, full_name, name, text};
 use serde_json::Value;
+
+use super::api::names::has_ended;
 
 const NODES: &str = "/api/v1/nodes";
 const PODS: &str = "/api/v1/pods";
 const CLAIMS: &str = "/apis/berth.dev/v1alpha1/ipclaims";
 const DAEMON_SETS: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets";
-/// The names of the agents' DaemonSets. The first has the mounts that a cleanup after either needs.
-const AGENTS: [&str; 2] = ["berth", "berth-masquerade"];
+const SYSTEM_PODS: &str = "/api/v1/namespaces/kube-system/pods";
 /// Each kind, its collection, and where its pod template is.
-const WORKLOADS: [(&str, &str, &str); 4] = [
+const WORKLOADS: [(&str, &str, &str); 6] = [
     ("Deployment", "/apis/apps/v1/deployments", "/spec/template/spec"),
+    ("ReplicaSet", "/apis/apps/v1/replicasets", "/spec/template/spec"),
     ("StatefulSet", "/apis/apps/v1/statefulsets", "/spec/template/spec"),
     ("DaemonSet", "/apis/apps/v1/daemonsets", "/spec/template/spec"),
     ("CronJob", "/apis/batch/v1/cronjobs", "/spec/jobTemplate/spec/template/spec"),
+    ("Job", "/apis/batch/v1/jobs", "/spec/template/spec"),
 ];
 
 pub struct Uninstall {
@@ -73,7 +78,7 @@ impl Uninstall {
         let (mut nodes, mut obstacles) = (0, Vec::new());
         for node in self.rest.list(NODES, "", |_| true).await? {
             let name = name(&node);
-            match (agents_of(&agents, &node), nodes::is_reachable(&node)) {
+            match (agents.of(&node), nodes::is_reachable(&node)) {
                 (Some(_), true) => nodes += 1,
                 (Some(_), false) => obstacles
                     .push(format!("the node {name} is out of reach; wait for it, or run `berth cleanup` there later")),
@@ -84,10 +89,12 @@ impl Uninstall {
             }
         }
         for (kind, collection, template) in WORKLOADS {
+            // A Job's template cannot be edited.
+            let cure = if kind == "Job" { "let it finish, or delete it" } else { "take that out of its template" };
             let dependence = |workload: &Value| pods::dependence(workload.pointer(template)?);
-            for workload in self.rest.list(collection, "", |it| dependence(it).is_some()).await? {
+            for workload in self.rest.list(collection, "", |it| is_live(kind, it) && dependence(it).is_some()).await? {
                 let (name, what) = (full_name(&workload), dependence(&workload).unwrap_or_default());
-                obstacles.push(format!("the {kind} {name} has {what}; take that out of its template"));
+                obstacles.push(format!("the {kind} {name} has {what}; {cure}"));
             }
         }
         let pods = self.pods().await?;
@@ -95,7 +102,7 @@ impl Uninstall {
         obstacles.extend(meeting(Fate::Stranded).map(|pod| {
             format!("the pod {pod} needs berth, and no controller would replace it; delete it, and make it again later")
         }));
-        let release = agents.first().and_then(|set| {
+        let release = agents.sets.first().and_then(|set| {
             let annotation = |key| set["metadata"]["annotations"][format!("meta.helm.sh/release-{key}")].as_str();
             Some((annotation("namespace")?.into(), annotation("name")?.into()))
         });
@@ -105,19 +112,20 @@ impl Uninstall {
             replaced: meeting(Fate::Replace).count(),
             recreated: meeting(Fate::Recreate).count(),
             claims: self.rest.list(CLAIMS, "", |_| true).await?.len(),
-            is_masquerade_only: agents.first().is_some_and(|set| name(set) == AGENTS[1]),
+            is_masquerade_only: agents.sets.first().is_some_and(|set| name(set) == AGENTS[1]),
             obstacles,
             release,
         })
     }
 
-    /// The agents' DaemonSets that exist.
-    async fn agents(&self) -> Result<Vec<Value>> {
+    async fn agents(&self) -> Result<Agents> {
         let mut sets = Vec::new();
         for name in AGENTS {
             sets.extend(self.rest.get(DAEMON_SETS, name).await?);
         }
-        Ok(sets)
+        let labels = format!("{APP} in ({})", AGENTS.join(","));
+        let pods = self.rest.list(SYSTEM_PODS, &labels, |pod| !has_ended(text(&pod["status"]["phase"]))).await?;
+        Ok(Agents { sets, pods })
     }
 
     /// The pods that depend on berth.
@@ -127,7 +135,11 @@ impl Uninstall {
     }
 }
 
-/// The DaemonSet whose agent runs on the node, or once did.
-fn agents_of<'a>(agents: &'a [Value], node: &Value) -> Option<&'a Value> {
-    agents.iter().find(|set| nodes::selects(set, node) || name(set) == AGENTS[0] && nodes::is_marked(node))
+/// Whether the workload's own template may yet make pods. A Deployment answers for its ReplicaSets.
+fn is_live(kind: &str, workload: &Value) -> bool {
+    match kind {
+        "ReplicaSet" => !pods::is_controlled(workload),
+        "Job" => !nodes::job_is_over(workload),
+        _ => true,
+    }
 }

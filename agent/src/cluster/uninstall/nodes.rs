@@ -9,6 +9,7 @@ use crate::{
 };
 
 /// No node has this label, so a DaemonSet that selects it runs no agent, and stays as the record of their settings.
+/// As a Node's annotation, it names the DaemonSet whose pod was there.
 pub const PARKED: &str = "berth.dev/uninstalling";
 pub const CLEANUP: &str = "berth-cleanup";
 /// The agent's flags that `berth cleanup` shares.
@@ -24,11 +25,6 @@ pub fn is_marked(node: &Value) -> bool {
     items(&node["status"]["conditions"]).iter().any(|it| text(&it["type"]).starts_with("berth.dev/"))
 }
 
-pub fn selects(agents: &Value, node: &Value) -> bool {
-    let mut selector = agents["spec"]["template"]["spec"]["nodeSelector"].as_object().into_iter().flatten();
-    selector.all(|(label, value)| label == PARKED || node["metadata"]["labels"][label] == *value)
-}
-
 /// The key must go, not turn zero: a kubelet that restarts fails the pods that request a listed resource in vain.
 pub fn without_capacity() -> Value {
     json!({"status": {"capacity": {IP_RESOURCE: null}, "allocatable": {IP_RESOURCE: null}}})
@@ -39,7 +35,7 @@ pub fn without_marks() -> Value {
         ["Allocated", "Programmed"].map(|it| json!({"type": format!("berth.dev/{it}"), "$patch": "delete"}));
     let mut patch = without_capacity();
     patch["status"]["conditions"] = json!(conditions);
-    patch["metadata"] = json!({"annotations": {RETIRED_POD_CIDRS: null, DRAIN_POD_CIDRS: null}});
+    patch["metadata"] = json!({"annotations": {PARKED: null, RETIRED_POD_CIDRS: null, DRAIN_POD_CIDRS: null}});
     patch
 }
 
@@ -82,6 +78,10 @@ pub fn job_node(job: &Value) -> &str {
 
 pub fn job_is(job: &Value, state: &str) -> bool {
     items(&job["status"]["conditions"]).iter().any(|it| it["type"] == state && it["status"] == "True")
+}
+
+pub fn job_is_over(job: &Value) -> bool {
+    job_is(job, "Complete") || job_is(job, "Failed")
 }
 
 pub fn job_trouble(job: &Value) -> String {

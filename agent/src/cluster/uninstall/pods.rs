@@ -25,8 +25,7 @@ pub enum Fate {
 /// ignores a request for a resource that its Node does not list.
 pub fn fate(pod: &Value) -> Option<Fate> {
     let (metadata, spec, status) = (&pod["metadata"], &pod["spec"], &pod["status"]);
-    let has_controller = items(&metadata["ownerReferences"]).iter().any(|owner| owner["controller"] == true)
-        && metadata["annotations"][MIRROR].is_null();
+    let has_controller = is_controlled(pod) && metadata["annotations"][MIRROR].is_null();
     let is_networked = items(&status["conditions"]).iter().any(|condition| {
         condition["type"] == "berth.dev/Allocated" && (condition["status"] == "True" || status["podIP"].is_string())
     });
@@ -39,6 +38,10 @@ pub fn fate(pod: &Value) -> Option<Fate> {
         () if is_networked || is_blocked => Some(Fate::Stranded),
         () => is_gated(spec).then_some(Fate::Ungate),
     }
+}
+
+pub fn is_controlled(object: &Value) -> bool {
+    items(&object["metadata"]["ownerReferences"]).iter().any(|owner| owner["controller"] == true)
 }
 
 /// What in a pod template would keep its pods from running without berth.

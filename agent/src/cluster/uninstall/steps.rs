@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    AGENTS, CLAIMS, DAEMON_SETS, NODES, PODS, Uninstall, agents_of,
+    CLAIMS, DAEMON_SETS, NODES, PODS, SYSTEM_PODS, Uninstall,
+    agents::{AGENTS, APP, Agents, set_of},
     nodes::{self, CLEANUP, PARKED},
     pods::{self, Fate},
     rest::{full_name, home, items, name, text},
@@ -54,7 +55,8 @@ impl Uninstall {
 
         (self.say)("3/7 Stopping the agents");
         let agents = self.agents().await?;
-        for set in &agents {
+        self.note_agents(&agents).await?;
+        for set in &agents.sets {
             let parked = json!({"spec": {"template": {"spec": {"nodeSelector": {PARKED: "true"}}}}});
             self.rest.patch(DAEMON_SETS, name(set), Patch::Merge(parked)).await?;
             self.wait_stopped(name(set)).await?;
@@ -115,13 +117,24 @@ impl Uninstall {
         Ok(self.rest.list(NODES, "", nodes::is_reachable).await?.iter().map(|node| name(node).into()).collect())
     }
 
+    /// Once its pod has gone, nothing else would tell a later run of an agent that never reported.
+    async fn note_agents(&self, agents: &Agents) -> Result<()> {
+        for node in self.rest.list(NODES, "", |node| !nodes::is_marked(node)).await? {
+            if let Some(pod) = agents.pod_on(&node) {
+                let note = json!({"metadata": {"annotations": {PARKED: set_of(pod)}}});
+                self.rest.patch(NODES, name(&node), Patch::Merge(note)).await?;
+            }
+        }
+        Ok(())
+    }
+
     async fn wait_stopped(&self, app: &str) -> Result<()> {
-        let (labels, reachable) = (format!("app.kubernetes.io/name={app}"), self.reachable_nodes().await?);
+        let (labels, reachable) = (format!("{APP}={app}"), self.reachable_nodes().await?);
         let may_run = |pod: &Value| {
             reachable.contains(text(&pod["spec"]["nodeName"])) && !has_ended(text(&pod["status"]["phase"]))
         };
         self.until("these pods to stop", async || {
-            let pods = self.rest.list("/api/v1/namespaces/kube-system/pods", &labels, may_run).await?;
+            let pods = self.rest.list(SYSTEM_PODS, &labels, may_run).await?;
             Ok(pods.iter().map(full_name).collect())
         })
         .await
@@ -213,8 +226,8 @@ impl Uninstall {
         }
     }
 
-    async fn clean_nodes(&self, agents: &[Value]) -> Result<()> {
-        let labels = format!("app.kubernetes.io/name={CLEANUP}");
+    async fn clean_nodes(&self, agents: &Agents) -> Result<()> {
+        let labels = format!("{APP}={CLEANUP}");
         let delete_jobs = async || {
             let jobs = self.rest.list(JOBS, &labels, |_| true).await?;
             for job in &jobs {
@@ -224,14 +237,14 @@ impl Uninstall {
         };
         self.until("an earlier uninstall's Jobs to go", &delete_jobs).await?;
         for node in self.rest.list(NODES, "", nodes::is_reachable).await? {
-            if let Some(set) = agents_of(agents, &node) {
+            if let Some(set) = agents.of(&node) {
                 self.rest.create(JOBS, &nodes::cleanup_job(set, name(&node)), false).await?;
             }
         }
         let jobs_that = async |keep: fn(&Value) -> bool| {
             Ok(self.rest.list(JOBS, &labels, keep).await?.iter().map(nodes::job_trouble).collect::<Vec<_>>())
         };
-        let is_busy = |job: &Value| !nodes::job_is(job, "Complete") && !nodes::job_is(job, "Failed");
+        let is_busy = |job: &Value| !nodes::job_is_over(job);
         self.until("the cleanup of these nodes", async || jobs_that(is_busy).await).await?;
         let failed = jobs_that(|job| nodes::job_is(job, "Failed")).await?;
         if !failed.is_empty() {
