@@ -28,6 +28,7 @@ const SYSCTLS: &str = "Sysctls stay as they are until a reboot, since others may
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Stop the agent first. Pods that berth networks lose their network.
+In a cluster, use `berth uninstall --node`, which runs this and also frees the node's blocks.
 
 Examples:
   berth cleanup --dry-run

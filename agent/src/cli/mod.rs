@@ -52,7 +52,7 @@ enum Command {
     Plan(Box<plan::Args>),
     /// Remove all that berth made on this node.
     Cleanup(cleanup::Args),
-    /// Remove berth from the cluster, in an order that strands no pod.
+    /// Remove berth from the cluster or from one node, in an order that strands no pod.
     Uninstall(uninstall::Args),
     /// Validate a masquerade config offline, and print the effective policy.
     #[command(after_help = help::CHECK_CONFIG)]

@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// A node that comes back serves its blocks before it has heard from the API, so they cannot be taken from it.
-const BLOCK_CURE: &str = "a block stays with its node until the agent returns it or the Node is deleted";
+const BLOCK_CURE: &str = "a block stays with its node until the agent returns it, the Node is deleted, or `berth uninstall --node` takes the node out";
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:

@@ -5,7 +5,7 @@ use std::{io::Write, time::Duration};
 use anyhow::{Result, ensure};
 
 use super::{cleanup::confirm, table::harmless};
-use crate::cluster::uninstall::{Survey, Uninstall};
+use crate::cluster::uninstall::{NodeSurvey, Survey, Uninstall};
 
 /// The most obstacles that are named.
 const SHOWN: usize = 30;
@@ -15,8 +15,12 @@ const SHOWN: usize = 30;
 
 Examples:
   berth uninstall --dry-run
-  berth uninstall --context staging --yes")]
+  berth uninstall --context staging --yes
+  berth uninstall --node worker-3")]
 pub struct Args {
+    /// Take only this node out: clean it, and free its blocks. Drain it and leave it out of the DaemonSet first.
+    #[arg(long, value_name = "NAME", conflicts_with = "force")]
+    node: Option<String>,
     /// Do not ask.
     #[arg(short, long)]
     yes: bool,
@@ -36,8 +40,11 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let uninstall =
-            Uninstall::new(args.context.clone(), Duration::from_secs(args.timeout), args.force, say).await?;
+        let force = args.node.is_none().then_some(args.force);
+        let uninstall = Uninstall::new(args.context.clone(), Duration::from_secs(args.timeout), force, say).await?;
+        if let Some(node) = &args.node {
+            return take_out(&uninstall, node, args).await;
+        }
         let survey = uninstall.survey().await?;
         show(&survey);
         if args.dry_run {
@@ -57,6 +64,22 @@ pub fn run(args: &Args) -> Result<()> {
     })
 }
 
+async fn take_out(uninstall: &Uninstall, node: &str, args: &Args) -> Result<()> {
+    let NodeSurvey { server, blocks, holds, obstacles } = uninstall.survey_node(node).await?;
+    say(&format!("This removes berth from the node {node} of the cluster at {server}."));
+    say(&format!("  Block claims to delete: {blocks}"));
+    say(&format!("  Holds on other claims to end: {holds}"));
+    show_obstacles(&obstacles);
+    if args.dry_run {
+        return Ok(());
+    }
+    ensure!(obstacles.is_empty(), "nothing was changed; deal with what is in the way");
+    confirm(args.yes, "Go on?")?;
+    uninstall.run_on_node(node).await?;
+    say(&format!("berth has gone from {node}."));
+    Ok(())
+}
+
 /// Progress goes to standard error, where a reader that leaves cannot stop the work halfway.
 fn say(line: &str) {
     _ = writeln!(std::io::stderr(), "{}", harmless(line));
@@ -72,6 +95,10 @@ fn show(Survey { server, nodes, replaced, recreated, claims, is_masquerade_only,
         true => "Afterwards pods' traffic is masqueraded only if something else, such as ip-masq-agent, does it.",
         false => "Afterwards pods have no network until the nodes have another plugin.",
     });
+    show_obstacles(obstacles);
+}
+
+fn show_obstacles(obstacles: &[String]) {
     if !obstacles.is_empty() {
         say("In the way:");
     }

@@ -5,6 +5,7 @@ mod chart;
 mod cleanup;
 mod confinement;
 mod lifecycle;
+mod one_node;
 mod uninstall;
 
 use std::process::{Command, Output};

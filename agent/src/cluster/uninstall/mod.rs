@@ -4,6 +4,7 @@
 
 mod agents;
 mod nodes;
+mod one_node;
 mod pods;
 mod rest;
 mod steps;
@@ -13,6 +14,7 @@ use std::time::Duration;
 use agents::{AGENTS, APP, Agents};
 use anyhow::{Context, Result};
 use kube::{Client, Config, config::KubeConfigOptions};
+pub use one_node::NodeSurvey;
 use pods::Fate;
 use rest::{Rest, full_name, name, text};
 use serde_json::Value;
@@ -38,8 +40,8 @@ pub struct Uninstall {
     rest: Rest,
     server: String,
     patience: Duration,
-    /// Whether to go on after a wait that ran out.
-    force: bool,
+    /// Whether to go on after a wait that ran out. None where that is not on offer.
+    force: Option<bool>,
     say: fn(&str),
 }
 
@@ -60,7 +62,7 @@ pub struct Survey {
 
 impl Uninstall {
     /// Reads the client's settings. It sends nothing yet.
-    pub async fn new(context: Option<String>, patience: Duration, force: bool, say: fn(&str)) -> Result<Self> {
+    pub async fn new(context: Option<String>, patience: Duration, force: Option<bool>, say: fn(&str)) -> Result<Self> {
         let config = match context {
             None => Config::infer().await.context("cannot find the Kubernetes API: set KUBECONFIG")?,
             context => {

@@ -30,12 +30,21 @@ pub fn without_capacity() -> Value {
     json!({"status": {"capacity": {IP_RESOURCE: null}, "allocatable": {IP_RESOURCE: null}}})
 }
 
-pub fn without_marks() -> Value {
+/// What is said of its podCIDRs stays while berth does, since pools may have reused them.
+pub fn without_reports() -> Value {
     let conditions =
         ["Allocated", "Programmed"].map(|it| json!({"type": format!("berth.dev/{it}"), "$patch": "delete"}));
     let mut patch = without_capacity();
     patch["status"]["conditions"] = json!(conditions);
-    patch["metadata"] = json!({"annotations": {PARKED: null, RETIRED_POD_CIDRS: null, DRAIN_POD_CIDRS: null}});
+    patch["metadata"] = json!({"annotations": {PARKED: null}});
+    patch
+}
+
+pub fn without_marks() -> Value {
+    let mut patch = without_reports();
+    for annotation in [RETIRED_POD_CIDRS, DRAIN_POD_CIDRS] {
+        patch["metadata"]["annotations"][annotation] = Value::Null;
+    }
     patch
 }
 

@@ -80,9 +80,8 @@ impl Rest {
         self.send(format!("patch {collection}/{name}"), call).await.map(drop)
     }
 
-    /// By strategic merge.
-    pub async fn patch_status(&self, collection: &str, name: &str, patch: &Value) -> Result<()> {
-        let (params, patch) = (PatchParams::default(), Patch::Strategic(patch));
+    pub async fn patch_status(&self, collection: &str, name: &str, patch: Patch<Value>) -> Result<()> {
+        let params = PatchParams::default();
         let call = self.0.request(Request::new(collection).patch_subresource("status", name, &params, &patch)?);
         self.send(format!("patch the status of {collection}/{name}"), call).await.map(drop)
     }

@@ -1,6 +1,9 @@
 //! The steps of an uninstall, in their order.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use kube::api::{Patch, Preconditions};
@@ -67,7 +70,9 @@ impl Uninstall {
         self.until("these pods to end", async || self.free_pods().await).await?;
 
         (self.say)("5/7 Running `berth cleanup` on each node");
-        self.clean_nodes(&agents).await?;
+        let reachable = self.rest.list(NODES, "", nodes::is_reachable).await?;
+        let used: Vec<_> = reachable.iter().filter_map(|node| Some((name(node).into(), agents.of(node)?))).collect();
+        self.clean_nodes(&used, None).await?;
         self.patch_nodes(nodes::without_marks()).await?;
 
         (self.say)("6/7 Deleting the CRDs, with their objects");
@@ -90,7 +95,7 @@ impl Uninstall {
     }
 
     /// Repeats `work` until it names nothing that is left to wait for.
-    async fn until(&self, what: &str, work: impl AsyncFn() -> Result<Vec<String>>) -> Result<()> {
+    pub(super) async fn until(&self, what: &str, work: impl AsyncFn() -> Result<Vec<String>>) -> Result<()> {
         let (deadline, mut pause) = (Instant::now() + self.patience, FIRST_PAUSE);
         loop {
             let left = work().await?;
@@ -107,7 +112,8 @@ impl Uninstall {
 
     fn give_up(&self, what: String, left: &[String]) -> Result<()> {
         let trouble = format!("{what}: {}", clip(&list(left), 2000));
-        ensure!(self.force, "{trouble}; run `berth uninstall` again to go on, with --force to leave them behind");
+        let or_force = if self.force.is_some() { ", with --force to leave them behind" } else { "" };
+        ensure!(self.force == Some(true), "{trouble}; run the command again to go on{or_force}");
         (self.say)(&format!("Left behind, as --force allows; {trouble}"));
         Ok(())
     }
@@ -143,20 +149,26 @@ impl Uninstall {
     async fn remove_finalizers_and_taints(&self) -> Result<Vec<String>> {
         let mut left = Vec::new();
         for collection in PROTECTED {
-            left.extend(self.strip(collection, ["metadata", "finalizers"], |it| it == FINALIZER).await?);
+            left.extend(self.strip(collection, ["metadata", "finalizers"], |it| it == FINALIZER, |_| true).await?);
         }
-        left.extend(self.strip(NODES, ["spec", "taints"], |taint| taint["key"] == FULL_TAINT).await?);
+        left.extend(self.remove_taints(|_| true).await?);
         Ok(left)
     }
 
-    /// Takes berth's items out of a list in every object, and names the objects that had any.
+    pub(super) async fn remove_taints(&self, is_meant: impl Fn(&Value) -> bool) -> Result<Vec<String>> {
+        self.strip(NODES, ["spec", "taints"], |taint| taint["key"] == FULL_TAINT, is_meant).await
+    }
+
+    /// Takes berth's items out of a list in every object that is meant, and names those that had any.
     async fn strip(
         &self,
         collection: &str,
         [part, field]: [&str; 2],
         is_ours: fn(&Value) -> bool,
+        is_meant: impl Fn(&Value) -> bool,
     ) -> Result<Vec<String>> {
-        let objects = self.rest.list(collection, "", |object| items(&object[part][field]).iter().any(is_ours)).await?;
+        let has_any = |object: &Value| is_meant(object) && items(&object[part][field]).iter().any(is_ours);
+        let objects = self.rest.list(collection, "", has_any).await?;
         for object in &objects {
             // The whole list is written, so it must not have changed.
             let mut patch = json!({"metadata": {"resourceVersion": object["metadata"]["resourceVersion"]}});
@@ -168,7 +180,7 @@ impl Uninstall {
 
     async fn patch_nodes(&self, patch: Value) -> Result<()> {
         for node in self.rest.list(NODES, "", |_| true).await? {
-            self.rest.patch_status(NODES, name(&node), &patch).await?;
+            self.rest.patch_status(NODES, name(&node), Patch::Strategic(patch.clone())).await?;
         }
         Ok(())
     }
@@ -186,7 +198,7 @@ impl Uninstall {
                     self.rest.delete_if(&home, name(&pod), Preconditions { uid, resource_version: None }).await?;
                 }
                 Fate::Recreate => match self.recreate(&home, &pod).await {
-                    Err(error) if self.force => {
+                    Err(error) if self.force == Some(true) => {
                         (self.say)(&format!("Left behind, as --force allows; {error:#}"));
                         continue;
                     }
@@ -226,27 +238,33 @@ impl Uninstall {
         }
     }
 
-    async fn clean_nodes(&self, agents: &Agents) -> Result<()> {
+    /// Takes each node with the DaemonSet to copy for it. With `only`, other nodes' Jobs are left alone.
+    pub(super) async fn clean_nodes(&self, used: &[(String, &Value)], only: Option<&str>) -> Result<()> {
         let labels = format!("{APP}={CLEANUP}");
+        let is_meant = |job: &Value| only.is_none_or(|node| nodes::job_node(job) == node);
         let delete_jobs = async || {
-            let jobs = self.rest.list(JOBS, &labels, |_| true).await?;
+            let jobs = self.rest.list(JOBS, &labels, is_meant).await?;
             for job in &jobs {
                 self.rest.delete(JOBS, name(job)).await?;
             }
             Ok(jobs.iter().map(|job| name(job).into()).collect())
         };
         self.until("an earlier uninstall's Jobs to go", &delete_jobs).await?;
-        for node in self.rest.list(NODES, "", nodes::is_reachable).await? {
-            if let Some(set) = agents.of(&node) {
-                self.rest.create(JOBS, &nodes::cleanup_job(set, name(&node)), false).await?;
-            }
+        for (node, set) in used {
+            self.rest.create(JOBS, &nodes::cleanup_job(set, node), false).await?;
         }
-        let jobs_that = async |keep: fn(&Value) -> bool| {
-            Ok(self.rest.list(JOBS, &labels, keep).await?.iter().map(nodes::job_trouble).collect::<Vec<_>>())
+        // A Job that someone has deleted proves nothing.
+        let nodes_without = async |is_wanted: fn(&Value) -> bool| -> Result<Vec<String>> {
+            let jobs = self.rest.list(JOBS, &labels, is_meant).await?;
+            let jobs: BTreeMap<_, _> = jobs.iter().map(|job| (nodes::job_node(job), job)).collect();
+            let trouble = |node: &str| match jobs.get(node) {
+                Some(job) => (!is_wanted(job)).then(|| nodes::job_trouble(job)),
+                None => Some(format!("{node} (its Job has gone)")),
+            };
+            Ok(used.iter().filter_map(|(node, _)| trouble(node)).collect())
         };
-        let is_busy = |job: &Value| !nodes::job_is_over(job);
-        self.until("the cleanup of these nodes", async || jobs_that(is_busy).await).await?;
-        let failed = jobs_that(|job| nodes::job_is(job, "Failed")).await?;
+        self.until("the cleanup of these nodes", async || nodes_without(nodes::job_is_over).await).await?;
+        let failed = nodes_without(|job| !nodes::job_is(job, "Failed")).await?;
         if !failed.is_empty() {
             self.give_up("the cleanup failed on these nodes".into(), &failed)?;
         }

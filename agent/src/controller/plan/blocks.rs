@@ -1,7 +1,7 @@
 //! Node blocks: claims that agents make for their own Nodes, and that last no longer than those.
 //!
-//! An agent serves a block from its store, with no word from the API. So nothing but the agent or the end of its
-//! Node takes a block away: a node that was only out of service may come back and use it.
+//! An agent serves a block from its store, with no word from the API. So nothing but the agent, a cleanup of its node
+//! or the end of its Node takes a block away: a node that was only out of service may come back and use it.
 
 use super::view::View;
 use crate::{
