@@ -1,10 +1,6 @@
 //! Every developer command: `cargo xtask --help` lists them.
 
 mod bench;
-mod bench_claims;
-mod bench_cluster;
-mod bench_masquerade;
-mod bench_move;
 mod chaos;
 mod chart;
 mod demo;
@@ -39,11 +35,11 @@ enum Task {
     /// Measure forwarding, pod set-up and memory against ptp, host-local and iptables.
     Bench(bench::Args),
     /// Measure what 500 and 5,000 Nodes cost an agent, against a real API server.
-    BenchCluster(bench_cluster::Args),
+    BenchCluster(bench::cluster::Args),
     /// Measure the time from a claim's creation to Allocated, against a real API server.
-    BenchClaims(bench_claims::Args),
+    BenchClaims(bench::claims::Args),
     /// Measure the gap in traffic when a fixed address moves between two kubelets.
-    BenchMove(bench_move::Args),
+    BenchMove(bench::moving::Args),
     /// Measure how fast masquerade-only mode applies and repairs a policy, and what it costs.
     BenchMasquerade,
 }
@@ -58,10 +54,10 @@ fn main() -> std::process::ExitCode {
         Task::TestKernel(args) => kernel::run(args),
         Task::Chaos(args) => chaos::run(args),
         Task::Bench(args) => bench::run(args),
-        Task::BenchMove(args) => bench_move::run(args),
-        Task::BenchClaims(args) => bench_claims::run(&args),
-        Task::BenchCluster(args) => bench_cluster::run(args),
-        Task::BenchMasquerade => bench_masquerade::run(),
+        Task::BenchMove(args) => bench::moving::run(args),
+        Task::BenchClaims(args) => bench::claims::run(&args),
+        Task::BenchCluster(args) => bench::cluster::run(args),
+        Task::BenchMasquerade => bench::masquerade::run(),
     };
     match outcome {
         Ok(()) => std::process::ExitCode::SUCCESS,

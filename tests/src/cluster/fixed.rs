@@ -64,6 +64,43 @@ impl Api {
         text.parse().or_else(|_| text.parse::<std::net::IpAddr>().map(IpNet::from)).expect("an address or a prefix")
     }
 
+    /// Makes the class the one whose prefixes become node blocks.
+    #[track_caller]
+    pub fn mark_block_class(&self, name: &str) {
+        let marked = json!({"metadata": {"annotations": {"berth.dev/is-node-block-class": "true"}}});
+        self.merge(&format!("{GROUP}/ipclasses/{name}"), &marked);
+    }
+
+    /// Claims a block as the node's agent does, and returns the claim's path.
+    #[track_caller]
+    pub fn ask_block(&self, node: &Value, name: &str, class: &str) -> String {
+        let (node, uid) = (&node["metadata"]["name"], &node["metadata"]["uid"]);
+        let metadata = json!({
+            "name": name, "labels": {"berth.dev/node-block": uid},
+            "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": node, "uid": uid}],
+        });
+        let spec = json!({"className": class});
+        let claims = format!("{GROUP}/namespaces/kube-system/ipclaims");
+        self.create(
+            &claims,
+            &json!({"apiVersion": "berth.dev/v1alpha1", "kind": "IPClaim", "metadata": metadata, "spec": spec}),
+        );
+        format!("{claims}/{name}")
+    }
+
+    /// Waits until the block is bound, takes the hold as the node's agent does, and returns the prefix.
+    #[track_caller]
+    pub fn take_block(&self, node: &Value, claim: &str) -> String {
+        let status = &self.wait("the block to bind", claim, |claim| claim["status"]["address"].is_string())["status"];
+        assert_eq!(status["shared"], true, "every agent must see it");
+        let holder = json!({
+            "nodeName": node["metadata"]["name"], "nodeUID": node["metadata"]["uid"],
+            "containerID": "", "ifname": "", "podName": "", "podUID": "",
+        });
+        self.merge(&format!("{claim}/status"), &json!({"status": {"holder": holder}}));
+        status["address"].as_str().unwrap_or_default().into()
+    }
+
     /// Creates one of berth's objects. `collection` is its path after the version.
     #[track_caller]
     pub fn add_object(&self, collection: &str, kind: &str, name: &str, spec: &Value) {

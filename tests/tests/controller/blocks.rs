@@ -10,32 +10,7 @@ const ROW: &str = "example.com/row";
 
 fn block_class(api: &ControlPlane, name: &str, spec: Value) {
     api.add_object("ipclasses", "IPClass", name, &spec);
-    let marked = json!({"metadata": {"annotations": {"berth.dev/is-node-block-class": "true"}}});
-    api.merge(&path("ipclasses", name), &marked);
-}
-
-/// Claims a block as the node's agent does, and returns the claim's path.
-fn ask(api: &ControlPlane, node: &Value, name: &str, class: &str) -> String {
-    let (node, uid) = (&node["metadata"]["name"], &node["metadata"]["uid"]);
-    let metadata = json!({
-        "name": name, "labels": {"berth.dev/node-block": uid},
-        "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": node, "uid": uid}],
-    });
-    let claim = json!({"apiVersion": "berth.dev/v1alpha1", "kind": "IPClaim", "metadata": metadata, "spec": {"className": class}});
-    api.create(&format!("{GROUP}/namespaces/kube-system/ipclaims"), &claim);
-    path("namespaces/kube-system/ipclaims", name)
-}
-
-/// Waits until the block is bound, takes the hold, and returns the prefix.
-fn take(api: &ControlPlane, node: &Value, claim: &str) -> String {
-    let status = &says(api, claim, "Allocated", "Bound", &[])["status"];
-    assert_eq!(status["shared"], true, "every agent must see it");
-    let holder = json!({
-        "nodeName": node["metadata"]["name"], "nodeUID": node["metadata"]["uid"],
-        "containerID": "", "ifname": "", "podName": "", "podUID": "",
-    });
-    api.merge(&format!("{claim}/status"), &json!({"status": {"holder": holder}}));
-    text(&status["address"]).into()
+    api.mark_block_class(name);
 }
 
 pub fn a_node_draws_on_its_rows_pool_and_a_returned_block_is_never_retained(api: &ControlPlane) {
@@ -44,15 +19,15 @@ pub fn a_node_draws_on_its_rows_pool_and_a_returned_block_is_never_retained(api:
         pool(api, &format!("row-{row}"), json!({"cidr": cidr, "classNames": ["rows"], "scope": {ROW: row}}));
     }
     let [a, b] = ["a", "b"].map(|row| node(api, &format!("row-{row}"), json!({ROW: row})));
-    let first = ask(api, &b, "b-1", "rows");
-    assert_eq!(take(api, &b, &first), "10.40.1.0/29");
-    let second = ask(api, &b, "b-2", "rows");
+    let first = api.ask_block(&b, "b-1", "rows");
+    assert_eq!(api.take_block(&b, &first), "10.40.1.0/29");
+    let second = api.ask_block(&b, "b-2", "rows");
     says(api, &second, "Allocated", "PoolExhausted", &["row-b"]);
-    assert_eq!(take(api, &a, &ask(api, &a, "a-1", "rows")), "10.40.0.0/29");
+    assert_eq!(api.take_block(&a, &api.ask_block(&a, "a-1", "rows")), "10.40.0.0/29");
 
     api.merge(&format!("{first}/status"), &json!({"status": {"holder": null}}));
     api.delete(&first);
-    assert_eq!(take(api, &b, &second), "10.40.1.0/29");
+    assert_eq!(api.take_block(&b, &second), "10.40.1.0/29");
 }
 
 pub fn only_the_nodes_deletion_takes_its_blocks_away(api: &ControlPlane) {
@@ -60,9 +35,9 @@ pub fn only_the_nodes_deletion_takes_its_blocks_away(api: &ControlPlane) {
     pool(api, "lasting", json!({"cidr": "10.41.0.0/24", "classNames": ["lasting"]}));
     api.add_class("beside", "10.41.1.0/30", json!({}));
     let dying = node(api, "dying", json!({}));
-    let [held, orphan, untaken] = ["held", "orphan", "untaken"].map(|name| ask(api, &dying, name, "lasting"));
-    let prefix = take(api, &dying, &held);
-    take(api, &dying, &orphan);
+    let [held, orphan, untaken] = ["held", "orphan", "untaken"].map(|name| api.ask_block(&dying, name, "lasting"));
+    let prefix = api.take_block(&dying, &held);
+    api.take_block(&dying, &orphan);
     api.merge(&orphan, &json!({"metadata": {"ownerReferences": null}}));
     bound(api, "beside", "beside");
     hold(api, "beside", &dying);
@@ -93,10 +68,16 @@ pub fn a_class_that_cannot_give_blocks_says_why(api: &ControlPlane) {
     ] {
         block_class(api, name, spec);
         says(api, &path("ipclasses", name), "Ready", "InvalidNodeBlockClass", &[words]);
-        says(api, &ask(api, &asking, name, name), "Allocated", "InvalidNodeBlockClass", &[words]);
+        says(api, &api.ask_block(&asking, name, name), "Allocated", "InvalidNodeBlockClass", &[words]);
     }
     api.add_class("unmarked", "10.42.0.0/24", json!({"prefixLength": 29}));
-    says(api, &ask(api, &asking, "unmarked", "unmarked"), "Allocated", "NotNodeBlockClass", &["is-node-block-class"]);
+    says(
+        api,
+        &api.ask_block(&asking, "unmarked", "unmarked"),
+        "Allocated",
+        "NotNodeBlockClass",
+        &["is-node-block-class"],
+    );
 }
 
 pub fn a_pod_cidr_is_reused_only_once_its_own_node_has_retired_it(api: &ControlPlane) {
@@ -106,12 +87,12 @@ pub fn a_pod_cidr_is_reused_only_once_its_own_node_has_retired_it(api: &ControlP
     });
     block_class(api, "reuse", json!({"ipFamily": "IPv4", "prefixLength": 29}));
     pool(api, "reuse", json!({"cidr": "10.43.0.0/23", "classNames": ["reuse"]}));
-    let claim = ask(api, &old, "reuse", "reuse");
+    let claim = api.ask_block(&old, "reuse", "reuse");
     says(api, &claim, "Allocated", "NoPool", &["reuse (Overlap)"]);
     api.merge(&node_path("old"), &json!({"metadata": retiring("10.43.1.0/24, 10.43.0.0/24")}));
     says(api, &path("ippools", "reuse"), "Ready", "Overlap", &["10.43.1.0/24 of the node older"]);
     api.merge(&node_path("older"), &json!({"metadata": retiring("10.43.1.0/24")}));
-    assert_eq!(take(api, &old, &claim), "10.43.0.0/29");
+    assert_eq!(api.take_block(&old, &claim), "10.43.0.0/29");
 }
 
 pub fn the_manifests_of_a_plan_apply_and_give_blocks(api: &ControlPlane) {
@@ -119,5 +100,5 @@ pub fn the_manifests_of_a_plan_apply_and_give_blocks(api: &ControlPlane) {
         &api.berth("plan --nodes 100 --blocks growing --block-length 28 --pods-within 240.0.0.0/4 -o yaml").run(),
     );
     let planned = node(api, "planned", json!({}));
-    assert_eq!(take(api, &planned, &ask(api, &planned, "planned", "node-blocks-28")), "240.0.0.0/28");
+    assert_eq!(api.take_block(&planned, &api.ask_block(&planned, "planned", "node-blocks-28")), "240.0.0.0/28");
 }

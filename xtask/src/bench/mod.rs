@@ -3,10 +3,14 @@
 //! The two take turns within each round, so a figure is the median of ratios between neighbouring samples.
 
 mod chart;
-pub mod cpu;
+pub mod claims;
+pub mod cluster;
+mod cpu;
 mod forwarding;
 mod host;
-pub mod report;
+pub mod masquerade;
+pub mod moving;
+mod report;
 mod setup;
 
 use std::fs;

@@ -4,11 +4,12 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use berth_tests::cluster::{CLUSTER_PATIENCE, ControlPlane, KernelWrites, MadeUpNode, manifest};
 use berth_tests::lab::{Agent, Echo, Family, Node, PATIENCE, POLICY, Protocol, source_seen, wait_some, wait_within};
 use nix::time::ClockId;
 use nix::unistd::Pid;
+use serde_json::json;
 
 use crate::shell::{is_rerun, say};
 use crate::suites;
@@ -25,6 +26,9 @@ pub struct Args {
     /// The cluster sizes to measure, ascending.
     #[arg(default_values_t = [500, 5000], value_parser = clap::value_parser!(u16).range(2..=15_000))]
     nodes: Vec<u16>,
+    /// Give each Node this many /29 blocks from a pool, beside its podCIDRs.
+    #[arg(long, default_value_t = 0, value_parser = clap::value_parser!(u8).range(0..=32))]
+    blocks: u8,
 }
 
 /// A measure, its target and its value.
@@ -42,10 +46,15 @@ pub fn run(args: Args) -> Result<()> {
     api.set_masquerade_config(POLICY);
     MadeUpNode::of("own", &node).create(&api);
 
+    if args.blocks > 0 {
+        api.add_class("blocks", "100.64.0.0/10", json!({"prefixLength": 29}));
+        api.mark_block_class("blocks");
+    }
+
     let (mut columns, mut peers) = (Vec::new(), 0);
     for size in &args.nodes {
         say(format!("creating {size} Nodes"));
-        populate(&api, peers..size - 1);
+        populate(&api, peers..size - 1, args.blocks);
         peers = size - 1;
         say("measuring");
         columns.push(measure(&api, &node, peers)?);
@@ -59,11 +68,21 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-fn populate(api: &ControlPlane, indexes: Range<u16>) {
+fn populate(api: &ControlPlane, indexes: Range<u16>, blocks: u8) {
+    let _controller = (blocks > 0).then(|| api.controller());
+    let create = |index| {
+        let node = MadeUpNode::remote(index);
+        node.create(api);
+        if blocks > 0 {
+            let object = api.get(&node.path());
+            let ask = |block| api.ask_block(&object, &format!("{}.{block}", node.name), "blocks");
+            (0..blocks).map(ask).collect::<Vec<_>>().iter().for_each(|claim| drop(api.take_block(&object, claim)));
+        }
+    };
     thread::scope(|scope| {
         for lane in 0..4 {
             let share = indexes.clone().skip(lane).step_by(4);
-            scope.spawn(move || share.for_each(|index| MadeUpNode::remote(index).create(api)));
+            scope.spawn(move || share.for_each(create));
         }
     });
 }
@@ -92,7 +111,7 @@ fn measure(api: &ControlPlane, node: &Node, peers: u16) -> Result<Vec<Figure>> {
     figures.extend(bench.idle()?);
     figures.push(("A ConfigMap edit is in force".into(), "1 s", spread(config_map_edits(api, node))));
     for (what, key) in [("Resident memory", "VmRSS"), ("Resident memory at its peak", "VmHWM")] {
-        let mib = bench.memory(key)?;
+        let mib = bench.agent.memory_mib(key);
         let verdict = if mib > MEMORY_TARGET_MIB { " (missed)" } else { "" };
         figures.push((what.into(), "40 MiB", format!("{mib:.1} MiB{verdict}")));
     }
@@ -168,12 +187,6 @@ impl Bench<'_> {
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.agent.pid()))?;
         let ticks: u64 = stat.split(' ').skip(15).take(2).map(str::parse::<u64>).sum::<Result<_, _>>()?;
         Ok(own + Duration::from_millis(ticks * 10))
-    }
-
-    fn memory(&self, key: &str) -> Result<f64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.agent.pid()))?;
-        let line = status.lines().find(|line| line.starts_with(key)).with_context(|| format!("no {key}"))?;
-        Ok(line.split_whitespace().nth(1).unwrap_or_default().parse::<f64>()? / 1024.0)
     }
 }
 

@@ -8,8 +8,8 @@ use anyhow::{Result, ensure};
 use berth_tests::lab::{Family, Node, PATIENCE, Protocol};
 use berth_tests::masquerade::{Mode, Site};
 
-use crate::bench::cpu::Meter;
-use crate::bench::report::Spread;
+use super::cpu::Meter;
+use super::report::Spread;
 use crate::shell::{is_rerun, say};
 use crate::suites;
 
