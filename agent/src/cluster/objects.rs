@@ -172,6 +172,7 @@ impl Pod {
         (!["Succeeded", "Failed"].contains(&self.status.phase.as_str())).then(|| PodNeed {
             uid: PodIdentity::of(&self.metadata).uid,
             request: self.spec.request(),
+            address: self.status.pod_ip.parse().ok(),
             uses_block: !self.spec.host_network && !self.metadata.annotations.as_ref().is_some_and(names_claims),
         })
     }

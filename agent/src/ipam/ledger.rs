@@ -87,6 +87,10 @@ impl Ledger {
         self.holders.keys().chain(self.foreign.keys()).copied()
     }
 
+    pub fn is_foreign(&self, address: IpAddr) -> bool {
+        self.foreign.contains_key(&address)
+    }
+
     /// An address of `attachment` whose block the node no longer has.
     pub fn stranded(&self, attachment: &Attachment) -> Option<IpAddr> {
         let from_blocks = attachment.addresses.iter().filter(|_| attachment.claimed.is_empty());
@@ -159,6 +163,11 @@ impl Ledger {
 
     /// One address of each family that the node has: the requested one, or else the next free.
     pub fn pick(&self, requested: &[IpAddr]) -> Result<Vec<IpAddr>, Failure> {
+        self.pick_without(None, requested)
+    }
+
+    /// The same, but an address of `forgone` only on request.
+    pub fn pick_without(&self, forgone: Option<Family>, requested: &[IpAddr]) -> Result<Vec<IpAddr>, Failure> {
         for (index, address) in requested.iter().enumerate() {
             if let Some(other) = requested[..index].iter().find(|other| Family::of(*address).has(**other)) {
                 let problem = format!("both {other} and {address} are requested; a pod gets one address per family");
@@ -175,6 +184,7 @@ impl Ledger {
         for family in Family::BOTH {
             match requested.iter().find(|address| family.has(**address)) {
                 Some(address) => picked.push(*address),
+                None if forgone == Some(family) => {}
                 None => picked.extend(self.next(family)?),
             }
         }

@@ -29,7 +29,9 @@ impl Load {
         let mut load = Self::default();
         for ((namespace, name), pod) in pods {
             let uids = attached.get(&(namespace, name)).into_iter().flatten();
-            let taken = uids.filter(|uid| uid.is_empty() || **uid == pod.uid).count() as u64;
+            let attached = uids.filter(|uid| uid.is_empty() || **uid == pod.uid).count() as u64;
+            // Another plugin's pod has its address from the block already.
+            let taken = attached.max(pod.address.is_some_and(|address| ledger.is_foreign(address)).into());
             let backed = pod.request.min(MOST_PER_POD);
             load.requested = load.requested.saturating_add(pod.request);
             load.backed += backed;

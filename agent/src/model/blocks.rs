@@ -1,6 +1,6 @@
 //! What a node knows that bears on how many blocks it needs, and what it asks of the API about them.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -30,6 +30,8 @@ pub struct PodNeed {
     pub request: u64,
     /// Whether it takes an address from the node's blocks.
     pub uses_block: bool,
+    /// Its first address, once it has one.
+    pub address: Option<IpAddr>,
 }
 
 /// A namespace and a name.

@@ -37,6 +37,13 @@ pub struct Hold {
     pub key: Key,
 }
 
+impl Hold {
+    /// A block's hold is for no attachment.
+    pub fn is_of_a_block(&self) -> bool {
+        self.key.container_id.is_empty()
+    }
+}
+
 /// A bound claim.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClaimFacts {

@@ -81,6 +81,27 @@ impl Mesh {
         true
     }
 
+    /// Changes this node's blocks alone, at a cost that hardly grows with the cluster. None, with nothing changed, if
+    /// more than that differs or a block overlaps another node's.
+    pub fn reblock(&mut self, blocks: &[IpNet], underlay: &Option<Underlay>) -> Option<Delta> {
+        if self.underlay != *underlay
+            || !self.overlapping.is_empty()
+            || blocks.iter().any(|it| self.owner(it).is_some())
+        {
+            return None;
+        }
+        let (old, mut delta) = (std::mem::replace(&mut self.blocks, blocks.into()), Delta::default());
+        for (these, others, add) in [(blocks, old.as_slice(), true), (&old, blocks, false)] {
+            for block in these.iter().filter(|block| !others.contains(block)) {
+                let rules = std::iter::repeat_n(Item::Rule(*block), self.counts.tunnelled);
+                for item in rules.chain([Item::Route(Route::new(*block, UNREACHABLE_METRIC))]) {
+                    tally(&mut self.items, &mut delta.items, item, add);
+                }
+            }
+        }
+        Some(delta)
+    }
+
     pub fn set(&mut self, name: &str, facts: Option<NodeFacts>, delta: &mut Delta) {
         if self.peers.get(name) == facts.as_ref() {
             return;
@@ -119,9 +140,13 @@ impl Mesh {
         if let Some(own) = self.blocks.iter().find(|own| overlap(own, block)) {
             return Some(format!("this node's {own}"));
         }
+        self.owner(block).map(|(other, owner)| format!("{other} of node {owner}"))
+    }
+
+    /// Another node's block that overlaps this one.
+    fn owner(&self, block: &IpNet) -> Option<(&IpNet, &String)> {
         let neighbours = [self.owners.range(..*block).next_back(), self.owners.range(*block..).next()];
-        let (other, owner) = neighbours.into_iter().flatten().find(|(other, _)| overlap(other, block))?;
-        Some(format!("{other} of node {owner}"))
+        neighbours.into_iter().flatten().find(|(other, _)| overlap(other, block))
     }
 
     fn count(&mut self, name: &str, facts: &NodeFacts, add: bool, delta: &mut Delta) {
@@ -215,6 +240,37 @@ mod tests {
 
     proptest! {
         #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn changing_the_own_blocks_in_place_equals_starting_again(
+            peers in proptest::collection::btree_map(2..7_u8, 4..12_u8, 0..4),
+            rounds in proptest::collection::vec(proptest::collection::btree_set(0..6_u8, 0..4), 1..6),
+        ) {
+            let block = |index| IpNet::new_assert([10, 244, index, 0].into(), 24);
+            let [mut quick, mut slow] = [(); 2].map(|()| {
+                let mut mesh = mesh();
+                for (host, index) in &peers {
+                    let facts = NodeFacts { addresses: vec![[10, 0, 0, *host].into()], blocks: vec![block(*index)] };
+                    mesh.set(&host.to_string(), Some(facts), &mut Delta::default());
+                }
+                mesh
+            });
+            for round in rounds {
+                let (blocks, underlay): (Vec<_>, _) = (round.into_iter().map(block).collect(), slow.underlay.clone());
+                let mut kernel: BTreeSet<Item> = quick.items().copied().collect();
+                slow.rebase(&blocks, underlay.clone());
+                let Some(delta) = quick.reblock(&blocks, &underlay) else {
+                    quick.rebase(&blocks, underlay);
+                    continue;
+                };
+                for (item, add) in delta.items {
+                    let changed = if add { kernel.insert(item) } else { kernel.remove(&item) };
+                    prop_assert!(changed);
+                }
+                prop_assert!(kernel.iter().eq(slow.items()));
+                prop_assert_eq!((&quick.items, quick.trouble()), (&slow.items, slow.trouble()));
+            }
+        }
 
         #[test]
         fn the_deltas_add_up_to_the_whole_and_nothing_outlasts_its_node(

@@ -1,6 +1,6 @@
 //! Where each claimed address is. Scopes may hold the same address, but the pod network has it once.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, btree_map::Entry};
 
 use ipnet::IpNet;
 
@@ -25,15 +25,22 @@ pub type Moves = BTreeMap<IpNet, Option<Placement>>;
 #[derive(Debug, Default)]
 pub struct Claims {
     facts: BTreeMap<ClaimName, ClaimFacts>,
-    by_net: BTreeMap<IpNet, BTreeSet<ClaimName>>,
-    by_key: BTreeMap<Key, BTreeSet<ClaimName>>,
+    /// Nearly always one name, for which a set would take half a kilobyte.
+    by_net: BTreeMap<IpNet, Vec<ClaimName>>,
+    by_key: BTreeMap<Key, Vec<ClaimName>>,
 }
 
-fn index<K: Ord>(map: &mut BTreeMap<K, BTreeSet<ClaimName>>, key: K, name: &ClaimName, add: bool) {
-    if add {
-        map.entry(key).or_default().insert(name.clone());
-    } else if map.get_mut(&key).is_some_and(|names| names.remove(name) && names.is_empty()) {
-        map.remove(&key);
+/// Keeps each list in order, and none empty.
+fn index<K: Ord>(map: &mut BTreeMap<K, Vec<ClaimName>>, key: K, name: &ClaimName, add: bool) {
+    match map.entry(key) {
+        Entry::Vacant(entry) if add => _ = entry.insert(vec![name.clone()]),
+        Entry::Vacant(_) => {}
+        Entry::Occupied(mut entry) => match (entry.get().binary_search(name), add) {
+            (Err(at), true) => entry.get_mut().insert(at, name.clone()),
+            (Ok(_), false) if entry.get().len() == 1 => _ = entry.remove(),
+            (Ok(at), false) => _ = entry.get_mut().remove(at),
+            _ => {}
+        },
     }
 }
 
@@ -80,8 +87,7 @@ impl Claims {
 
     fn link(&mut self, name: &ClaimName, facts: &ClaimFacts, add: bool) {
         index(&mut self.by_net, facts.net, name, add);
-        // A block's hold is for no attachment.
-        if let Some(hold) = facts.hold.as_ref().filter(|hold| !hold.key.container_id.is_empty()) {
+        if let Some(hold) = facts.hold.as_ref().filter(|hold| !hold.is_of_a_block()) {
             index(&mut self.by_key, hold.key.clone(), name, add);
         }
     }

@@ -9,6 +9,7 @@ use anyhow::Result;
 use ipnet::IpNet;
 
 use super::{
+    blocks::CONFIRMATION,
     fast_path,
     owner::{Answer, FLUSH_DELAY, Message, Owner, Reply, Task},
 };
@@ -192,8 +193,11 @@ impl Owner {
         if !self.routing.is_surveyed {
             return Err(Setback::NotYet("a survey of the addresses in use"));
         }
+        if self.are_blocks_doubted() && !add.names_claims {
+            return Err(Setback::NotYet(CONFIRMATION));
+        }
         let claimed = self.hold(add)?;
-        let addresses = match self.ledger.pick(requested) {
+        let addresses = match self.pick(requested) {
             _ if add.names_claims => claimed.iter().map(interface_address).collect(),
             Err(failure) if [Code::FULL, Code::TAKEN].contains(&failure.code) && !self.removing.is_empty() => {
                 return Err(Setback::NotYet("DELs that may free an address"));

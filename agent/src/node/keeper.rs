@@ -190,13 +190,15 @@ impl Keeper {
             }
             Message::Fence(fence) => self.fences.push(fence),
             Message::Replace(set, elements) => self.replace(set, elements),
-            Message::Change(changes) => {
-                for ((set, element), add) in changes {
-                    let elements = self.members.entry(set).or_default();
-                    if if add { elements.insert(element.clone()) } else { elements.remove(&element) } {
-                        note(&mut self.changes, (set, element), add);
-                    }
-                }
+            Message::Change(changes) => self.change(changes),
+        }
+    }
+
+    fn change(&mut self, changes: impl IntoIterator<Item = (Member, bool)>) {
+        for ((set, element), add) in changes {
+            let elements = self.members.entry(set).or_default();
+            if if add { elements.insert(element.clone()) } else { elements.remove(&element) } {
+                note(&mut self.changes, (set, element), add);
                 self.agenda.soon(Task::Write);
             }
         }
@@ -206,6 +208,11 @@ impl Keeper {
         // An empty set is in the table already, whether or not it was given.
         if matches!(set, Set::Claims | Set::Stable) && elements.is_empty() && !self.members.contains_key(&set) {
             return;
+        }
+        // A node's blocks come and go, and writing the table costs as much as the cluster is large.
+        if let Some(old) = self.members.get(&set).filter(|_| set == Set::Local) {
+            let changes = old.symmetric_difference(&elements).map(|it| ((set, it.clone()), elements.contains(it)));
+            return self.change(changes.collect::<Vec<_>>());
         }
         if self.members.get(&set) != Some(&elements) {
             self.members.insert(set, elements);

@@ -162,13 +162,9 @@ impl Owner {
         // A crash may have come between a DEL and its flush.
         self.unflushed = self.cidrs();
         let known = view.iter().find_map(|view| if let View::Local(facts) = view { Some(facts.clone()) } else { None });
-        let facts = match known.or_else(|| self.store.recall("node")) {
+        let facts = match known {
             Some(facts) => facts,
-            None => {
-                let (facts, pooled) = self.routing.facts_from_kernel(&mut self.host)?;
-                self.unflushed.extend(pooled.into_iter().filter(|block| self.ledger.add_pooled(*block)));
-                facts
-            }
+            None => self.recall_local()?,
         };
         self.set_local(facts)?;
         view.into_iter().for_each(|view| self.see(view));
@@ -180,6 +176,17 @@ impl Owner {
         self.agenda.after(Task::Tick, TICK);
         self.agenda.after(Task::Audit, AUDIT);
         Ok(())
+    }
+
+    /// What the store last knew of this Node, or else what the kernel shows.
+    fn recall_local(&mut self) -> Result<NodeFacts> {
+        let (facts, pooled) = self.routing.facts_from_kernel(&mut self.host)?;
+        self.doubt_blocks(!(facts.blocks.is_empty() && pooled.is_empty()));
+        if let Some(stored) = self.store.recall("node") {
+            return Ok(stored);
+        }
+        self.unflushed.extend(pooled.into_iter().filter(|block| self.ledger.add_pooled(*block)));
+        Ok(facts)
     }
 
     pub fn stored_policy(&self) -> Option<Policy> {
@@ -325,7 +332,7 @@ impl Owner {
     }
 
     pub(super) fn show_allocated(&self) {
-        let state = match (self.lacks_block(), &self.store_failure, self.ledger.pick(&[])) {
+        let state = match (self.lacks_block(), &self.store_failure, self.pick(&[])) {
             (Some(cure), ..) => State::no("NoBlock", cure),
             (_, Some(failure), _) => State::no("StoreFailed", failure),
             (.., Err(full)) => State::no("BlockFull", full.message),

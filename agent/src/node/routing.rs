@@ -118,7 +118,11 @@ impl Routing {
         let tunnel = self.keep_tunnel(host, underlay.as_ref(), &mut retry)?;
         underlay.iter_mut().for_each(|underlay| underlay.tunnel = tunnel.clone());
         self.keep_sysctls();
-        if self.mesh.rebase(blocks, underlay) {
+        if self.is_settled
+            && let Some(delta) = self.mesh.reblock(blocks, &underlay)
+        {
+            retry.extend(self.apply(host, delta).err().map(|due| (Task::Routes, due)));
+        } else if self.mesh.rebase(blocks, underlay) {
             self.is_settled = false;
             self.share_members();
             retry.extend(self.resync(host).err().map(|due| (Task::Routes, due)));

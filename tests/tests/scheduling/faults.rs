@@ -63,6 +63,23 @@ pub fn a_restart_without_the_api_keeps_the_blocks_even_with_no_store(Rig { api, 
     assert_eq!(held_blocks(api, "bare"), held);
 }
 
+pub fn after_a_reboot_no_pod_starts_until_the_api_confirms_the_blocks(Rig { bare, .. }: &Rig) {
+    partition(bare, true);
+    bare.agent().kill();
+    bare.node.sh("ip route flush table all proto 190; ip -6 route flush table all proto 190");
+    // The second start finds the routes that the first made.
+    for _ in 0..2 {
+        bare.agent().respawn();
+        wait_for("the agent to wait", || bare.agent().get("/readyz").is_ok_and(|(_, why)| why.contains("reboot")));
+        wait_for("the routes", || bare.routes().contains("unreachable"));
+    }
+    let pod = Pod::new();
+    assert!(bare.node.cni("ADD", &pod).run().error(11).contains("after a reboot"));
+    partition(bare, false);
+    bare.agent().restart();
+    bare.node.del_pod(&bare.add_pod());
+}
+
 pub fn a_block_whose_hold_is_lost_has_its_pods_cut_off(Rig { api, fixed, bare, .. }: &Rig) {
     let pod = bare.add_pod();
     let (_, claim) = held_blocks(api, "bare").into_iter().find(|it| it.0.contains(&pod.ip(Family::V4))).unwrap();

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use berth_tests::cluster::{claiming, pod_on};
-use berth_tests::lab::{Family, Pod, condition, wait_for};
+use berth_tests::lab::{Family, Pod, Status, condition, wait_for};
 use serde_json::{Value, json};
 
 use crate::rig::{Rig, assert_linked, blocks};
@@ -35,6 +35,14 @@ pub fn the_capacity_follows_uncounted_addresses_and_is_restored(Rig { api, fixed
     }
     api.merge(&format!("{object}/status"), &json!({"status": {"phase": "Succeeded"}}));
     wait_capacity(api, "fixed", 252);
+    // As another plugin's pod, whose address is taken already.
+    let mut foreign = scheduled("foreign", "fixed");
+    foreign["spec"]["containers"][0]["resources"].take();
+    let foreign = api.create_pod(&foreign);
+    wait_capacity(api, "fixed", 251);
+    api.merge(&format!("{foreign}/status"), &json!({"status": {"podIP": "10.244.1.200"}}));
+    wait_capacity(api, "fixed", 252);
+    api.delete(&foreign);
     fixed.node.ip_batch("address del 10.244.1.200/32 dev eth0");
     fixed.node.del_pod(&pod);
     wait_capacity(api, "fixed", 254);
@@ -180,4 +188,22 @@ pub fn blocks_are_reached_through_the_tunnel_with_its_mtu(Rig { fixed, bare, .. 
     }
     fixed.node.del_pod(&pods[0]);
     bare.node.del_pod(&pods[1]);
+}
+
+pub fn a_family_whose_class_has_gone_is_named_and_can_be_ended(Rig { api, bare, .. }: &Rig) {
+    let old = bare.add_pod();
+    let unmarked = json!({"metadata": {"annotations": {"berth.dev/is-node-block-class": null}}});
+    api.merge("/apis/berth.dev/v1alpha1/ipclasses/six", &unmarked);
+    let is_named = |status: &Status| status["notices"].to_string().contains("cannot get more IPv6");
+    bare.agent().wait_status("the notice", is_named);
+
+    for (_, claim) in held_blocks(api, "bare").iter().filter(|(block, _)| block.addr().is_ipv6()) {
+        api.request("DELETE", &format!("{BLOCK_CLAIMS}/{claim}"), "", &Value::Null).unwrap();
+    }
+    bare.agent().wait_status("the notice to go", |status| !is_named(status));
+    let pods: Vec<Pod> = (0..5).map(|_| bare.add_pod()).collect();
+    assert!(pods.iter().flat_map(Pod::ips).all(|address| address.is_ipv4()));
+    assert_eq!(reach(&bare.node, &old, old.ip(Family::V6)), bare.node.ip(Family::V6));
+    bare.node.del_pod(&old);
+    wait_for("the last IPv6 block to go", || held_blocks(api, "bare").iter().all(|(block, _)| block.addr().is_ipv4()));
 }

@@ -47,10 +47,12 @@ fn blocks_grow_and_shrink_and_outlast_faults() {
             growth::no_pod_can_name_a_blocks_claim,
             growth::a_block_whose_claim_is_deleted_goes_once_it_is_empty,
             faults::a_restart_without_the_api_keeps_the_blocks_even_with_no_store,
+            faults::after_a_reboot_no_pod_starts_until_the_api_confirms_the_blocks,
             faults::a_block_whose_hold_is_lost_has_its_pods_cut_off,
             growth::a_drained_pod_cidr_is_retired_for_good_and_a_pool_reuses_it,
             growth::blocks_are_reached_through_the_tunnel_with_its_mtu,
             faults::a_deleted_nodes_blocks_are_freed_and_it_gives_them_up_on_return,
+            growth::a_family_whose_class_has_gone_is_named_and_can_be_ended,
         ]
     );
 }

@@ -28,8 +28,8 @@ pub struct Claimed {
 #[derive(Debug)]
 struct Entry {
     claimed: Claimed,
-    items: Vec<Item>,
-    members: Vec<Member>,
+    items: Box<[Item]>,
+    members: Box<[Member]>,
 }
 
 #[derive(Debug, Default)]
@@ -114,20 +114,22 @@ impl Mesh {
         }
         let sets = [(Set::Claims, *outermost), (Set::Stable, claimed.is_here && !masquerade)];
         let members = sets.into_iter().filter(|(_, is_member)| *is_member).map(|(set, _)| (set, net.into())).collect();
-        Entry { claimed, items, members }
+        Entry { claimed, items: items.into(), members }
     }
 }
 
 /// Whether an item that the kernel has may be there for a claim.
 pub fn is_for_a_claim(item: &Item, present: &BTreeSet<Item>) -> bool {
+    let any_route = |wanted: &dyn Fn(&Route) -> bool| {
+        present.iter().any(|it| matches!(it, Item::Route(route) if route.metric == CLAIM_METRIC && wanted(route)))
+    };
     match item {
         Item::Route(route) => [CLAIM_METRIC, UNHELD_METRIC].contains(&route.metric),
         Item::Rule(net) => present.contains(&Item::Route(Route::new(*net, UNHELD_METRIC))),
         Item::Proxy(..) => true,
-        Item::Neighbour(entry) => present.iter().any(
-            |it| matches!(it, Item::Route(route) if route.metric == CLAIM_METRIC && route.via == Some(entry.address)),
-        ),
-        Item::Remote(_) => false,
+        Item::Neighbour(entry) => any_route(&|route| route.via == Some(entry.address)),
+        // A node's end of the tunnel may be there for its claims alone.
+        Item::Remote(entry) => any_route(&|route| route.device == Some(entry.device)),
     }
 }
 
@@ -153,6 +155,16 @@ mod tests {
             _ => None,
         };
         delta.items.iter().filter_map(gateway).collect()
+    }
+
+    #[test]
+    fn all_that_only_a_claim_needs_is_known_as_such() {
+        let (mut mesh, mut delta) = (super::super::tests::mesh(), Delta::default());
+        mesh.set("a", "10.0.0.2=10.244.2.0/24".parse().ok(), &mut Delta::default());
+        mesh.set_claimed("fd00:50::1/128".parse().unwrap(), held_on("a"), &mut delta);
+        let present: BTreeSet<Item> = mesh.items().copied().collect();
+        assert!(delta.items.keys().any(|item| matches!(item, Item::Remote(_))));
+        assert!(present.iter().filter(|item| is_for_a_claim(item, &present)).eq(delta.items.keys()));
     }
 
     #[test]

@@ -2,12 +2,13 @@
 
 use std::{
     collections::BTreeSet,
+    net::IpAddr,
     time::{Duration, Instant},
 };
 
 use crate::{
     ipam::Usage,
-    model::net::Family,
+    model::{net::Family, wire::Failure},
     node::owner::{Owner, Task},
 };
 
@@ -31,12 +32,41 @@ impl Owner {
         self.ledger.blocks().iter().any(|block| block.family() == family && block.usage() != Usage::Lost)
     }
 
+    /// Whether all of the family's blocks are from a class that has gone.
+    fn is_stunted(&self, family: Family) -> bool {
+        let mut blocks = self.ledger.blocks().iter().filter(|block| block.family() == family);
+        !self.can_grow(family) && self.has_block(family) && blocks.all(|block| block.is_pooled())
+    }
+
+    /// A family that an operator has ended, by removing its class and deleting its blocks' claims. The other goes on.
+    fn forgone(&self) -> Option<Family> {
+        let is_open = |family| self.ledger.blocks().iter().any(|it| it.family() == family && it.usage() == Usage::Open);
+        let is_ended = |family: &Family| self.is_stunted(*family) && !is_open(*family);
+        Family::BOTH.into_iter().find(is_ended).filter(|_| Family::BOTH.into_iter().any(is_open))
+    }
+
+    pub(in crate::node) fn pick(&self, requested: &[IpAddr]) -> Result<Vec<IpAddr>, Failure> {
+        self.ledger.pick_without(self.forgone(), requested)
+    }
+
+    pub(super) fn show_stunted(&self) {
+        let notice = |family| {
+            format!(
+                "this node cannot get more {family} addresses, as no node-block class of {family} is left; \
+            mark one again, or delete the claims of its {family} blocks so that pods do without"
+            )
+        };
+        let stunted = self.families().into_iter().filter(|family| self.is_stunted(*family));
+        self.board.set_notices("classes", stunted.map(notice).collect());
+    }
+
     /// The families in which every pod gets an address. A node that serves pods takes up a new class's family with
     /// its first block of it, so that a class made before its pool stops nothing.
     pub(super) fn families(&self) -> BTreeSet<Family> {
         let is_bare = !Family::BOTH.into_iter().any(|family| self.has_block(family));
         let is_expected = |family| self.can_grow(family) && (is_bare || self.blocks.memory.families.contains(&family));
-        Family::BOTH.into_iter().filter(|family| self.has_block(*family) || is_expected(*family)).collect()
+        let is_given = |family| self.has_block(family) && self.forgone() != Some(family);
+        Family::BOTH.into_iter().filter(|family| is_given(*family) || is_expected(*family)).collect()
     }
 
     pub(in crate::node) fn lacks_block(&self) -> Option<String> {

@@ -4,6 +4,7 @@
 
 mod claims;
 mod families;
+mod reboot;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,6 +15,7 @@ use anyhow::Result;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+pub(super) use self::reboot::CONFIRMATION;
 use super::owner::{Owner, Task};
 use crate::{
     ipam::{
@@ -44,6 +46,8 @@ struct Memory {
     retired: BTreeSet<IpNet>,
     /// The UIDs of claims that are never to be used again, since a write that gives them up may be on its way.
     returning: BTreeSet<String>,
+    /// Whether the blocks are from before a reboot, and not confirmed since.
+    is_doubted: bool,
 }
 
 pub(super) struct Blocks {
@@ -58,6 +62,7 @@ pub(super) struct Blocks {
     recount: (u64, Vec<IpNet>),
     /// When an ADD first waited for a block.
     dry_since: Option<Instant>,
+    doubted_until: Option<Instant>,
     offer: Option<Offer>,
     errands: Vec<Errand>,
 }
@@ -73,6 +78,7 @@ impl Blocks {
             refusals: BTreeMap::new(),
             recount: (0, Vec::new()),
             dry_since: None,
+            doubted_until: None,
             offer: None,
             errands: Vec::new(),
         }
@@ -144,6 +150,7 @@ impl Owner {
     }
 
     pub(super) fn review_blocks(&mut self) {
+        self.end_doubt();
         let Some(node) = self.blocks.node.clone() else { return };
         let before = self.cidrs();
         if node.uid != self.blocks.memory.node || !node.retired.iter().all(|it| self.blocks.memory.retired.contains(it))
@@ -169,8 +176,7 @@ impl Owner {
         self.board.edit(|status| (status.advertised, status.grows) = (node.capacity, grows));
 
         let load = self.blocks.pods.as_ref().map(|pods| Load::of(pods, &self.ledger));
-        let is_sure = self.blocks.claims.is_some() || !self.ledger.blocks().iter().any(Block::is_pooled);
-        let Some(load) = load.filter(|_| is_sure && !node.uid.is_empty()) else {
+        let Some(load) = load.filter(|_| self.knows_blocks() && !node.uid.is_empty()) else {
             return self.order_errands(Vec::new());
         };
         let decision = self.decide(&node, load);
@@ -186,6 +192,7 @@ impl Owner {
             self.board.order(Order::Offer(offer));
         }
         self.show_drain(&node);
+        self.show_stunted();
         _ = self.write();
     }
 

@@ -101,7 +101,10 @@ impl Owner {
         let moves = std::mem::take(moves);
         for (net, placement) in &moves {
             let was = self.routing.mesh.claimed(net).and_then(|old| old.placement.hold.as_ref());
-            if was.is_some() && was != placement.as_ref().and_then(|new| new.hold.as_ref()) {
+            // A block goes back empty, so nothing here is bound for a pod in it.
+            if was.is_some_and(|hold| !hold.is_of_a_block())
+                && was != placement.as_ref().and_then(|new| new.hold.as_ref())
+            {
                 self.unflushed.push(*net);
                 self.agenda.soon(Task::Flush);
             }
