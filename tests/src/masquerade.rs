@@ -44,7 +44,7 @@ fn foreign_pod(node: &Node) -> Pod {
     node.set_sysctl("ipv6/conf/all/forwarding", "1");
     node.ip_batch(&format!(
         "link add {link} type veth peer name eth0 netns {}
-         address add fe80::1/64 dev {link} nodad
+         address add fe80::1/64 dev {link}
          link set {link} up
          route add {v4} dev {link}
          route add {v6} dev {link}",
@@ -52,7 +52,7 @@ fn foreign_pod(node: &Node) -> Pod {
     ));
     pod.ip_batch(&format!(
         "address add {v4} dev eth0
-         address add {v6} dev eth0 nodad
+         address add {v6} dev eth0
          link set eth0 up
          route add default via {} dev eth0 onlink
          route add ::/0 via fe80::1 dev eth0

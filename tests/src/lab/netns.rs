@@ -116,10 +116,12 @@ impl Netns {
         serde_json::from_str(&self.sh(script)).expect("the command prints JSON")
     }
 
-    /// Runs `ip` commands, one a line, in one process.
+    /// Runs `ip` commands, one a line, in one process. IPv6 addresses skip DAD, so that they can be bound at once.
     #[track_caller]
     pub fn ip_batch(&self, commands: &str) {
-        self.command("ip").args(["-batch", "-"]).feed(&format!("{commands}\n"));
+        let is_ipv6 = |line: &str| line.trim_start().starts_with("address add ") && line.contains(':');
+        let line = |line| format!("{line}{}\n", if is_ipv6(line) { " nodad" } else { "" });
+        self.command("ip").args(["-batch", "-"]).feed(&commands.lines().map(line).collect::<String>());
     }
 
     /// Runs an nftables script as one transaction, and returns its output.

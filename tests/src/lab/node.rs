@@ -54,7 +54,7 @@ impl Node {
         node.ip_batch(&format!(
             "link add eth0 type veth peer name {port} netns {}
              address add {}/24 dev eth0
-             address add {}/64 dev eth0 nodad
+             address add {}/64 dev eth0
              link set eth0 up
              route add default via {}
              route add default via {}",
@@ -176,9 +176,9 @@ fn router() -> Netns {
 
 fn address_router(outside: &Netns) {
     let addresses = Family::BOTH.map(|family| {
-        let (length, nodad) = family.pick((24, ""), (64, "nodad"));
+        let length = family.pick(24, 64);
         format!(
-            "address add {}/{length} dev lan {nodad}\naddress add {} dev lo\naddress add {} dev lo",
+            "address add {}/{length} dev lan\naddress add {} dev lo\naddress add {} dev lo",
             family.gateway(),
             family.exempt(),
             family.masqueraded()

@@ -77,7 +77,7 @@ pub fn a_pod_gets_prefixes_and_several_addresses_with_the_first_as_primary(
         assert_eq!(reach(&pod, &two.client, two.client.ip(family)), primary.addr());
     }
     for last in [nets[2].broadcast(), nets[3].broadcast()] {
-        pod.ip_batch(&format!("address add {last} dev eth0 {}", Family::of(last).pick("", "nodad")));
+        pod.ip_batch(&format!("address add {last} dev eth0"));
         assert_reached(rig, &pod, last);
     }
     one.node.sh(&format!("ip route del {} metric 1", nets[2]));

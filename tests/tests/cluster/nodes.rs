@@ -179,13 +179,13 @@ fn a_node_that_moves_behind_a_router_is_reached_through_vxlan(pair: &mut Pair) {
     peer.node.outside.ip_batch(
         "link set port2 nomaster
          address add 198.51.100.1/24 dev port2
-         address add 2001:db8:2::1/64 dev port2 nodad",
+         address add 2001:db8:2::1/64 dev port2",
     );
     peer.node.ip_batch(
         "address del 192.0.2.12/24 dev eth0
          address del 2001:db8::12/64 dev eth0
          address add 198.51.100.12/24 dev eth0
-         address add 2001:db8:2::12/64 dev eth0 nodad
+         address add 2001:db8:2::12/64 dev eth0
          route replace default via 198.51.100.1
          route replace default via 2001:db8:2::1",
     );

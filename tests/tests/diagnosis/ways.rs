@@ -73,7 +73,7 @@ fn holes_link_local_and_fixed_addresses_follow_the_config() {
     site.node.ip_batch(
         "address add 198.51.100.11/24 dev eth0
          route add 11.1.0.0/16 via 198.51.100.1 src 192.0.2.11
-         address add 2001:db8:7::11/64 dev eth0 nodad",
+         address add 2001:db8:7::11/64 dev eth0",
     );
     site.node.outside.ip_batch("address add 198.51.100.1/24 dev lan");
     check("11.1.0.1", "source", "198.51.100.11");

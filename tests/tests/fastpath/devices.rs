@@ -20,7 +20,7 @@ fn a_bridge_is_hooked_rather_than_its_port() {
              link add br0 up type bridge mcast_snooping 0
              link set eth0 master br0
              address add {}/24 dev br0
-             address add {}/64 dev br0 nodad
+             address add {}/64 dev br0
              route replace default via {} dev br0
              route replace default via {} dev br0
              link show br0",

@@ -169,7 +169,7 @@ fn narrow_hop(hop: impl Fn(&World, Family) -> (&Netns, String)) {
         let (pod, far, outside) = (world.pod(), Netns::new(), &world.node.outside);
         let (router, host) =
             (family.address("198.51.100.1", "2001:db8:f::1"), family.address("198.51.100.2", "2001:db8:f::2"));
-        let (link, length) = (far_link(family), family.pick("24", "64 nodad"));
+        let (link, length) = (far_link(family), family.pick("24", "64"));
         far.set_sysctl("ipv6/conf/default/accept_dad", "0");
         outside.ip_batch(&format!(
             "link add {link} up type veth peer name eth0 netns {}\naddress add {router}/{length} dev {link}",

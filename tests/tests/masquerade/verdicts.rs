@@ -68,7 +68,7 @@ fn ipv6_link_local_is_exempt_unless_the_config_says_otherwise() {
     // Such packets are never forwarded, so they come from the node itself.
     let site = Site::new(Mode::Only);
     let mut seen = Capture::start(&site.node.outside, "lan");
-    site.node.outside.ip_batch("address add fe80::99/64 dev lan nodad");
+    site.node.outside.ip_batch("address add fe80::99/64 dev lan");
     let own = site.node.ip(Family::V6);
     let mut source = |port| {
         site.node.enter(|| {

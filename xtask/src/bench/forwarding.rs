@@ -167,7 +167,7 @@ impl Route {
     fn bare(family: Family) -> Self {
         let (client, server) = (Pod::new(), Netns::new());
         let (near, far) = (family.address("192.0.2.2", "2001:db8::2"), family.gateway());
-        let length = family.pick("24", "64 nodad");
+        let length = family.pick("24", "64");
         client.ip_batch(&format!(
             "link add eth0 up type veth peer name eth0 netns {}\naddress add {near}/{length} dev eth0",
             server.name()
