@@ -16,8 +16,10 @@ fn a_pod_gets_one_address_of_each_family_from_above_the_static_band() {
     assert_eq!(shown(&pods[0]), ["10.244.1.17", "fd00:244:1::101"]);
     assert_eq!(shown(&pods[1]), ["10.244.1.18", "fd00:244:1::102"]);
     let blocks = json!([
-        {"cidr": "10.244.1.0/24", "capacity": "254", "used": "2"},
-        {"cidr": "fd00:244:1::/64", "capacity": "18446744073709551615", "used": "2"},
+        {"cidr": "10.244.1.0/24", "capacity": "254", "used": "2",
+         "staticBand": ["10.244.1.1", "10.244.1.16"], "released": [], "draining": false},
+        {"cidr": "fd00:244:1::/64", "capacity": "18446744073709551615", "used": "2",
+         "staticBand": ["fd00:244:1::1", "fd00:244:1::100"], "released": [], "draining": false},
     ]);
     assert_eq!(wait_exactly(&node, &agent, &pods)["blocks"], blocks);
     assert_connected(&node, &pods[0]);
