@@ -158,7 +158,7 @@ impl Owner {
         {
             return Err(Code::TRY_LATER.because("the plugin gave up on this ADD").into());
         }
-        if self.removing.contains(key) || self.syncing.contains(key) {
+        if [&self.removing, &self.lingering, &self.syncing].iter().any(|keys| keys.contains(key)) {
             return Err(Setback::NotYet("an earlier call for the same interface"));
         }
         let has_veth = self.has_veth(key).map_err(kernel)?;
@@ -301,7 +301,16 @@ impl Owner {
         });
     }
 
+    /// The kernel announces that a veth has gone long before the call that deletes it returns.
+    pub(super) fn finish_removal_early(&mut self, key: Key) {
+        self.finish_removal(&key, Ok(()));
+        self.lingering.insert(key);
+    }
+
     pub(super) fn finish_removal(&mut self, key: &Key, outcome: Result<()>) {
+        if self.lingering.remove(key) {
+            return;
+        }
         self.removing.remove(key);
         let Err(error) = outcome else { return self.forget(key) };
         // containerd takes an error that says "not found" for success.

@@ -110,6 +110,8 @@ pub struct Owner {
     pub(super) by_namespace: BTreeSet<(i32, u32)>,
     /// Attachments whose veth is being deleted. They keep their addresses until it has gone.
     pub(super) removing: BTreeSet<Key>,
+    /// Attachments that have gone while their deletion still runs, which could take a new veth of the same name.
+    pub(super) lingering: BTreeSet<Key>,
     /// Attachments whose ADD waits for the disk.
     pub(super) syncing: BTreeSet<Key>,
     pub(super) waiting: Vec<Waiting>,
@@ -144,6 +146,7 @@ impl Owner {
             by_index: BTreeMap::new(),
             by_namespace: BTreeSet::new(),
             removing: BTreeSet::new(),
+            lingering: BTreeSet::new(),
             syncing: BTreeSet::new(),
             waiting: Vec::new(),
             unflushed: Vec::new(),

@@ -180,6 +180,10 @@ impl Owner {
                     .repaired(None, &Drift { kind: "resync", what: "whatever lost notifications were about".into() });
                 self.check_everything();
             }
+            Change::VethGone(index) => match self.by_index.get(&index).filter(|key| self.removing.contains(key)) {
+                Some(key) => self.finish_removal_early(key.clone()),
+                None => _ = self.check_device(index),
+            },
             Change::Link { index, is_pod } if is_pod || self.by_index.contains_key(&index) => {
                 _ = self.check_device(index)
             }

@@ -30,6 +30,8 @@ pub enum Change {
         index: u32,
         is_pod: bool,
     },
+    /// The host end of a pod's veth has left the node.
+    VethGone(u32),
     Address {
         index: u32,
         present: bool,
@@ -78,7 +80,10 @@ impl Monitor {
         while changes.is_empty() {
             self.read(MsgFlags::empty(), &mut changes)?;
         }
-        std::thread::sleep(GATHER);
+        // A DEL may be waiting for this one.
+        if !changes.iter().any(|change| matches!(change, Change::VethGone(_))) {
+            std::thread::sleep(GATHER);
+        }
         for _ in 0..MAX_READS {
             if !self.read(MsgFlags::MSG_DONTWAIT, &mut changes)? {
                 break;
@@ -125,7 +130,12 @@ fn change(message: Message) -> Option<Change> {
     Some(match kind {
         RTM_NEWLINK | RTM_DELLINK => {
             let link = Link::read(message)?;
-            Change::Link { index: link.index, is_pod: is_host_interface(&link.name) }
+            // A bridge announces the loss of a port in the same way, under its own family.
+            let is_gone = kind == RTM_DELLINK && message.payload().first() == Some(&(AF_UNSPEC as u8));
+            match is_host_interface(&link.name) {
+                true if is_gone => Change::VethGone(link.index),
+                is_pod => Change::Link { index: link.index, is_pod },
+            }
         }
         RTM_NEWADDR | RTM_DELADDR => Change::Address { index: index?, present: kind == RTM_NEWADDR },
         RTM_NEWQDISC | RTM_DELQDISC | RTM_NEWTFILTER | RTM_DELTFILTER => Change::Shaping(index?),
