@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer};
 
 use super::{
     amounts::{Amounts, PodSpec},
-    api::names::{ANNOTATIONS, DRAIN_POD_CIDRS, PodIdentity, RETIRED_POD_CIDRS, Wants},
+    api::names::{ANNOTATIONS, DRAIN_POD_CIDRS, PodIdentity, RETIRED_POD_CIDRS, Wants, has_ended},
 };
 use crate::model::{
     blocks::{OwnNode, PodName, PodNeed},
@@ -169,7 +169,7 @@ impl Pod {
     /// None once it has finished, when the scheduler stops counting it.
     pub fn need(&self) -> Option<PodNeed> {
         let names_claims = |annotations| !Wants::read(annotations).is_ok_and(|wants| wants.is_empty());
-        (!["Succeeded", "Failed"].contains(&self.status.phase.as_str())).then(|| PodNeed {
+        (!has_ended(&self.status.phase)).then(|| PodNeed {
             uid: PodIdentity::of(&self.metadata).uid,
             request: self.spec.request(),
             address: self.status.pod_ip.parse().ok(),

@@ -14,6 +14,7 @@ use serde_json::json;
 use crate::shell::{is_rerun, say};
 use crate::suites;
 
+const POOL: &str = "100.64.0.0/10";
 const CHANGES: u16 = 21;
 const HEARTBEATS: u16 = 300;
 const IDLE: Duration = Duration::from_secs(30);
@@ -47,7 +48,7 @@ pub fn run(args: Args) -> Result<()> {
     MadeUpNode::of("own", &node).create(&api);
 
     if args.blocks > 0 {
-        api.add_class("blocks", "100.64.0.0/10", json!({"prefixLength": 29}));
+        api.add_class("blocks", POOL, json!({"prefixLength": 29}));
         api.mark_block_class("blocks");
     }
 
@@ -57,7 +58,7 @@ pub fn run(args: Args) -> Result<()> {
         populate(&api, peers..size - 1, args.blocks);
         peers = size - 1;
         say("measuring");
-        columns.push(measure(&api, &node, peers)?);
+        columns.push(measure(&api, &node, peers, args.blocks)?);
     }
     let heads: Vec<_> = args.nodes.iter().map(|size| format!("{size} Nodes")).collect();
     println!("| Measure | Target | {} |\n|---|---|{}", heads.join(" | "), "---|".repeat(heads.len()));
@@ -87,12 +88,16 @@ fn populate(api: &ControlPlane, indexes: Range<u16>, blocks: u8) {
     });
 }
 
-fn measure(api: &ControlPlane, node: &Node, peers: u16) -> Result<Vec<Figure>> {
+fn measure(api: &ControlPlane, node: &Node, peers: u16, blocks: u8) -> Result<Vec<Figure>> {
     let started = Instant::now();
     let agent = api.agent(node, "own").start();
     wait_within(CLUSTER_PATIENCE, "every peer", || {
         let status = agent.status();
         (status["peers"]["tunnelled"] == peers && status.condition("Programmed").0 == "True").then_some(())
+    });
+    wait_within(CLUSTER_PATIENCE, "every block", || {
+        let routed = node.sh(&format!("ip route show root {POOL} type unicast")).lines().count();
+        (routed == usize::from(peers) * usize::from(blocks)).then_some(())
     });
     let mut figures = vec![("Start until every peer is routed".into(), "", format!("{:.1?}", started.elapsed()))];
     let bench = Bench { api, agent, kernel: KernelWrites::watch(node) };
