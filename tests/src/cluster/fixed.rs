@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use super::{Api, ControlPlane, Daemon};
-use crate::lab::{Family, binary};
+use crate::lab::{Agent, Family, Node, Pod, binary, wait_for};
 
 const GROUP: &str = "/apis/berth.dev/v1alpha1";
 
@@ -19,6 +19,22 @@ pub fn claim_path(name: &str) -> String {
 pub fn claiming(mut pod: Value, claims: &str) -> Value {
     pod["metadata"]["annotations"]["berth.dev/claim"] = claims.into();
     pod
+}
+
+/// Cuts a node off from the API server alone, or joins it again.
+pub fn partition(node: &Node, is_cut: bool) {
+    node.nft(match is_cut {
+        true => "table inet cut { chain out { type filter hook output priority 0; tcp dport 6443 reject with tcp reset; }; }",
+        false => "delete table inet cut",
+    });
+}
+
+/// Waits until the agent has withdrawn the pod's addresses for want of a hold, and has said so.
+#[track_caller]
+pub fn wait_cut_off(agent: &Agent, pod: &Pod) {
+    wait_for("the address to be withdrawn", || !pod.succeeds("ip link show eth0"));
+    let is_told = |event: &Value| event["reason"] == "HoldLost" && event["pod"] == format!("default/{}", pod.name);
+    agent.wait_status("word of it", |status| status["events"].as_array().is_some_and(|all| all.iter().any(is_told)));
 }
 
 impl ControlPlane {

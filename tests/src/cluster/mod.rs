@@ -34,7 +34,7 @@ use std::time::Duration;
 
 pub use api::{Api, items};
 pub use control_plane::{ControlPlane, Request};
-pub use fixed::{claim_path, claiming};
+pub use fixed::{claim_path, claiming, partition, wait_cut_off};
 pub use host::{Daemon, Host};
 pub use kernel_writes::KernelWrites;
 pub use objects::{MASQUERADE_CONFIG, MadeUpNode, node_path, pod_on, pod_path};

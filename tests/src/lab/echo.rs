@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use socket2::{Domain, SockRef, Socket, Type};
 
-use super::{Netns, PATIENCE};
+use super::{Netns, PATIENCE, wait_some};
 
 /// The datagram that asks a server for its sender's address.
 const WHO_AM_I: &[u8] = b"?";
@@ -201,4 +201,21 @@ impl Connection {
 /// [`wait_for`](super::wait_for) and flows that should fail; [`Connection::open`] is patient.
 pub fn source_seen(netns: &Netns, protocol: Protocol, server: SocketAddr) -> io::Result<SocketAddr> {
     Ok(Connection::over(protocol.socket(netns, server)?, server, Duration::from_secs(5))?.source)
+}
+
+/// Waits until both protocols get through to an [`Echo`], and returns the source that it saw.
+#[track_caller]
+pub fn wait_reached(client: &Netns, server: SocketAddr) -> IpAddr {
+    let [tcp, udp] = Protocol::BOTH.map(|protocol| {
+        wait_some(&format!("{protocol:?} to reach {server}"), || source_seen(client, protocol, server).ok()).ip()
+    });
+    assert_eq!(tcp, udp);
+    tcp
+}
+
+/// Serves on `address` in `server`, waits until `client` gets through, and returns the source that was seen.
+#[track_caller]
+pub fn reach(client: &Netns, server: &Netns, address: IpAddr) -> IpAddr {
+    let echo = Echo::start(server, address);
+    wait_reached(client, echo.address)
 }

@@ -35,7 +35,7 @@ pub use agent::{Agent, Launch};
 pub use capture::{Capture, Packet};
 pub use cni::{Call, Reply};
 pub use craft::{Crafted, Mac};
-pub use echo::{Connection, Echo, Protocol, source_seen};
+pub use echo::{Connection, Echo, Protocol, reach, source_seen, wait_reached};
 pub use family::Family;
 pub use flow::{Flow, FlowReport};
 pub use http::http;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use berth_tests::cluster::claim_path;
+use berth_tests::cluster::{claim_path, partition, wait_cut_off};
 use berth_tests::lab::{Echo, Family, Flow, Pod, Protocol, Reply, Run, wait_for};
 use nix::sys::signal::Signal;
 use serde_json::json;
@@ -10,24 +10,6 @@ use serde_json::json;
 use crate::rig::{Member, Rig};
 use crate::routes::assert_reached;
 use crate::{wait_carried, wait_unheld};
-
-/// Cuts a node off from the API server alone, or joins it again.
-fn partition(member: &Member, is_cut: bool) {
-    member.node.nft(match is_cut {
-        true => "table inet cut { chain out { type filter hook output priority 0; tcp dport 6443 reject with tcp reset; }; }",
-        false => "delete table inet cut",
-    });
-}
-
-#[track_caller]
-fn wait_cut_off(member: &Member, pod: &Pod) {
-    wait_for("the address to be withdrawn", || !pod.succeeds("ip link show eth0"));
-    let is_told =
-        |event: &serde_json::Value| event["reason"] == "HoldLost" && event["pod"] == format!("default/{}", pod.name);
-    member
-        .agent()
-        .wait_status("word of it", |status| status["events"].as_array().is_some_and(|all| all.iter().any(is_told)));
-}
 
 pub fn a_restart_with_neither_store_nor_api_changes_nothing_and_a_release_waits_for_the_api(rig: &Rig) {
     let Rig { api, nodes: [one, two], .. } = rig;
@@ -40,7 +22,7 @@ pub fn a_restart_with_neither_store_nor_api_changes_nothing_and_a_release_waits_
     let flow = Flow::start(&pod, Protocol::Udp, server.address);
     let kernel = || one.node.sh("ip route show proto 190; ip -6 route show proto 190; nft list set inet berth claims4");
 
-    partition(one, true);
+    partition(&one.node, true);
     one.agent().kill();
     let before = kernel();
     fs::remove_dir_all(one.node.state_dir()).unwrap();
@@ -48,7 +30,7 @@ pub fn a_restart_with_neither_store_nor_api_changes_nothing_and_a_release_waits_
     assert_eq!(one.agent().status().attachment(&pod)["addresses"], json!([own]));
     assert_eq!(kernel(), before, "an incomplete view removes nothing");
     assert_reached(rig, &remote, far);
-    partition(one, false);
+    partition(&one.node, false);
     one.agent().kill();
     one.agent().restart();
     // An ADD that works shows that the agent has seen every claim.
@@ -58,11 +40,11 @@ pub fn a_restart_with_neither_store_nor_api_changes_nothing_and_a_release_waits_
     flow.stop().assert_unbroken();
     wait_carried(api, "own", &pod.name);
 
-    partition(one, true);
+    partition(&one.node, true);
     one.node.del_pod(&pod);
     one.agent().wait_status("a failed release", |status| status["notices"].to_string().contains("claim default/own"));
     assert_eq!(api.get(&claim_path("own"))["status"]["holder"]["podName"], *pod.name);
-    partition(one, false);
+    partition(&one.node, false);
     wait_unheld(api, "own");
 }
 
@@ -103,7 +85,7 @@ pub fn a_dead_node_keeps_its_hold_until_it_is_released_and_gives_it_up_on_return
     let (stranded, deleted) = (rig.add(one, "dead"), rig.add(one, "late"));
     wait_carried(api, "dead", &stranded.name);
     wait_carried(api, "late", &deleted.name);
-    partition(one, true);
+    partition(&one.node, true);
     // This pod's release cannot get out, and will come after its successor's hold.
     one.node.del_pod(&deleted);
     one.agent().signal(Signal::SIGSTOP);
@@ -116,9 +98,9 @@ pub fn a_dead_node_keeps_its_hold_until_it_is_released_and_gives_it_up_on_return
     let successors = ["dead", "late"].map(|claim| rig.add(two, claim));
     let taken = wait_carried(api, "late", &successors[1].name);
 
-    partition(one, false);
+    partition(&one.node, false);
     one.agent().signal(Signal::SIGCONT);
-    wait_cut_off(one, &stranded);
+    wait_cut_off(&one.agent(), &stranded);
     one.agent()
         .wait_status("its writes to end", |status| !status["notices"].to_string().contains("cannot write claim"));
     successors.iter().zip(addresses).for_each(|(pod, address)| assert_reached(rig, pod, address));
@@ -129,7 +111,7 @@ pub fn a_node_that_is_tainted_or_registers_again_loses_its_holds(rig @ Rig { api
     let address = api.add_claim("lost", &json!({"className": "six"})).addr();
     let pod = rig.add(one, "lost");
     api.kubectl("taint node one node.kubernetes.io/out-of-service=nodeshutdown:NoExecute").run();
-    wait_cut_off(one, &pod);
+    wait_cut_off(&one.agent(), &pod);
     assert!(rig.refusal(one, "lost", 7).contains("out-of-service"));
     api.kubectl("taint node one node.kubernetes.io/out-of-service-").run();
 
@@ -138,7 +120,7 @@ pub fn a_node_that_is_tainted_or_registers_again_loses_its_holds(rig @ Rig { api
     api.delete(&one.object.path());
     one.object.create(api);
     one.agent().restart();
-    wait_cut_off(one, &pod);
+    wait_cut_off(&one.agent(), &pod);
     wait_unheld(api, "lost");
     let pod = rig.add(one, "lost");
     assert_eq!(pod.ip(Family::V6), address);

@@ -5,23 +5,10 @@ mod rig;
 mod routes;
 mod workloads;
 
-use std::net::IpAddr;
-
 use berth_tests::cluster::{Api, claim_path};
-use berth_tests::lab::{Echo, Netns, Protocol, condition, source_seen, wait_some};
+use berth_tests::lab::{condition, reach};
 use berth_tests::together;
 use serde_json::Value;
-
-/// Serves on `address` in `server`, waits until `client` gets through, and returns the source that was seen.
-#[track_caller]
-fn reach(client: &Netns, server: &Netns, address: IpAddr) -> IpAddr {
-    let echo = Echo::start(server, address);
-    let what = format!("{address} to answer");
-    let [tcp, udp] =
-        Protocol::BOTH.map(|protocol| wait_some(&what, || source_seen(client, protocol, echo.address).ok()));
-    assert_eq!(tcp.ip(), udp.ip());
-    tcp.ip()
-}
 
 /// Waits until the claim is Programmed for `pod`, and returns it.
 #[track_caller]

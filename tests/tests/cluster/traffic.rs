@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use berth_tests::cluster::{Cluster, Pod, items};
-use berth_tests::lab::{Capture, Connection, Echo, Family, Flow, Netns, Protocol, Run, source_seen, wait_some};
+use berth_tests::lab::{Capture, Connection, Echo, Family, Flow, Protocol, Run, wait_reached, wait_some};
 use serde_json::{Value, json};
 
 use crate::install::{HOST_PORT, Installed, PORT};
@@ -13,16 +13,6 @@ const VXLAN_PORT: u16 = 4789;
 
 pub fn serve(pod: &Pod) -> [Echo; 2] {
     Family::BOTH.map(|family| Echo::start_on(pod, SocketAddr::new(pod.ip(family), PORT)))
-}
-
-/// Waits until both protocols get through, which takes kube-proxy a moment, and returns the source seen.
-#[track_caller]
-fn reach(client: &Netns, server: SocketAddr) -> IpAddr {
-    let [tcp, udp] = Protocol::BOTH.map(|protocol| {
-        wait_some(&format!("{protocol:?} to reach {server}"), || source_seen(client, protocol, server).ok()).ip()
-    });
-    assert_eq!(tcp, udp);
-    tcp
 }
 
 /// A Service for the pod: its ClusterIP of each family, and its NodePort.
@@ -45,7 +35,7 @@ fn cross_nodes(Installed { pods, cluster }: &Installed) -> (bool, bool) {
     let mut wire = Capture::start(cluster.outside(), "port1");
     for (client, server) in [(&pods[0], &pods[1]), (&pods[1], &pods[0])] {
         for (echo, family) in serve(server).iter().zip(Family::BOTH) {
-            assert_eq!(reach(client, echo.address), client.ip(family), "pods see each other's own addresses");
+            assert_eq!(wait_reached(client, echo.address), client.ip(family), "pods see each other's own addresses");
             // Full-sized segments show that the MTU leaves room for any header.
             Connection::open(client, Protocol::Tcp, echo.address).unwrap().round_trips(5, 60_000).unwrap();
         }
@@ -80,10 +70,10 @@ pub fn services_work_under_both_proxy_modes(Installed { pods, cluster }: &Instal
     for (backend, (cluster_ips, node_port)) in pods.iter().zip(services) {
         for (cluster_ip, family) in cluster_ips.into_iter().zip(Family::BOTH) {
             for (client, worker) in pods.iter().zip(&cluster.workers) {
-                let seen = reach(client, cluster_ip);
+                let seen = wait_reached(client, cluster_ip);
                 assert_eq!(seen == client.ip(family), client.name != backend.name, "only a hairpin hides the client");
-                reach(worker, cluster_ip);
-                reach(cluster.outside(), SocketAddr::new(worker.ip(family), node_port));
+                wait_reached(worker, cluster_ip);
+                wait_reached(cluster.outside(), SocketAddr::new(worker.ip(family), node_port));
             }
         }
     }
@@ -93,7 +83,10 @@ pub fn host_ports_reach_pods(Installed { pods, cluster }: &Installed) {
     for (pod, worker) in pods.iter().zip(&cluster.workers) {
         let _servers = serve(pod);
         for family in Family::BOTH {
-            assert_eq!(reach(cluster.outside(), SocketAddr::new(worker.ip(family), HOST_PORT)), family.gateway());
+            assert_eq!(
+                wait_reached(cluster.outside(), SocketAddr::new(worker.ip(family), HOST_PORT)),
+                family.gateway()
+            );
         }
     }
 }
@@ -104,7 +97,7 @@ fn destinations(Installed { pods, cluster }: &Installed) -> (Vec<Echo>, Vec<Sock
     let servers: Vec<_> = serve(&pods[1]).into_iter().chain(outside).collect();
     let addresses: Vec<_> = servers.iter().map(|server| server.address).chain(expose(cluster, &pods[1]).0).collect();
     for address in &addresses {
-        reach(&pods[0], *address);
+        wait_reached(&pods[0], *address);
     }
     (servers, addresses)
 }

@@ -2,27 +2,12 @@
 
 use std::fs;
 
-use berth_tests::cluster::items;
+use berth_tests::cluster::{items, partition, wait_cut_off};
 use berth_tests::lab::{Echo, Family, Flow, Pod, Protocol, wait_for};
 use serde_json::{Value, json};
 
 use crate::rig::{Member, Rig, assert_linked, blocks};
 use crate::{BLOCK_CLAIMS, held_blocks, wait_capacity};
-
-/// Cuts a node off from the API server alone, or joins it again.
-fn partition(member: &Member, is_cut: bool) {
-    member.node.nft(match is_cut {
-        true => "table inet cut { chain out { type filter hook output priority 0; tcp dport 6443 reject with tcp reset; }; }",
-        false => "delete table inet cut",
-    });
-}
-
-#[track_caller]
-fn wait_cut_off(member: &Member, pod: &Pod) {
-    wait_for("the address to be withdrawn", || !pod.succeeds("ip link show eth0"));
-    let is_told = |event: &Value| event["reason"] == "HoldLost" && event["pod"] == format!("default/{}", pod.name);
-    member.agent().wait_status("word of it", |status| status["events"].as_array().unwrap().iter().any(is_told));
-}
 
 pub fn a_restart_without_the_api_keeps_the_blocks_even_with_no_store(Rig { api, fixed, bare, .. }: &Rig) {
     let (client, server) = (fixed.add_pod(), bare.add_pod());
@@ -32,7 +17,7 @@ pub fn a_restart_without_the_api_keeps_the_blocks_even_with_no_store(Rig { api, 
     let echo = Echo::start(&server, server.ip(Family::V4));
     let flow = Flow::start(&client, Protocol::Udp, echo.address);
 
-    [fixed, bare].into_iter().for_each(|member| partition(member, true));
+    [fixed, bare].into_iter().for_each(|member| partition(&member.node, true));
     for loses_store in [false, true] {
         for member in [fixed, bare] {
             member.agent().kill();
@@ -50,7 +35,7 @@ pub fn a_restart_without_the_api_keeps_the_blocks_even_with_no_store(Rig { api, 
         assert!(status["blocks"].as_array().unwrap().iter().all(|block| block["capacity"] == "4"), "{status}");
     }
     for member in [fixed, bare] {
-        partition(member, false);
+        partition(&member.node, false);
         // Sooner than the watches' back-off would end.
         member.agent().restart();
         member.agent().wait_status("word from the API", |status| status["advertised"].is_number());
@@ -64,7 +49,7 @@ pub fn a_restart_without_the_api_keeps_the_blocks_even_with_no_store(Rig { api, 
 }
 
 pub fn after_a_reboot_no_pod_starts_until_the_api_confirms_the_blocks(Rig { bare, .. }: &Rig) {
-    partition(bare, true);
+    partition(&bare.node, true);
     bare.agent().kill();
     bare.node.sh("ip route flush table all proto 190; ip -6 route flush table all proto 190");
     // The second start finds the routes that the first made.
@@ -75,7 +60,7 @@ pub fn after_a_reboot_no_pod_starts_until_the_api_confirms_the_blocks(Rig { bare
     }
     let pod = Pod::new();
     assert!(bare.node.cni("ADD", &pod).run().error(11).contains("after a reboot"));
-    partition(bare, false);
+    partition(&bare.node, false);
     bare.agent().restart();
     bare.node.del_pod(&bare.add_pod());
 }
@@ -84,7 +69,7 @@ pub fn a_block_whose_hold_is_lost_has_its_pods_cut_off(Rig { api, fixed, bare, .
     let pod = bare.add_pod();
     let (_, claim) = held_blocks(api, "bare").into_iter().find(|it| it.0.contains(&pod.ip(Family::V4))).unwrap();
     api.merge(&format!("{BLOCK_CLAIMS}/{claim}/status"), &json!({"status": {"holder": null}}));
-    wait_cut_off(bare, &pod);
+    wait_cut_off(&bare.agent(), &pod);
     let (client, next) = (fixed.add_pod(), bare.add_pod());
     assert_linked(&client, &next);
     fixed.node.del_pod(&client);
@@ -106,7 +91,7 @@ pub fn a_deleted_nodes_blocks_are_freed_and_it_gives_them_up_on_return(Rig { api
 
     bare.register_without_pod_cidrs(api);
     bare.agent().respawn();
-    wait_cut_off(bare, &stranded);
+    wait_cut_off(&bare.agent(), &stranded);
     wait_capacity(api, "bare", 4);
     let (client, pod, held) = (fixed.add_pod(), bare.add_pod(), held_blocks(api, "bare"));
     assert!(pod.ips().iter().all(|address| held.iter().any(|(block, _)| block.contains(address))));

@@ -5,10 +5,8 @@ mod growth;
 mod placement;
 mod rig;
 
-use std::net::IpAddr;
-
 use berth_tests::cluster::{Api, items, node_path};
-use berth_tests::lab::{Echo, Netns, Protocol, source_seen, wait_some};
+use berth_tests::lab::reach;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
@@ -49,13 +47,6 @@ fn wait_capacity(api: &Api, node: &str, pods: u32) {
     api.wait(&format!("a capacity of {pods}"), &node_path(node), |node| {
         ["capacity", "allocatable"].iter().all(|key| node["status"][key][RESOURCE] == *pods.to_string())
     });
-}
-
-/// Serves on `address` in `server`, waits until `client` gets through, and returns the source that was seen.
-#[track_caller]
-fn reach(client: &Netns, server: &Netns, address: IpAddr) -> IpAddr {
-    let echo = Echo::start(server, address);
-    wait_some(&format!("{address} to answer"), || source_seen(client, Protocol::Tcp, echo.address).ok()).ip()
 }
 
 /// Runs checks in order, since each starts from what the last one left.
