@@ -4,7 +4,7 @@ use std::fs;
 
 use berth_tests::cluster::{items, partition, wait_cut_off};
 use berth_tests::lab::{Echo, Family, Flow, Pod, Protocol, wait_for};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::rig::{Member, Rig, assert_linked, blocks};
 use crate::{BLOCK_CLAIMS, held_blocks, wait_capacity};
