@@ -3,11 +3,11 @@
 use std::fs;
 
 use berth_tests::cluster::{claim_path, partition, wait_cut_off};
-use berth_tests::lab::{Echo, Family, Flow, Pod, Protocol, Reply, Run, wait_for};
+use berth_tests::lab::{Echo, Family, Flow, Protocol, Reply, Run, wait_for};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::rig::{Member, Rig};
+use crate::rig::Rig;
 use crate::routes::assert_reached;
 use crate::{wait_carried, wait_unheld};
 
