@@ -45,6 +45,8 @@ fn classes_pools_and_claims_behave_as_documented() {
             pools::an_overlapping_pool_is_not_used_and_says_why,
             scopes::each_rack_gets_a_pool_of_its_own_on_demand,
             scopes::cycles_of_parents_are_refused,
+            scopes::pools_are_carved_from_carved_pools,
+            scopes::each_scope_of_uniqueness_carves_the_same_range_for_itself,
             scopes::scopes_may_hold_the_same_address_and_the_class_shows_the_fullest,
         ]
     );

@@ -63,3 +63,43 @@ pub fn scopes_may_hold_the_same_address_and_the_class_shows_the_fullest(api: &Co
             == json!([{"network": "blue"}, "2", "4"])
     });
 }
+
+/// A class that is carved from `parent`, with one pool for each value of `role`.
+fn carved_class(api: &ControlPlane, name: &str, parent: &str, role: &str, length: Option<u8>) {
+    let spec = json!({"ipFamily": "IPv4", "parentClassName": parent, "poolPer": [role], "prefixLength": length});
+    api.add_object("ipclasses", "IPClass", name, &spec);
+}
+
+fn scoped_address(api: &ControlPlane, name: &str, class: &str, scope: serde_json::Value) -> String {
+    claim(api, name, json!({"className": class, "scope": scope}));
+    address(api, name)
+}
+
+pub fn pools_are_carved_from_carved_pools(api: &ControlPlane) {
+    api.add_class("sites", "10.21.0.0/26", json!({"prefixLength": 28}));
+    carved_class(api, "aisles", "sites", "site", Some(30));
+    carved_class(api, "in-aisle", "aisles", "aisle", None);
+    for (index, (site, aisle, expected)) in
+        [("x", "1", "10.21.0.0"), ("x", "2", "10.21.0.4"), ("y", "1", "10.21.0.16"), ("x", "1", "10.21.0.1")]
+            .into_iter()
+            .enumerate()
+    {
+        let scope = json!({"site": site, "aisle": aisle});
+        assert_eq!(scoped_address(api, &format!("in-aisle{index}"), "in-aisle", scope), expected);
+    }
+    claim(api, "siteless", json!({"className": "in-aisle", "scope": {"aisle": "1"}}));
+    refused(api, "siteless", "MissingRole", &["site"]);
+}
+
+pub fn each_scope_of_uniqueness_carves_the_same_range_for_itself(api: &ControlPlane) {
+    api.add_class("realms", "10.22.0.0/28", json!({"prefixLength": 30, "uniqueWithin": ["realm"]}));
+    carved_class(api, "in-realm", "realms", "floor", None);
+    for (index, (realm, floor, expected)) in
+        [("red", "1", "10.22.0.0"), ("blue", "1", "10.22.0.0"), ("red", "2", "10.22.0.4"), ("red", "1", "10.22.0.1")]
+            .into_iter()
+            .enumerate()
+    {
+        let scope = json!({"realm": realm, "floor": floor});
+        assert_eq!(scoped_address(api, &format!("in-realm{index}"), "in-realm", scope), expected);
+    }
+}
