@@ -4,7 +4,7 @@ use berth_ebpf_types::{ALWAYS_FITS, INTO_POD, LEASE_NS, Lease, RECEIVED, SLOTS, 
 
 use crate::{
     family::{Family, Ipv4, Ipv6},
-    leases::Ways,
+    leases::{Ways, reverse},
     maps,
     packet::{ETHERNET, Packet, Skb},
 };
@@ -35,10 +35,9 @@ fn handle<const N: usize, F: Family<N>, const POD: bool>(skb: Skb, marked: bool)
     if marked && packet.is_plain() {
         return learn::<N, F, POD>(skb, &packet);
     }
-    // A new or closing flow. Its tuple may be one that another pod's lease still answers to.
-    let key = &packet.key;
-    let reply = Tuple { addresses: F::swap(&key.addresses), ports: key.ports.rotate_left(16), device: key.device };
-    Ways::of::<F>(&reply, maps::epoch()?)?.revoke(&reply);
+    // A new or closing flow. Its tuple may be one that another pod's leases still use.
+    let (reply, epoch) = (reverse::<N, F>(&packet.key, packet.key.device), maps::epoch()?);
+    Ways::of::<F>(&reply, epoch)?.revoke_answers::<F>(&reply, epoch);
     Some(())
 }
 
@@ -75,6 +74,5 @@ fn learn<const N: usize, F: Family<N>, const POD: bool>(skb: Skb, packet: &Packe
         seal: 0,
     };
     lease.seal = lease.sealed(slot.epoch);
-    Ways::of::<F>(&lease.key, slot.epoch)?.store(&lease);
-    Some(())
+    Ways::store::<F>(&lease, slot.epoch)
 }

@@ -32,11 +32,14 @@ pub trait Family<const N: usize> {
     fn header(skb: Skb) -> Option<Header<N>>;
     fn tcp_offset_and_flags(skb: Skb) -> Option<[u8; 2]>;
     fn swap(addresses: &[u64; N]) -> [u64; N];
+    /// Whether two tuples have the same source address and port.
+    fn same_source(a: &Tuple<N>, b: &Tuple<N>) -> bool;
     /// Writes the addresses and ports, and lowers the TTL. `change` is the addresses' checksum difference.
     fn forward(skb: Skb, to: &Tuple<N>, change: u32) -> Option<()>;
 }
 
 const IP: usize = ETHERNET;
+const SOURCE_PORT: u32 = 0xffff_0000_u32.to_be();
 
 pub struct Ipv4;
 
@@ -80,6 +83,12 @@ impl Family<V4> for Ipv4 {
     #[inline(always)]
     fn swap(addresses: &[u64; V4]) -> [u64; V4] {
         [addresses[0].rotate_left(32)]
+    }
+
+    #[inline(always)]
+    fn same_source(a: &Tuple<V4>, b: &Tuple<V4>) -> bool {
+        const SOURCE: u64 = 0xffff_ffff_0000_0000_u64.to_be();
+        (a.addresses[0] ^ b.addresses[0]) & SOURCE | u64::from((a.ports ^ b.ports) & SOURCE_PORT) == 0
     }
 
     #[inline(always)]
@@ -138,6 +147,12 @@ impl Family<V6> for Ipv6 {
     #[inline(always)]
     fn swap(addresses: &[u64; V6]) -> [u64; V6] {
         [addresses[2], addresses[3], addresses[0], addresses[1]]
+    }
+
+    #[inline(always)]
+    fn same_source(a: &Tuple<V6>, b: &Tuple<V6>) -> bool {
+        let port = u64::from((a.ports ^ b.ports) & SOURCE_PORT);
+        (a.addresses[0] ^ b.addresses[0]) | (a.addresses[1] ^ b.addresses[1]) | port == 0
     }
 
     #[inline(always)]

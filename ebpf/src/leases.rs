@@ -1,7 +1,11 @@
 //! The table of leases: a two-way array that CPUs share without locks.
+//!
+//! Once conntrack has forgotten a flow, it can give that flow's translated source to another. The lease must end
+//! then, or its answers would reach the other flow's pod. The new flow's first packet finds it through the entry for
+//! the answers, so a lease that translates its source lives only as long as that entry is in the table.
 
 use aya_ebpf::helpers::bpf_ktime_get_coarse_ns;
-use berth_ebpf_types::{Bucket, Lease, Tuple};
+use berth_ebpf_types::{Bucket, Lease, Tuple, UDP};
 
 use crate::{family::Family, maps};
 
@@ -41,12 +45,44 @@ impl<const N: usize> Ways<N> {
         (holds(&lease, key) && now < lease.expires && lease.seal == lease.sealed(epoch)).then_some(lease)
     }
 
-    /// Replaces the flow's own lease, or else the one that ends first.
+    /// The flow's own entry, or else the one that ends first, whose flow loses it.
     #[inline(always)]
-    pub fn store(&mut self, lease: &Lease<N>) {
+    fn vacate<F: Family<N>>(&mut self, key: &Tuple<N>, to: &Tuple<N>, epoch: u64) -> &mut Lease<N> {
+        let is_own = |way: &Lease<N>| way.key.same_flow(key) && (way.key.device == key.device || is_placeholder(way));
         let [first, second] = self.both();
-        let use_first = holds(first, &lease.key) || (!holds(second, &lease.key) && first.expires <= second.expires);
-        *(if use_first { first } else { second }) = *lease;
+        let way = if is_own(first) || (!is_own(second) && first.expires <= second.expires) { first } else { second };
+        if !leads(way, key, to) {
+            revoke_requests::<N, F>(way, epoch);
+        }
+        way
+    }
+
+    #[inline(always)]
+    pub fn store<F: Family<N>>(lease: &Lease<N>, epoch: u64) -> Option<()> {
+        *Self::of::<F>(&lease.key, epoch)?.vacate::<F>(&lease.key, &lease.to, epoch) = *lease;
+        if F::same_source(&lease.key, &lease.to) {
+            return Some(());
+        }
+        let protocol = lease.key.device & UDP;
+        let (key, to) = (reverse::<N, F>(&lease.to, protocol), reverse::<N, F>(&lease.key, 0));
+        let mut ways = Self::of::<F>(&key, epoch)?;
+        let [first, second] = ways.both();
+        if !leads(first, &key, &to) && !leads(second, &key, &to) {
+            let way = ways.vacate::<F>(&key, &to, epoch);
+            (way.key, way.to, way.expires) = (key, to, lease.expires);
+        }
+        Some(())
+    }
+
+    /// Ends the leases of the answers with this tuple, and of any requests that were translated to earn them.
+    #[inline(always)]
+    pub fn revoke_answers<F: Family<N>>(&mut self, key: &Tuple<N>, epoch: u64) {
+        for way in self.both() {
+            if way.key.same_flow(key) {
+                way.expires = 0;
+                revoke_requests::<N, F>(way, epoch);
+            }
+        }
     }
 
     /// Ends the flow's leases on every device.
@@ -63,4 +99,33 @@ impl<const N: usize> Ways<N> {
 #[inline(always)]
 fn holds<const N: usize>(lease: &Lease<N>, key: &Tuple<N>) -> bool {
     lease.key.device == key.device && lease.key.same_flow(key)
+}
+
+/// An entry that stands in for the answers' lease. No packet arrives on device 0, so none is repeated by it.
+#[inline(always)]
+fn is_placeholder<const N: usize>(way: &Lease<N>) -> bool {
+    way.key.device & !UDP == 0
+}
+
+/// Whether the entry turns `key` into `to`, on whichever devices.
+#[inline(always)]
+fn leads<const N: usize>(way: &Lease<N>, key: &Tuple<N>, to: &Tuple<N>) -> bool {
+    way.key.same_flow(key) && way.to.ports == to.ports && way.to.same_addresses(to)
+}
+
+/// The other direction of a flow.
+#[inline(always)]
+pub fn reverse<const N: usize, F: Family<N>>(tuple: &Tuple<N>, device: u32) -> Tuple<N> {
+    Tuple { addresses: F::swap(&tuple.addresses), ports: tuple.ports.rotate_left(16), device }
+}
+
+/// Ends the lease whose source `answers` translates back, if it does.
+#[inline(always)]
+fn revoke_requests<const N: usize, F: Family<N>>(answers: &Lease<N>, epoch: u64) {
+    let key = reverse::<N, F>(&answers.to, answers.key.device & UDP);
+    if !F::same_source(&key, &reverse::<N, F>(&answers.key, 0))
+        && let Some(mut ways) = Ways::of::<F>(&key, epoch)
+    {
+        ways.revoke(&key);
+    }
 }
