@@ -19,7 +19,8 @@ use crate::{
     dataplane::fastpath::{self, Hook},
     model::{
         blocks::Settings,
-        net::overlap,
+        kernel::{DEFAULT_PROTOCOL, FIRST_RELEASE_PROTOCOL, is_usable_protocol},
+        net::{IPV6_MIN_MTU, overlap},
         peers::{NodeFacts, TunnelMode, View, parse_block},
     },
     node::{FastPathMode, Masquerade, Pods},
@@ -68,7 +69,7 @@ pub struct Args {
     #[arg(long, env = "BERTH_FAST_PATH", default_value = "auto")]
     fast_path: FastPath,
 
-    /// The packet mark bit for the fast path. It and the next higher bit are used in the conntrack mark.
+    /// The one bit of the packet mark that berth uses. No other program's netfilter rule sees it.
     #[arg(long, env = "BERTH_FAST_PATH_MARK", value_name = "BIT", default_value = "0x1000", value_parser = mark)]
     fast_path_mark: u32,
 
@@ -80,7 +81,7 @@ pub struct Args {
     #[arg(long, env = "BERTH_FAST_PATH_HOOK", default_value = "auto")]
     fast_path_hook: FastPathHook,
 
-    /// auto routes directly to an on-link node, and by VXLAN to any other.
+    /// auto routes directly to an on-link node, and by VXLAN to any other. Every mode accepts both.
     #[arg(long, env = "BERTH_TUNNEL", default_value = "auto")]
     tunnel: Tunnel,
 
@@ -92,6 +93,15 @@ pub struct Args {
     /// Leave routing between nodes to the cloud.
     #[arg(long, env = "BERTH_NO_NODE_ROUTES", default_value = "false", action = ArgAction::Set, go_switch())]
     pub no_node_routes: bool,
+
+    /// The protocol number on berth's routes and rules. The agent adopts those that it made under another.
+    #[arg(long, env = "BERTH_ROUTE_PROTOCOL", value_name = "NUMBER", default_value_t = DEFAULT_PROTOCOL)]
+    #[arg(value_parser = route_protocol)]
+    route_protocol: u8,
+
+    /// Keep only the routes and rules that the previous release knows, so that a rollback leaves nothing behind.
+    #[arg(long, env = "BERTH_PREPARE_ROLLBACK", default_value = "false", action = ArgAction::Set, go_switch())]
+    prepare_rollback: bool,
 
     /// New pods' MTU [default: the uplink's, less any tunnel header].
     #[arg(long, env = "BERTH_MTU", value_parser = clap::value_parser!(u32).range(576..=65535))]
@@ -162,6 +172,11 @@ fn mark(text: &str) -> Result<u32, String> {
     }
 }
 
+fn route_protocol(text: &str) -> Result<u8, &'static str> {
+    let usable = text.parse().ok().filter(|protocol| is_usable_protocol(*protocol));
+    usable.ok_or("give a number from 19 to 255 that no other program uses; routing daemons have 186 to 198")
+}
+
 fn flows(text: &str) -> Result<u32, String> {
     let count = text.parse().ok().filter(|count: &u32| count.is_power_of_two() && (2..=1 << 20).contains(count));
     count.ok_or("give a power of two from 2 to 1048576".into())
@@ -217,7 +232,10 @@ impl Args {
             }
         }
         let has_ipv6 = self.pod_cidr.iter().any(|block| block.addr().is_ipv6());
-        ensure!(!has_ipv6 || self.mtu.is_none_or(|mtu| mtu >= 1280), "--mtu must be at least 1280 for an IPv6 block");
+        ensure!(
+            !has_ipv6 || self.mtu.is_none_or(|mtu| mtu >= IPV6_MIN_MTU),
+            "--mtu must be at least 1280 for an IPv6 block"
+        );
         let local = NodeFacts { addresses: self.node_address.clone(), blocks: self.pod_cidr.clone() };
         let peers = self.peer.iter().map(|peer| (crate::model::list(&peer.addresses), peer.clone())).collect();
         let tunnel_mode = match self.tunnel {
@@ -247,6 +265,8 @@ impl Args {
             },
             tunnel_mode: (!self.no_node_routes).then_some(tunnel_mode),
             tunnel_port: self.vxlan_port,
+            route_protocol: if self.prepare_rollback { FIRST_RELEASE_PROTOCOL } else { self.route_protocol },
+            prepares_rollback: self.prepare_rollback,
             mtu: self.mtu,
             growth: Settings { spare: self.spare_addresses, return_delay: self.block_return_delay },
         }))

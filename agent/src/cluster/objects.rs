@@ -12,6 +12,7 @@ use super::{
     api::names::{ANNOTATIONS, DRAIN_POD_CIDRS, PodIdentity, RETIRED_POD_CIDRS, Wants, has_ended},
 };
 use crate::model::{
+    annotations::{Annotations, FAST_PATH, IPS},
     blocks::{OwnNode, PodName, PodNeed},
     list,
     peers::{NodeFacts, parse_block},
@@ -59,8 +60,9 @@ fn slim_metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::E
         annotations: Option<BTreeMap<String, String>>,
     }
     let Slim { name, namespace, uid, resource_version, mut annotations } = Slim::deserialize(input)?;
-    let is_read =
-        |key: &str| [MIRROR, DRAIN_POD_CIDRS, RETIRED_POD_CIDRS].iter().chain(&ANNOTATIONS).any(|it| *it == key);
+    let is_read = |key: &str| {
+        [MIRROR, DRAIN_POD_CIDRS, RETIRED_POD_CIDRS, IPS, FAST_PATH].iter().chain(&ANNOTATIONS).any(|it| *it == key)
+    };
     annotations.iter_mut().for_each(|all| all.retain(|key, _| is_read(key)));
     let annotations = annotations.filter(|all| !all.is_empty());
     Ok(ObjectMeta { name, namespace, uid, resource_version, annotations, ..ObjectMeta::default() })
@@ -168,12 +170,15 @@ impl Pod {
 
     /// None once it has finished, when the scheduler stops counting it.
     pub fn need(&self) -> Option<PodNeed> {
-        let names_claims = |annotations| !Wants::read(annotations).is_ok_and(|wants| wants.is_empty());
+        let annotations = self.metadata.annotations.as_ref();
+        let names_claims = annotations.is_some_and(|all| !Wants::read(all).is_ok_and(|wants| wants.is_empty()));
+        let value = |key| Some(annotations?.get(key)?.as_str().into());
         (!has_ended(&self.status.phase)).then(|| PodNeed {
             uid: PodIdentity::of(&self.metadata).uid,
             request: self.spec.request(),
             address: self.status.pod_ip.parse().ok(),
-            uses_block: !self.spec.host_network && !self.metadata.annotations.as_ref().is_some_and(names_claims),
+            uses_block: !self.spec.host_network && !names_claims,
+            annotations: Annotations { ips: value(IPS), fast_path: value(FAST_PATH), names_claims },
         })
     }
 }

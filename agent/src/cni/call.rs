@@ -1,12 +1,13 @@
 //! What the runtime asks, from its variables and the network configuration. Pure.
 
-use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use serde_json::{Map, Value};
 
 use crate::cluster::api::names::{CLAIM, CLASS, DEFAULT_NETWORK, OVN_IPAM_CLAIM};
 use crate::model::{
-    attachment::{Key, PodRef, Sandbox},
+    annotations::{Annotations, FAST_PATH, IPS, addresses, invalid},
+    attachment::{Key, Network, PodRef, Sandbox},
     clip,
     wire::{Add, Code, DEFAULT_SOCKET, Failure, Request},
 };
@@ -14,7 +15,6 @@ use crate::model::{
 pub const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
 pub const MAX_CONFIG: usize = 1 << 20;
 const MAX_WAIT: f64 = 120.0;
-const MAX_REQUESTED: usize = 16;
 
 /// The `CNI_*` variables.
 pub type Environment = BTreeMap<String, String>;
@@ -47,10 +47,6 @@ fn field<'a>(value: &'a Value, path: &[&str]) -> Option<&'a Value> {
         object.get(*name).or_else(|| object.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|it| it.1))
     };
     path.iter().try_fold(value, child).filter(|value| !value.is_null())
-}
-
-fn invalid(what: &str, value: &Value, expected: &str) -> Failure {
-    Code::INVALID_CONFIG.because(format!("{what} is {}, but must be {expected}", clip(&value.to_string(), 80)))
 }
 
 impl Call {
@@ -92,7 +88,7 @@ impl Call {
                 required(environment, "CNI_CONTAINERID").and(required(environment, "CNI_IFNAME"))?;
                 key(environment).ok().map(|key| Request::Del { key })
             }
-            "GC" => valid_attachments(config)?.map(|valid| Request::Gc { valid }),
+            "GC" => valid_attachments(config)?.map(|valid| Request::Gc { valid, network: network(config) }),
             _ => Some(Request::Ready),
         };
         Ok(Self { socket: socket.into(), wait: Duration::from_secs_f64(wait), previous, request })
@@ -141,13 +137,11 @@ fn add(environment: &Environment, config: &Value) -> Result<Add, Failure> {
         uid,
     });
 
-    let annotation = |name| field(config, &["runtimeConfig", "io.kubernetes.cri.pod-annotations"])?.get(name);
     let from_arguments = arguments.get("IP").map(|list| Value::from(*list));
     let sources = [
         ("runtimeConfig.ips", field(config, &["runtimeConfig", "ips"])),
         ("args.cni.ips", field(config, &["args", "cni", "ips"])),
         ("IP in CNI_ARGS", from_arguments.as_ref()),
-        ("the annotation berth.dev/ips", annotation("berth.dev/ips")),
     ];
     let mut requested = Vec::new();
     for (source, value) in sources {
@@ -155,41 +149,20 @@ fn add(environment: &Environment, config: &Value) -> Result<Add, Failure> {
             requested = addresses(source, value)?;
         }
     }
-    let opted_out = match annotation("berth.dev/fast-path") {
-        None => false,
-        Some(value) => match value.as_str().map(|text| text.trim().to_ascii_lowercase()).as_deref() {
-            Some("false") => true,
-            Some("true") => false,
-            _ => return Err(invalid("the annotation berth.dev/fast-path", value, "\"true\" or \"false\"")),
-        },
-    };
     let rate = |name| field(config, &["runtimeConfig", "bandwidth", name]).and_then(Value::as_f64).unwrap_or(0.0);
     let shaped = rate("ingressRate") > 0.0 || rate("egressRate") > 0.0;
+    let sandbox = Sandbox { netns, pod, shaped, network: network(config), ..Sandbox::default() };
+    let annotations = field(config, &["runtimeConfig", "io.kubernetes.cri.pod-annotations"]);
+    let mut add = Add { key, sandbox, requested, names_claims: false, lacks_annotations: annotations.is_none() };
+    let annotation = |name| annotations?.get(name);
     let names = |name| annotation(name).and_then(Value::as_str).unwrap_or_default().trim();
     let names_claims =
         names(DEFAULT_NETWORK).contains("ipam-claim-reference") || [CLAIM, CLASS, OVN_IPAM_CLAIM].map(names) != [""; 3];
-    Ok(Add { key, sandbox: Sandbox { netns, pod, opted_out, shaped, attempt: String::new() }, requested, names_claims })
+    Annotations { ips: annotation(IPS).cloned(), fast_path: annotation(FAST_PATH).cloned(), names_claims }
+        .apply(&mut add)?;
+    Ok(add)
 }
 
-/// From a list or comma-separated text. A prefix length is allowed, and means nothing on a routed veth.
-fn addresses(source: &str, value: &Value) -> Result<Vec<IpAddr>, Failure> {
-    let items: Option<Vec<&str>> = match value {
-        Value::String(text) => Some(text.split(',').map(str::trim).filter(|item| !item.is_empty()).collect()),
-        Value::Array(items) => items.iter().map(Value::as_str).collect(),
-        _ => None,
-    };
-    let items = items
-        .filter(|items| items.len() <= MAX_REQUESTED)
-        .ok_or_else(|| invalid(source, value, "a short list of addresses"))?;
-    let parse = |item: &str| {
-        let (address, prefix) = item.split_once('/').unwrap_or((item, "0"));
-        let address = address
-            .parse::<IpAddr>()
-            .ok()
-            .filter(|it| prefix.parse().is_ok_and(|len| ipnet::IpNet::new(*it, len).is_ok()));
-        address
-            .map(|address| address.to_canonical())
-            .ok_or_else(|| invalid(&format!("an entry of {source}"), &item.into(), "an IP address"))
-    };
-    items.into_iter().map(parse).collect()
+fn network(config: &Value) -> Network {
+    field(config, &["name"]).and_then(Value::as_str).map(Network::named).unwrap_or_default()
 }

@@ -113,7 +113,7 @@ fn del_accepts_whatever_made_its_add_fail() {
 #[test]
 fn gc_tells_a_null_list_from_none_under_either_name() {
     let gc = |name: &str| parse("GC", &[], &json!({"cniVersion": "1.1.0", name: null})).unwrap().request;
-    let everything = Some(Request::Gc { valid: Vec::new() });
+    let everything = Some(Request::Gc { valid: Vec::new(), network: Default::default() });
     assert_eq!(
         ["cni.dev/valid-attachments", "cni.dev/attachments", "other"].map(gc),
         [everything.clone(), everything, None]

@@ -26,7 +26,8 @@ pub enum Thing {
     /// The programs on a device that stays, where they hang on filters and not on pins.
     Filters(Link),
     Qdisc(Link),
-    Item(Item),
+    /// With the protocol that it bears.
+    Item(Item, u8),
     Tunnel,
     /// The conntrack entries of these pod addresses, which would swallow the traffic of their next users.
     Flows(Vec<IpNet>),
@@ -69,14 +70,13 @@ impl Cleaner {
             }
         }
         let goes_with_a_veth = |device| veths.iter().any(|veth| Some(veth.index) == device);
-        let routes = self.host.routes(|found| found.ours && !goes_with_a_veth(found.route.device));
-        let routes = routes.map(|routes| routes.into_iter().map(|found| Item::Route(found.route)).collect());
-        let rules = self.host.rules_and_entries(None);
-        for items in [rules.context("cannot list the routing rules"), routes.context("cannot list the routes")] {
-            match items {
-                Ok(items) => things.extend(items.into_iter().map(|item| Ok(Thing::Item(item)))),
-                Err(error) => things.push(Err(error)),
+        match self.host.items_of_any_protocol().context("cannot list the routes and routing rules") {
+            Ok(mut items) => {
+                items.retain(|(item, _)| !matches!(item, Item::Route(route) if goes_with_a_veth(route.device)));
+                items.sort();
+                things.extend(items.into_iter().rev().map(|(item, protocol)| Ok(Thing::Item(item, protocol))));
             }
+            Err(error) => things.push(Err(error)),
         }
         let has_tunnel = others.iter().any(|link| link.name == TUNNEL && link.kind == "vxlan");
         things.extend(has_tunnel.then_some(Ok(Thing::Tunnel)));
@@ -104,7 +104,7 @@ impl Cleaner {
             // Someone may have added a filter while the question was open.
             Thing::Qdisc(link) if self.filters(link)?.1 > 0 => {}
             Thing::Qdisc(link) => self.host.delete_clsact(link.index)?,
-            Thing::Item(item) => self.host.remove(item)?,
+            Thing::Item(item, protocol) => Netlink::open()?.with_protocol(*protocol).remove(item)?,
             Thing::Tunnel => self.host.delete_link(TUNNEL)?,
             Thing::Flows(nets) => {
                 let is_pods = |address| nets.iter().any(|net| net.contains(&address));
@@ -131,7 +131,7 @@ impl fmt::Display for Thing {
             Self::Table => write!(formatter, "the nftables table inet {TABLE}"),
             Self::Filters(link) => write!(formatter, "berth's tc filters on {}", link.name),
             Self::Qdisc(link) => write!(formatter, "the clsact qdisc that berth added to {}", link.name),
-            Self::Item(item) => item.fmt(formatter),
+            Self::Item(item, _) => item.fmt(formatter),
             Self::Tunnel => write!(formatter, "the tunnel {TUNNEL}"),
             Self::Flows(_) => write!(formatter, "the conntrack entries of those pods"),
             Self::Pins(folder) => write!(formatter, "the eBPF programs and maps pinned in {}", folder.display()),

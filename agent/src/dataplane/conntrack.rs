@@ -101,8 +101,9 @@ pub fn flows(from: IpAddr, to: IpAddr, port: Option<u16>, limit: usize) -> Resul
 }
 
 /// A request about the entry that `message` describes.
-fn about(message: Message, extra: (u16, &[u8])) -> Option<Vec<u8>> {
-    let mut attributes = vec![(TUPLE_ORIGINAL | NLA_F_NESTED, value(message, TUPLE_ORIGINAL)?), extra];
+fn about(message: Message, extra: &[(u16, &[u8])]) -> Option<Vec<u8>> {
+    let mut attributes = vec![(TUPLE_ORIGINAL | NLA_F_NESTED, value(message, TUPLE_ORIGINAL)?)];
+    attributes.extend(extra);
     attributes.extend(value(message, ZONE).map(|zone| (ZONE, zone)));
     Some(netfilter::body(netfilter::family(message), &attributes))
 }
@@ -120,14 +121,14 @@ fn sweep(filter: &[(u16, &[u8])], kind: u16, request: impl FnMut(Message) -> Opt
 pub fn delete_where(doomed: impl Fn(&Entry) -> bool) -> Result<usize> {
     // The id spares a newer connection with the same tuple.
     sweep(&[], DELETE, |message| {
-        Entry::read(message).filter(&doomed).and_then(|_| about(message, (ID, value(message, ID)?)))
+        Entry::read(message).filter(&doomed).and_then(|_| about(message, &[(ID, value(message, ID)?)]))
     })
 }
 
-/// Leaves at most `seconds` to the entries whose mark has `bit`.
-pub fn shorten(bit: u32, seconds: u32) -> Result<usize> {
-    let bit = bit.to_be_bytes();
-    sweep(&[(MARK, &bit), (MARK_MASK, &bit)], UPDATE, |message| {
-        (number(message, TIMEOUT)? > seconds).then(|| about(message, (TIMEOUT, &seconds.to_be_bytes())))?
+/// Leaves at most `seconds` to the entries that have this mark, and takes the mark off.
+pub fn shorten(mark: u32, seconds: u32) -> Result<usize> {
+    sweep(&[(MARK, &mark.to_be_bytes()), (MARK_MASK, &u32::MAX.to_be_bytes())], UPDATE, |message| {
+        let left = number(message, TIMEOUT)?.min(seconds);
+        about(message, &[(TIMEOUT, &left.to_be_bytes()), (MARK, &[0; 4]), (MARK_MASK, &mark.to_be_bytes())])
     })
 }

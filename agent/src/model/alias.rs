@@ -1,14 +1,14 @@
 //! The record in a host veth's alias, from which the kernel alone can rebuild the store.
 //!
-//! `berth ID IFNAME ADDRESS,ADDRESS FLAGS [c=LENGTH,LENGTH] [n=NETNS] [p=NAMESPACE/NAME]`. Readers skip words and
-//! flags that they do not know. The last two are left out when they do not fit. `c` has the
+//! `berth ID IFNAME ADDRESS,ADDRESS FLAGS [c=LENGTH,LENGTH] [w=NETWORK] [n=NETNS] [p=NAMESPACE/NAME]`. Readers skip
+//! words and flags that they do not know. The last two are left out when they do not fit. `c` has the
 //! prefix lengths of claimed addresses.
 
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::attachment::{Attachment, Key, PodRef, Sandbox};
+use super::attachment::{Attachment, Key, Network, PodRef, Sandbox};
 
 pub const MAX_ALIAS: usize = 255;
 
@@ -21,6 +21,9 @@ pub fn encode(attachment: &Attachment) -> String {
     if !attachment.claimed.is_empty() {
         let lengths: Vec<String> = attachment.claimed.iter().map(|net| net.prefix_len().to_string()).collect();
         alias = format!("{alias} c={}", lengths.join(","));
+    }
+    if !sandbox.network.0.is_empty() {
+        alias = format!("{alias} w={}", sandbox.network.0);
     }
     let netns = (!sandbox.netns.is_empty()).then(|| format!("n={}", sandbox.netns));
     for word in netns.into_iter().chain(sandbox.pod.as_ref().map(|pod| format!("p={pod}"))) {
@@ -44,6 +47,8 @@ pub fn decode(alias: &str, mtu: u32) -> Option<Attachment> {
             let net =
                 |(address, length): (&IpAddr, &str)| Some(IpNet::new(*address, length.parse().ok()?).ok()?.trunc());
             claimed = addresses.iter().zip(lengths.split(',')).map(net).collect::<Option<_>>()?;
+        } else if let Some(network) = word.strip_prefix("w=") {
+            sandbox.network = Network(network.into());
         } else if let Some(netns) = word.strip_prefix("n=") {
             sandbox.netns = netns.into();
         } else if let Some((namespace, name)) = word.strip_prefix("p=").and_then(|pod| pod.split_once('/')) {
@@ -79,7 +84,7 @@ mod tests {
         #[test]
         fn identity_and_addresses_survive_whatever_else_is_too_long(
             id in "[a-z0-9]{1,160}", ifname in "[a-z0-9]{1,15}", v4: [u8; 4], v6: [u8; 16],
-            netns in ".{0,300}", name in ".{0,300}", opted_out: bool, shaped: bool,
+            netns in ".{0,300}", name in ".{0,300}", network in ".{0,40}", opted_out: bool, shaped: bool,
         ) {
             let pod = Some(PodRef { namespace: "default".into(), name, uid: String::new() });
             let attachment = Attachment {
@@ -87,13 +92,14 @@ mod tests {
                 addresses: vec![v4.into(), v6.into()],
                 claimed: Vec::new(),
                 mtu: 1450,
-                sandbox: Sandbox { netns, pod, opted_out, shaped, attempt: String::new() },
+                sandbox: Sandbox { netns, network: Network::named(&network), pod, opted_out, shaped, attempt: String::new() },
             };
             let alias = encode(&attachment);
             prop_assert!(alias.len() <= MAX_ALIAS);
             let read = decode(&alias, 1450).unwrap();
             prop_assert_eq!((&read.key, &read.addresses), (&attachment.key, &attachment.addresses));
             prop_assert_eq!((read.sandbox.opted_out, read.sandbox.shaped), (opted_out, shaped));
+            prop_assert_eq!(read.sandbox.network, attachment.sandbox.network);
             prop_assert!(read.sandbox.netns.is_empty() || read.sandbox.netns == attachment.sandbox.netns);
         }
     }

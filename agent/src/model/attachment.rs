@@ -84,9 +84,32 @@ pub struct PodRef {
     pub uid: String,
 }
 
+impl PodRef {
+    /// Whether the API server made the UID. The kubelet gives a static pod a plain digest instead.
+    pub fn is_from_the_api(&self) -> bool {
+        self.uid.split('-').map(str::len).eq([8, 4, 4, 4, 12])
+    }
+}
+
 impl fmt::Display for PodRef {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}/{}", self.namespace, self.name)
+    }
+}
+
+/// The CNI network that an attachment belongs to. It is empty for the installed network, `berth`, and so for
+/// every record that names none.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Network(pub String);
+
+impl Network {
+    /// A digest stands for a name that would not fit in a link's alias.
+    pub fn named(name: &str) -> Self {
+        Self(match name {
+            "berth" => String::new(),
+            _ if name.len() <= 8 && name.bytes().all(|byte| byte.is_ascii_graphic()) => name.into(),
+            _ => format!("#{}", hex(&digest::<4>(&[name.as_bytes()]))),
+        })
     }
 }
 
@@ -95,6 +118,7 @@ impl fmt::Display for PodRef {
 #[serde(default, rename_all = "camelCase")]
 pub struct Sandbox {
     pub netns: String,
+    pub network: Network,
     pub pod: Option<PodRef>,
     pub opted_out: bool,
     pub shaped: bool,

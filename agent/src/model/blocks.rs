@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::net::Family;
+use super::{annotations::Annotations, net::Family};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -32,6 +32,7 @@ pub struct PodNeed {
     pub uses_block: bool,
     /// Its first address, once it has one.
     pub address: Option<IpAddr>,
+    pub annotations: Annotations,
 }
 
 /// A namespace and a name.

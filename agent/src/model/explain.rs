@@ -108,6 +108,27 @@ pub struct LocalPod {
     pub hooking: Hooking,
 }
 
+/// The pod's own end of its veth, as it is now.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Inside {
+    pub name: String,
+    pub up: bool,
+    pub addresses: Vec<IpAddr>,
+    pub way_out: WayOut,
+}
+
+/// Where a pod's own routes send a packet.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub enum WayOut {
+    Veth,
+    /// Another of the pod's devices, such as a VPN's.
+    Other(String),
+    NoRoute,
+    /// The pod's namespace has no path that can be opened from here.
+    Unknown,
+}
+
 /// The kernel's answer for one packet.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Way {
@@ -172,6 +193,8 @@ pub struct Facts {
     pub target: IpAddr,
     pub sender: Option<LocalPod>,
     pub receiver: Option<LocalPod>,
+    /// The inside of the sender, and of the receiver.
+    pub insides: [Option<Inside>; 2],
     /// The way to the source.
     pub back: Way,
     pub way: Way,

@@ -11,6 +11,16 @@ pub const BERTH_ID: u32 = 48711;
 pub const MAIN_TABLE: u32 = 254;
 pub const TUNNEL: &str = "vx-berth";
 
+/// The number on berth's routes and rules, unless `--route-protocol` gives another.
+pub const DEFAULT_PROTOCOL: u8 = 98;
+/// FRR takes routes with this number for its own.
+pub const FIRST_RELEASE_PROTOCOL: u8 = 190;
+
+/// Whether the number is neither the kernel's nor a routing daemon's.
+pub fn is_usable_protocol(protocol: u8) -> bool {
+    protocol == FIRST_RELEASE_PROTOCOL || !matches!(protocol, 0..=18 | 186..=198)
+}
+
 /// Behind the usual metrics of both families, so that another plugin's routes serve until they go.
 pub const NODE_METRIC: u32 = 2048;
 pub const UNREACHABLE_METRIC: u32 = 4096;
@@ -29,15 +39,70 @@ pub struct Route {
     pub device: Option<u32>,
     pub via: Option<IpAddr>,
     pub source: Option<IpAddr>,
+    /// The next-hop group that stands in for `device` and `via`.
+    pub group: Option<u32>,
 }
 
 impl Route {
     pub fn new(to: IpNet, metric: u32) -> Self {
-        Self { table: MAIN_TABLE, to, metric, device: None, via: None, source: None }
+        Self { table: MAIN_TABLE, to, metric, device: None, via: None, source: None, group: None }
     }
 
     pub fn same_hop(&self, other: &Self) -> bool {
         (self.device, self.via) == (other.device, other.via)
+    }
+
+    /// Whether berth, with some `--route-protocol`, could have made it.
+    pub fn has_berths_shape(&self, protocol: u8) -> bool {
+        let metrics: &[u32] = match self.device.or(self.group) {
+            Some(_) => &[POD_METRIC, NODE_METRIC, CLAIM_METRIC],
+            None => &[UNREACHABLE_METRIC, UNHELD_METRIC],
+        };
+        is_usable_protocol(protocol) && [MAIN_TABLE, BERTH_ID].contains(&self.table) && metrics.contains(&self.metric)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Rule {
+    pub net: IpNet,
+    /// None sends packets from `net` to berth's table. Otherwise packets to `net` go by the main table, where that
+    /// has a route with at least this long a prefix.
+    pub min_prefix: Option<u8>,
+    pub priority: u32,
+    /// The rule passes over packets with any of these mark bits.
+    pub unless_marked: u32,
+}
+
+/// An IPv4 next-hop object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct NextHop {
+    pub id: u32,
+    pub device: u32,
+    pub via: Option<IpAddr>,
+}
+
+impl NextHop {
+    /// Far above the IDs that the kernel and routing daemons give out.
+    pub const FIRST_ID: u32 = 0x7000_0000;
+}
+
+/// Its first member carries every packet. The others are there for the reverse-path filter, which accepts a packet
+/// on the device of any member.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct NextHopGroup {
+    pub id: u32,
+    /// Filled up with zeros.
+    members: [u32; 6],
+}
+
+impl NextHopGroup {
+    pub fn new(id: u32, members: impl IntoIterator<Item = u32>) -> Self {
+        let mut members = members.into_iter();
+        Self { id, members: std::array::from_fn(|_| members.next().unwrap_or(0)) }
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = u32> + use<> {
+        self.members.into_iter().take_while(|id| *id != 0)
     }
 }
 
@@ -51,12 +116,15 @@ pub struct Neighbour {
 /// In the order in which they are best added: a route comes after what it needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Item {
+    /// An address on the tunnel, whose index comes first.
+    Address(u32, IpAddr),
     /// The tunnel's entry that sends a MAC to a node's address.
     Remote(Neighbour),
     Neighbour(Neighbour),
+    NextHop(NextHop),
+    Group(NextHopGroup),
     Route(Route),
-    /// Sends packets from a block to berth's table first.
-    Rule(IpNet),
+    Rule(Rule),
     /// Has the kernel answer ARP or NDP for an address, on a device.
     Proxy(u32, IpAddr),
 }
@@ -68,12 +136,18 @@ impl Item {
             (Self::Remote(a), Self::Remote(b)) => (a.device, a.mac) == (b.device, b.mac),
             (Self::Neighbour(a), Self::Neighbour(b)) => (a.device, a.address) == (b.device, b.address),
             (Self::Route(a), Self::Route(b)) => (a.table, a.to, a.metric) == (b.table, b.to, b.metric),
+            (Self::NextHop(a), Self::NextHop(b)) => a.id == b.id,
+            (Self::Group(a), Self::Group(b)) => a.id == b.id,
             _ => self == other,
         }
     }
 
     pub fn kind(&self) -> &'static str {
-        if matches!(self, Self::Route(_) | Self::Rule(_)) { "route" } else { "neighbour" }
+        match self {
+            Self::Address(..) => "address",
+            Self::Remote(_) | Self::Neighbour(_) | Self::Proxy(..) => "neighbour",
+            Self::NextHop(_) | Self::Group(_) | Self::Route(_) | Self::Rule(_) => "route",
+        }
     }
 }
 
@@ -83,7 +157,11 @@ impl fmt::Display for Item {
             Self::Remote(remote) => write!(formatter, "the tunnel's entry for {}", remote.address),
             Self::Neighbour(neighbour) => write!(formatter, "the neighbour entry for {}", neighbour.address),
             Self::Route(route) => write!(formatter, "the route to {}", route.to),
-            Self::Rule(block) => write!(formatter, "the routing rule for {block}"),
+            Self::Rule(rule) => write!(formatter, "the routing rule for {}", rule.net),
+            Self::Address(_, address) => write!(formatter, "the tunnel's address {address}"),
+            Self::NextHop(NextHop { id, .. }) | Self::Group(NextHopGroup { id, .. }) => {
+                write!(formatter, "the next hop {id}")
+            }
             Self::Proxy(_, address) => write!(formatter, "the proxy entry for {address}"),
         }
     }

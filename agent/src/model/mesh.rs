@@ -11,6 +11,7 @@ use std::{
 use ipnet::IpNet;
 
 use super::{
+    ip_rules::RulePlan,
     kernel::{Element, Item, Neighbour, Route, Set, UNREACHABLE_METRIC},
     net::{Mac, overlap},
     peers::{NodeFacts, Underlay, plan},
@@ -46,11 +47,17 @@ fn tally<T: Ord + Clone>(counts: &mut BTreeMap<T, u32>, changes: &mut BTreeMap<T
     note(changes, thing, add);
 }
 
+fn own_block_items(block: IpNet, rules: &RulePlan) -> impl Iterator<Item = Item> + use<> {
+    // Packets for free addresses must not follow the default route off the node.
+    std::iter::once(Item::Route(Route::new(block, UNREACHABLE_METRIC))).chain(rules.for_destinations(block))
+}
+
 #[derive(Debug, Default)]
 pub struct Mesh {
     blocks: Vec<IpNet>,
     /// None when something else routes between the nodes.
     underlay: Option<Underlay>,
+    rules: RulePlan,
     peers: BTreeMap<String, NodeFacts>,
     /// Whose each routed block is. None overlap.
     owners: BTreeMap<IpNet, String>,
@@ -60,19 +67,22 @@ pub struct Mesh {
     unreachable: BTreeMap<String, String>,
     claims: claimed::Table,
     pub counts: PeerCounts,
+    /// How many nodes only the tunnel leads to.
+    pub off_link: usize,
 }
 
 impl Mesh {
     /// Starts again from this node's new circumstances. Returns whether they differ from the old.
-    pub fn rebase(&mut self, blocks: &[IpNet], underlay: Option<Underlay>) -> bool {
-        if (self.blocks.as_slice(), &self.underlay) == (blocks, &underlay) {
+    pub fn rebase(&mut self, blocks: &[IpNet], underlay: Option<Underlay>, rules: RulePlan) -> bool {
+        if (self.blocks.as_slice(), &self.underlay, &self.rules) == (blocks, &underlay, &rules) {
             return false;
         }
         let (peers, claims) = (std::mem::take(&mut self.peers), std::mem::take(&mut self.claims));
-        *self = Self { blocks: blocks.into(), underlay, ..Self::default() };
-        for block in blocks {
-            // Packets for free addresses must not follow the default route off the node.
-            self.items.insert(Item::Route(Route::new(*block, UNREACHABLE_METRIC)), 1);
+        *self = Self { blocks: blocks.into(), underlay, rules, ..Self::default() };
+        let tunnel = self.underlay.iter().flat_map(|underlay| &underlay.tunnel);
+        let addresses = tunnel.flat_map(|end| end.addresses.iter().map(|address| Item::Address(end.device, *address)));
+        for item in blocks.iter().flat_map(|block| own_block_items(*block, &self.rules)).chain(addresses) {
+            tally(&mut self.items, &mut BTreeMap::new(), item, true);
         }
         for (name, facts) in peers {
             self.set(&name, Some(facts), &mut Delta::default());
@@ -83,8 +93,8 @@ impl Mesh {
 
     /// Changes this node's blocks alone, at a cost that hardly grows with the cluster. None, with nothing changed, if
     /// more than that differs or a block overlaps another node's.
-    pub fn reblock(&mut self, blocks: &[IpNet], underlay: &Option<Underlay>) -> Option<Delta> {
-        if self.underlay != *underlay
+    pub fn reblock(&mut self, blocks: &[IpNet], underlay: &Option<Underlay>, rules: &RulePlan) -> Option<Delta> {
+        if (&self.underlay, &self.rules) != (underlay, rules)
             || !self.overlapping.is_empty()
             || blocks.iter().any(|it| self.owner(it).is_some())
         {
@@ -93,8 +103,8 @@ impl Mesh {
         let (old, mut delta) = (std::mem::replace(&mut self.blocks, blocks.into()), Delta::default());
         for (these, others, add) in [(blocks, old.as_slice(), true), (&old, blocks, false)] {
             for block in these.iter().filter(|block| !others.contains(block)) {
-                let rules = std::iter::repeat_n(Item::Rule(*block), self.counts.tunnelled);
-                for item in rules.chain([Item::Route(Route::new(*block, UNREACHABLE_METRIC))]) {
+                let rules = std::iter::repeat_n(self.rules.for_sources(*block), self.counts.tunnelled);
+                for item in rules.chain(own_block_items(*block, &self.rules)) {
                     tally(&mut self.items, &mut delta.items, item, add);
                 }
             }
@@ -162,8 +172,12 @@ impl Mesh {
             let count = if plan.tunnelled { &mut self.counts.tunnelled } else { &mut self.counts.direct };
             *count = if add { *count + 1 } else { *count - 1 };
         }
-        let rules = self.blocks.iter().filter(|_| plan.tunnelled).map(|block| Item::Rule(*block));
-        for item in plan.items.iter().copied().chain(rules) {
+        if plan.off_link {
+            self.off_link = if add { self.off_link + 1 } else { self.off_link - 1 };
+        }
+        let sources = self.blocks.iter().filter(|_| plan.tunnelled).map(|block| self.rules.for_sources(*block));
+        let destinations = routed.blocks.iter().filter_map(|block| self.rules.for_destinations(*block));
+        for item in plan.items.iter().copied().chain(sources).chain(destinations) {
             tally(&mut self.items, &mut delta.items, item, add);
         }
         self.unreachable.extend(plan.unreachable.filter(|_| add).map(|why| (name.into(), why)));
@@ -210,19 +224,21 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::model::peers::TunnelMode;
+    use crate::model::{
+        ip_rules::ForeignRule,
+        net::Family,
+        peers::{TunnelMode, tests::underlay},
+    };
+
+    fn rules() -> RulePlan {
+        RulePlan::new(&[ForeignRule { priority: 100, to: Family::V4.everything(), mark: 0 }], 0x1000)
+    }
 
     pub(super) fn mesh() -> Mesh {
         let routes = vec![Route { device: Some(2), ..Route::new("10.0.0.0/30".parse().unwrap(), 0) }];
-        let underlay = Underlay {
-            mode: TunnelMode::Auto,
-            addresses: vec![[10, 0, 0, 1].into()],
-            routes,
-            tunnel: Ok(9),
-            pooled: Vec::new(),
-        };
+        let underlay = Underlay { addresses: vec![[10, 0, 0, 1].into()], routes, ..underlay(TunnelMode::Auto) };
         let mut mesh = Mesh::default();
-        mesh.rebase(&["10.244.0.0/24".parse().unwrap()], Some(underlay));
+        mesh.rebase(&["10.244.0.0/24".parse().unwrap()], Some(underlay), rules());
         mesh
     }
 
@@ -244,11 +260,14 @@ mod tests {
         #[test]
         fn changing_the_own_blocks_in_place_equals_starting_again(
             peers in proptest::collection::btree_map(2..7_u8, 4..12_u8, 0..4),
+            is_strict: bool,
             rounds in proptest::collection::vec(proptest::collection::btree_set(0..6_u8, 0..4), 1..6),
         ) {
             let block = |index| IpNet::new_assert([10, 244, index, 0].into(), 24);
             let [mut quick, mut slow] = [(); 2].map(|()| {
                 let mut mesh = mesh();
+                let strict = is_strict.then_some(2).into_iter().collect();
+                mesh.rebase(&[], mesh.underlay.clone().map(|underlay| Underlay { strict, ..underlay }), rules());
                 for (host, index) in &peers {
                     let facts = NodeFacts { addresses: vec![[10, 0, 0, *host].into()], blocks: vec![block(*index)] };
                     mesh.set(&host.to_string(), Some(facts), &mut Delta::default());
@@ -258,9 +277,9 @@ mod tests {
             for round in rounds {
                 let (blocks, underlay): (Vec<_>, _) = (round.into_iter().map(block).collect(), slow.underlay.clone());
                 let mut kernel: BTreeSet<Item> = quick.items().copied().collect();
-                slow.rebase(&blocks, underlay.clone());
-                let Some(delta) = quick.reblock(&blocks, &underlay) else {
-                    quick.rebase(&blocks, underlay);
+                slow.rebase(&blocks, underlay.clone(), rules());
+                let Some(delta) = quick.reblock(&blocks, &underlay, &rules()) else {
+                    quick.rebase(&blocks, underlay, rules());
                     continue;
                 };
                 for (item, add) in delta.items {

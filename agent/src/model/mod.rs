@@ -1,18 +1,21 @@
 //! Pure types that every other module shares.
 
 pub mod alias;
+pub mod annotations;
 pub mod attachment;
 pub mod blocks;
 pub mod condition;
 pub mod damper;
 pub mod explain;
 pub mod holds;
+pub mod ip_rules;
 pub mod kernel;
 pub mod mesh;
 pub mod net;
 pub mod peers;
 pub mod placement;
 pub mod status;
+pub mod tunnel_health;
 pub mod wire;
 
 /// Cuts `text` to at most `limit` bytes, so that input cannot bloat a message.

@@ -7,6 +7,9 @@ use std::{
 
 use ipnet::IpNet;
 
+/// A device with a smaller MTU has no IPv6.
+pub const IPV6_MIN_MTU: u32 = 1280;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub enum Family {
     V4,
@@ -41,9 +44,14 @@ impl Family {
         IpNet::new_assert(self.address(0), 0)
     }
 
-    /// What pods route through. It is link-local, so it spends none of a block, and no device holds it.
+    /// What pods route through. It is link-local, so it spends none of a block, and every host veth holds it.
     pub fn gateway(self) -> IpAddr {
         self.pick(Ipv4Addr::new(169, 254, 1, 1).into(), Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 1).into())
+    }
+
+    /// An address that is kept for documentation, and so is reached by a default route alone.
+    pub fn far_away(self) -> IpAddr {
+        self.pick(Ipv4Addr::new(198, 51, 100, 77).into(), Ipv6Addr::new(0x3fff, 0, 0, 0, 0, 0, 0, 77).into())
     }
 }
 

@@ -1,15 +1,19 @@
 //! How this node reaches another: a pure function of the two and the links between them.
 
-use std::{net::IpAddr, net::Ipv6Addr, str::FromStr};
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, Ipv6Addr},
+    str::FromStr,
+};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::{
     digest,
-    kernel::{BERTH_ID, Item, NODE_METRIC, Neighbour, Route},
+    kernel::{BERTH_ID, Item, NODE_METRIC, Neighbour, NextHop, NextHopGroup, Route},
     list,
-    net::{Family, Mac, check_block},
+    net::{Family, Mac, check_block, number},
 };
 
 /// What berth needs to know of a Node.
@@ -78,12 +82,28 @@ pub struct Underlay {
     pub mode: TunnelMode,
     /// The Node's addresses that are on a device here.
     pub addresses: Vec<IpAddr>,
-    /// The main table's routes that are not berth's.
+    /// The device with the first IPv4 one.
+    pub home: Option<u32>,
+    /// The main table's routes that are not berth's, one for each next hop.
     pub routes: Vec<Route>,
-    /// The tunnel's interface index, or why there is none.
-    pub tunnel: Result<u32, String>,
+    /// Devices without ARP, such as a VPN's. They carry only the addresses that they were set up for.
+    pub point_to_point: BTreeSet<u32>,
+    /// Devices that drop an IPv4 packet unless the route to its source leads through them.
+    pub strict: BTreeSet<u32>,
+    /// Or why there is none.
+    pub tunnel: Result<TunnelEnd, String>,
     /// The families in which blocks come from pools, so that any node may have some beside its podCIDRs.
     pub pooled: Vec<Family>,
+}
+
+/// This node's end of the tunnel.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TunnelEnd {
+    pub device: u32,
+    /// The device's addresses.
+    pub addresses: Vec<IpAddr>,
+    /// Why it cannot carry IPv6.
+    pub lacks_ipv6: Option<String>,
 }
 
 impl Underlay {
@@ -92,10 +112,31 @@ impl Underlay {
         Family::BOTH.into_iter().find_map(|family| first_of(&self.addresses, family))
     }
 
+    /// The next hops of the main table's best route.
+    fn ways_to(&self, address: IpAddr) -> impl Iterator<Item = &Route> {
+        let rank = |route: &Route| (u8::MAX - route.to.prefix_len(), route.metric);
+        let covering = move || self.routes.iter().filter(move |route| route.to.contains(&address));
+        let best = covering().map(rank).min();
+        covering().filter(move |route| Some(rank(route)) == best)
+    }
+
     fn on_link(&self, address: IpAddr) -> Option<u32> {
-        let covering = self.routes.iter().filter(|route| route.to.contains(&address));
-        let best = covering.min_by_key(|route| (u8::MAX - route.to.prefix_len(), route.metric))?;
-        best.device.filter(|_| best.via.is_none())
+        let device = self.ways_to(address).next().filter(|best| best.via.is_none())?.device?;
+        (self.mode == TunnelMode::Never || !self.point_to_point.contains(&device)).then_some(device)
+    }
+
+    /// Lets a tunnelled node's packets in by the network too, where a strict filter would drop them. They come that
+    /// way for a NodePort, and from a node with another `--tunnel`. The IDs follow from the node's address.
+    fn next_hop_group(&self, peer: IpAddr, tunnel: u32) -> Option<(u32, Vec<Item>)> {
+        let devices = self.ways_to(peer).filter_map(|route| route.device).chain(self.home);
+        let strict: BTreeSet<u32> = devices.filter(|device| peer.is_ipv4() && self.strict.contains(device)).collect();
+        strict.first()?;
+        let serial = number(peer) as u32 & 0x3fff_ffff;
+        let carrier = NextHop { id: 0x8000_0000 | serial, device: tunnel, via: Some(peer) };
+        let others = strict.into_iter().map(|device| NextHop { id: NextHop::FIRST_ID | device, device, via: None });
+        let hops: Vec<NextHop> = std::iter::once(carrier).chain(others).collect();
+        let group = NextHopGroup::new(0xc000_0000 | serial, hops.iter().map(|hop| hop.id));
+        Some((group.id, hops.into_iter().map(Item::NextHop).chain([Item::Group(group)]).collect()))
     }
 }
 
@@ -116,6 +157,8 @@ pub struct Plan {
     pub items: Vec<Item>,
     pub direct: bool,
     pub tunnelled: bool,
+    /// Whether only the tunnel leads there, so that the node must answer through it too.
+    pub off_link: bool,
     pub unreachable: Option<String>,
 }
 
@@ -132,11 +175,12 @@ pub fn plan(peer: &NodeFacts, here: &Underlay) -> Plan {
             continue;
         }
         let address = peer.address(family);
-        let device = address.and_then(|address| here.on_link(address)).filter(|_| here.mode != TunnelMode::Always);
+        let on_link = address.and_then(|address| here.on_link(address));
+        let device = on_link.filter(|_| here.mode != TunnelMode::Always);
         let mut hop = Route { device, via: address, ..Route::new(family.everything(), NODE_METRIC) };
         plan.direct |= device.is_some();
         if device.is_none() {
-            let remote = match remote(peer, here) {
+            let remote = match remote(peer, here, family) {
                 Ok(remote) => remote,
                 Err(why) => {
                     let pods = if blocks.is_empty() { format!("its {family} blocks") } else { list(&blocks) };
@@ -150,11 +194,17 @@ pub fn plan(peer: &NodeFacts, here: &Underlay) -> Plan {
             let gateway = family.pick(address.or(blocks.first().map(IpNet::network)), Some(link_local.into()));
             let source = first_of(&here.addresses, family);
             hop = Route { device: Some(remote.device), via: gateway, source, ..hop };
+            if let Some((group, items)) = address.and_then(|address| here.next_hop_group(address, remote.device)) {
+                hop = Route { device: None, via: None, group: Some(group), ..hop };
+                plan.items.extend(items);
+            }
             plan.items.push(Item::Remote(remote));
             plan.items.extend(gateway.map(|address| Item::Neighbour(Neighbour { address, ..remote })));
             // Pods reach the node itself through the tunnel too: the network between may drop their addresses.
-            plan.items.extend(address.map(|address| Item::Route(Route { table: BERTH_ID, to: address.into(), ..hop })));
+            let own = peer.addresses.iter().filter(|address| family.has(**address));
+            plan.items.extend(own.map(|address| Item::Route(Route { table: BERTH_ID, to: (*address).into(), ..hop })));
             plan.tunnelled = true;
+            plan.off_link |= on_link.is_none();
         }
         plan.items.extend(blocks.into_iter().map(|to| Item::Route(Route { to, ..hop })));
     }
@@ -163,18 +213,24 @@ pub fn plan(peer: &NodeFacts, here: &Underlay) -> Plan {
     plan
 }
 
-fn remote(peer: &NodeFacts, here: &Underlay) -> Result<Neighbour, String> {
-    let device = here.tunnel.clone()?;
+fn remote(peer: &NodeFacts, here: &Underlay, carried: Family) -> Result<Neighbour, String> {
+    if here.mode == TunnelMode::Never {
+        return Err("it is not on-link, and --tunnel is never".into());
+    }
+    let &TunnelEnd { device, ref lacks_ipv6, .. } = here.tunnel.as_ref()?;
+    if let Some(why) = lacks_ipv6.as_ref().filter(|_| carried == Family::V6) {
+        return Err(why.clone());
+    }
     let family = Family::of(here.endpoint().ok_or("this node has no address of its own")?);
     let address = peer.address(family).ok_or(format!("it has no {family} address for the tunnel"))?;
     Ok(Neighbour { device, address, mac: tunnel_mac(address) })
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
 
-    fn underlay(mode: TunnelMode) -> Underlay {
+    pub fn underlay(mode: TunnelMode) -> Underlay {
         let route = |to: &str, via: Option<&str>| Route {
             device: Some(2),
             via: via.map(|via| via.parse().unwrap()),
@@ -185,8 +241,16 @@ mod tests {
             route("10.0.0.0/24", None),
             route("10.0.0.128/25", Some("10.0.0.1")),
         ];
-        let tunnel = if mode == TunnelMode::Never { Err("tunnels are off".into()) } else { Ok(9) };
-        Underlay { mode, addresses: vec!["10.0.0.2".parse().unwrap()], routes, tunnel, pooled: Vec::new() }
+        Underlay {
+            mode,
+            addresses: vec!["10.0.0.2".parse().unwrap()],
+            home: Some(2),
+            routes,
+            point_to_point: BTreeSet::new(),
+            strict: BTreeSet::new(),
+            tunnel: Ok(TunnelEnd { device: 9, addresses: Vec::new(), lacks_ipv6: None }),
+            pooled: Vec::new(),
+        }
     }
 
     /// The device that leads to each of the peer's blocks.
@@ -224,7 +288,28 @@ mod tests {
         let plan = plan(&"10.9.0.3=10.244.1.0/24".parse().unwrap(), &underlay(TunnelMode::Never));
         assert_eq!(
             (plan.items, plan.unreachable.unwrap()),
-            (vec![], "no way to 10.244.1.0/24: tunnels are off".into())
+            (vec![], "no way to 10.244.1.0/24: it is not on-link, and --tunnel is never".into())
         );
+    }
+
+    #[test]
+    fn a_vpns_subnet_is_no_link_unless_tunnels_are_off() {
+        let is_tunnelled = |mode| {
+            let here = Underlay { point_to_point: [2].into(), ..underlay(mode) };
+            plan(&"10.0.0.3=10.244.1.0/24".parse().unwrap(), &here).tunnelled
+        };
+        assert_eq!([TunnelMode::Auto, TunnelMode::Never].map(is_tunnelled), [true, false]);
+    }
+
+    #[test]
+    fn only_a_strict_uplink_gives_tunnelled_ipv4_routes_a_group() {
+        let grouped = |strict: u32| -> Vec<String> {
+            let here = Underlay { strict: [strict].into(), ..underlay(TunnelMode::Auto) };
+            let plan = plan(&"10.9.0.3,10.9.0.4=10.244.1.0/24,fd00:1::/64".parse().unwrap(), &here);
+            let routes = plan.items.iter().filter_map(|item| if let Item::Route(it) = item { Some(it) } else { None });
+            routes.filter(|route| route.group.is_some()).map(|route| route.to.to_string()).collect()
+        };
+        assert_eq!(grouped(2), ["10.244.1.0/24", "10.9.0.3/32", "10.9.0.4/32"]);
+        assert!(grouped(3).is_empty());
     }
 }

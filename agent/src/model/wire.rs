@@ -2,13 +2,15 @@
 //!
 //! Both ends ignore fields that they do not know and default those that are missing, so a plugin
 //! and an agent of neighbouring releases work together.
+//!
+//! An ADD's first bytes carry the open namespace as `SCM_RIGHTS`, because the agent's container may not see its path.
 
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
 use super::{
-    attachment::{Key, Sandbox},
+    attachment::{Key, Network, Sandbox},
     explain::Question,
 };
 
@@ -26,9 +28,11 @@ pub enum Request {
     Check {
         key: Key,
     },
-    /// Frees every attachment that is not listed.
+    /// Frees every attachment of the network that is not listed.
     Gc {
         valid: Vec<Key>,
+        #[serde(default)]
+        network: Network,
     },
     /// CNI's STATUS.
     Ready,
@@ -46,6 +50,9 @@ pub struct Add {
     /// Whether the pod's annotations name claims, classes or an IPAMClaim.
     #[serde(default, rename = "namesClaims")]
     pub names_claims: bool,
+    /// Whether the caller passed no annotations, so that the agent must find them.
+    #[serde(default, rename = "lacksAnnotations")]
+    pub lacks_annotations: bool,
 }
 
 /// The answer to ADD and CHECK.

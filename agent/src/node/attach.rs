@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    os::fd::OwnedFd,
     time::{Duration, Instant},
 };
 
@@ -38,22 +39,15 @@ const OVERTAKEN: &str = "a DEL overtook this ADD";
 pub(super) enum Waiting {
     Add {
         add: Add,
+        /// None if the plugin is older, or could not open the path.
+        namespace: Option<OwnedFd>,
         reply: Reply,
         until: Instant,
     },
     /// The veth is built, and the answer waits for the disk.
-    Sync {
-        key: Key,
-        reply: Reply,
-        attached: Attached,
-        link: Link,
-    },
+    Sync { key: Key, reply: Reply, attached: Attached, link: Link },
     /// Gives `answer` once none of `keys` is being removed.
-    Removal {
-        keys: Vec<Key>,
-        reply: Reply,
-        answer: Answer,
-    },
+    Removal { keys: Vec<Key>, reply: Reply, answer: Answer },
 }
 
 /// Why an ADD has no result.
@@ -74,10 +68,10 @@ fn kernel(error: impl Into<anyhow::Error>) -> Failure {
 }
 
 impl Owner {
-    pub(super) fn accept(&mut self, request: Request, reply: Reply) {
+    pub(super) fn accept(&mut self, request: Request, namespace: Option<OwnedFd>, reply: Reply) {
         let answer = match request {
             Request::Add(add) => {
-                return self.waiting.push(Waiting::Add { add, reply, until: Instant::now() + PATIENCE });
+                return self.waiting.push(Waiting::Add { add, namespace, reply, until: Instant::now() + PATIENCE });
             }
             Request::Del { key } => {
                 // An ADD that went ahead after its own DEL would never be undone.
@@ -87,9 +81,11 @@ impl Owner {
                 }
                 return self.remove_then(vec![key], reply, Ok(None));
             }
-            Request::Gc { valid } => {
+            Request::Gc { valid, network } => {
                 let valid = BTreeSet::from_iter(valid);
-                let stale = self.keys().into_iter().filter(|key| !valid.contains(key)).collect();
+                let stale =
+                    self.ledger.attachments().filter(|it| it.sandbox.network == network && !valid.contains(&it.key));
+                let stale = stale.map(|attachment| attachment.key.clone()).collect();
                 return self.remove_then(stale, reply, Ok(None));
             }
             Request::Check { key } => self.check(&key).map(Some),
@@ -111,8 +107,8 @@ impl Owner {
                 Waiting::Sync { .. } => self.waiting.push(waiting),
                 // The plugin has gone, and nobody would learn of the address.
                 Waiting::Add { reply, .. } if reply.is_closed() => {}
-                Waiting::Add { add, reply, until } => {
-                    let failure = match self.add(&add) {
+                Waiting::Add { mut add, namespace, reply, until } => {
+                    let failure = match self.annotate(&mut add).and_then(|()| self.add(&add, namespace.as_ref())) {
                         Ok((attached, None)) => {
                             _ = reply.send(Ok(Some(attached)));
                             continue;
@@ -122,7 +118,7 @@ impl Owner {
                             continue;
                         }
                         Err(Setback::NotYet(_)) if Instant::now() < until => {
-                            self.waiting.push(Waiting::Add { add, reply, until });
+                            self.waiting.push(Waiting::Add { add, namespace, reply, until });
                             continue;
                         }
                         Err(Setback::NotYet(what)) => Code::TRY_LATER.because(format!("still waiting for {what}")),
@@ -148,7 +144,7 @@ impl Owner {
     }
 
     /// Also returns the veth if it is new, when [`Self::finish_add`] is to follow.
-    fn add(&mut self, add: &Add) -> Result<(Attached, Option<Link>), Setback> {
+    fn add(&mut self, add: &Add, passed: Option<&OwnedFd>) -> Result<(Attached, Option<Link>), Setback> {
         let Add { key, sandbox, requested, .. } = add;
         key.check().map_err(|why| Code::ENVIRONMENT.because(why))?;
         if self
@@ -161,12 +157,17 @@ impl Owner {
         if [&self.removing, &self.lingering, &self.syncing].iter().any(|keys| keys.contains(key)) {
             return Err(Setback::NotYet("an earlier call for the same interface"));
         }
+        let open = || {
+            Namespace::open(&sandbox.netns, passed)
+                .map_err(|it| Code::ENVIRONMENT.because(format!("CNI_NETNS: {it:#}")))
+        };
         let has_veth = self.has_veth(key).map_err(kernel)?;
         match self.ledger.get(key) {
             Some(_) if !has_veth => self.forget(key),
             // The agent restarted before it could answer, and the plugin asks again.
             Some(done) if !sandbox.attempt.is_empty() && done.sandbox.attempt == sandbox.attempt => {
-                return self.check(key).map(|attached| (attached, None)).map_err(|failure| self.undo(key, failure));
+                let resumed = open().and_then(|namespace| self.resume(key, namespace));
+                return resumed.map(|attached| (attached, None)).map_err(|failure| self.undo(key, failure));
             }
             Some(other) => {
                 return Err(Code::EXISTS.because(format!("{other} is attached already; DEL it first")).into());
@@ -176,8 +177,7 @@ impl Owner {
             }
             None => {}
         }
-        let mut namespace = Namespace::open(&sandbox.netns)
-            .map_err(|error| Code::ENVIRONMENT.because(format!("CNI_NETNS: {error:#}")))?;
+        let mut namespace = open()?;
         if namespace.has_link(&key.ifname).map_err(kernel)? {
             return Err(Code::EXISTS.because(format!("{} exists already in {}", key.ifname, sandbox.netns)).into());
         }
@@ -212,9 +212,9 @@ impl Owner {
             return Err(Setback::NotYet("the address's old conntrack entries to be deleted"));
         }
 
-        let attachment =
-            Attachment { key: key.clone(), addresses, claimed, mtu: self.routing.pod_mtu(), sandbox: sandbox.clone() };
-        if add.names_claims && alias::encode(&attachment).len() > alias::MAX_ALIAS {
+        let mtu = self.routing.pod_mtu(addresses.iter().any(|address| address.is_ipv6()))?;
+        let attachment = Attachment { key: key.clone(), addresses, claimed, mtu, sandbox: sandbox.clone() };
+        if alias::encode(&attachment).len() > alias::MAX_ALIAS {
             return Err(Code::INVALID_CONFIG
                 .because("the pod's addresses do not fit in its veth's alias; name fewer claims")
                 .into());
@@ -230,8 +230,7 @@ impl Owner {
         let (sync, owner, synced) = (self.store.syncer(), self.out.owner.clone(), key.clone());
         self.syncing.insert(key.clone());
         self.out.runtime.spawn_blocking(move || _ = owner.send(Message::Synced(synced, sync())));
-        let made = Veth::create(&mut self.host, namespace, &attachment, self.uses_clsact)
-            .map(|veth| (veth.describe(), veth.link));
+        let made = Veth::create(&mut self.host, namespace, &attachment, self.uses_clsact);
         let (attached, link) = made.map_err(|error| self.undo(key, kernel(error)))?;
         Ok((attached, Some(link)))
     }
@@ -267,16 +266,26 @@ impl Owner {
         failure.into()
     }
 
-    /// Repairs what it can first, since CRI-O destroys a sandbox whose CHECK fails.
-    fn check(&mut self, key: &Key) -> Result<Attached, Failure> {
+    /// Completes an ADD that the last agent may have left half done, inside the pod too.
+    fn resume(&mut self, key: &Key, namespace: Namespace) -> Result<Attached, Failure> {
+        let resumed = self.with_veth(key, |veth| veth.build(namespace).map_err(kernel))?;
         self.reconcile(key);
+        Ok(resumed)
+    }
+
+    fn with_veth<T>(&mut self, key: &Key, work: impl FnOnce(&mut Veth) -> Result<T, Failure>) -> Result<T, Failure> {
         let unknown = || Code::UNKNOWN_CONTAINER.because(format!("container {key} has no attachment"));
         let attachment = self.ledger.get(key).filter(|_| !self.removing.contains(key)).ok_or_else(unknown)?;
-        let mut veth = Veth::open(&mut self.host, attachment).map_err(kernel)?.ok_or_else(unknown)?;
-        match veth.drift().map_err(kernel)? {
+        work(&mut Veth::open(&mut self.host, attachment).map_err(kernel)?.ok_or_else(unknown)?)
+    }
+
+    /// Checks the node's side. Repairs what it can first, since CRI-O destroys a sandbox whose CHECK fails.
+    fn check(&mut self, key: &Key) -> Result<Attached, Failure> {
+        self.reconcile(key);
+        self.with_veth(key, |veth| match veth.drift().map_err(kernel)? {
             Some(drift) => Err(Code::KERNEL.because(format!("{} is missing or changed", drift.what))),
-            None => Ok(veth.describe()),
-        }
+            None => Ok(veth.describe(Vec::new())),
+        })
     }
 
     fn remove_then(&mut self, keys: Vec<Key>, reply: Reply, answer: Answer) {
@@ -330,7 +339,6 @@ impl Owner {
         let Some(attachment) = self.ledger.detach(key) else { return };
         if let Some(live) = self.live.remove(key) {
             self.by_index.remove(&live.index);
-            self.by_namespace.remove(&(live.namespace.unwrap_or(-1), live.index));
             _ = self.out.fast_path.send(fast_path::Message::Gone(live.index));
         }
         self.board.revoke_leases();

@@ -37,6 +37,7 @@ pub enum Part {
     Programs,
     Plugin,
     Peers,
+    TunnelAddress,
     OldChain,
 }
 

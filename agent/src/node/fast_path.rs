@@ -23,7 +23,7 @@ use crate::{
         conntrack,
         fastpath::{self, Device, Hook, Hooks, Maps},
         netlink::{Link, Netlink},
-        nftables::reset_bit,
+        nftables::RESET_MARK,
         sysctl,
     },
     model::{
@@ -323,7 +323,7 @@ impl Worker {
             return;
         }
         let seconds = sysctl::read("netfilter/nf_conntrack_tcp_timeout_close").ok().and_then(|it| it.parse().ok());
-        if let Err(error) = conntrack::shorten(reset_bit(self.mark), seconds.unwrap_or(10)) {
+        if let Err(error) = conntrack::shorten(RESET_MARK, seconds.unwrap_or(10)) {
             tracing::warn!("cannot shorten the conntrack entries of reset connections: {error}");
         }
         // A sweep walks the whole table, so it may take a hundredth of one CPU at most.

@@ -50,6 +50,7 @@ pub enum Message {
     /// All the members of a set. Until this comes, the set keeps what the kernel had.
     Replace(Set, BTreeSet<Element>),
     Change(BTreeMap<Member, bool>),
+    OwnAddresses(Vec<IpAddr>),
     /// Asks for word to the owner once all earlier changes are in force.
     Fence(u64),
 }
@@ -112,7 +113,7 @@ pub fn start(
         watch,
         old_chain,
         resync_interval,
-        rules: Rules { scope, translation, snat: Vec::new() },
+        rules: Rules { scope, translation, snat: Vec::new(), own_addresses: Vec::new() },
         members: [Set::Pods, Set::Nodes, Set::Claims, Set::Stable].into_iter().filter_map(adopt).collect(),
         changes: BTreeMap::new(),
         is_stale: true,
@@ -191,6 +192,11 @@ impl Keeper {
             Message::Fence(fence) => self.fences.push(fence),
             Message::Replace(set, elements) => self.replace(set, elements),
             Message::Change(changes) => self.change(changes),
+            Message::OwnAddresses(addresses) if addresses == self.rules.own_addresses => {}
+            Message::OwnAddresses(addresses) => {
+                (self.rules.own_addresses, self.is_stale) = (addresses, true);
+                self.agenda.soon(Task::Write);
+            }
         }
     }
 

@@ -1,6 +1,7 @@
 //! The running agent: one thread owns the node's state, and others do its slow work.
 
 mod agenda;
+mod annotations;
 mod attach;
 mod blocks;
 mod board;
@@ -16,14 +17,19 @@ mod rivals;
 mod routing;
 pub mod server;
 
-use std::{path::PathBuf, sync::mpsc, time::Duration};
+use std::{os::fd::OwnedFd, path::PathBuf, sync::mpsc, time::Duration};
 
 use anyhow::{Context, Result};
 pub use board::{Board, Part};
 use tokio::sync::oneshot;
 
 use crate::{
-    dataplane::{fastpath, netlink::monitor::Monitor, nftables::Scope, process},
+    dataplane::{
+        fastpath,
+        netlink::monitor::Monitor,
+        nftables::{Scope, TunnelRules},
+        process,
+    },
     model::{
         peers::{TunnelMode, View},
         wire::{Code, Failure, Request},
@@ -58,6 +64,9 @@ pub struct Pods {
     /// None leaves routing between nodes to something else.
     pub tunnel_mode: Option<TunnelMode>,
     pub tunnel_port: u16,
+    pub route_protocol: u8,
+    /// Whether to make only the routes and rules that the first release can remove.
+    pub prepares_rollback: bool,
     pub mtu: Option<u32>,
     pub growth: crate::model::blocks::Settings,
 }
@@ -91,7 +100,8 @@ impl Node {
         let (to_fast_path, fast_path_inbox) = mpsc::channel();
         node.owner = Some(to_owner.clone());
         // Subscribed before anything is read, so that no change falls between the two.
-        let mut monitor = Monitor::open().context("cannot follow the kernel's changes; berth needs to run as root")?;
+        let mut monitor = Monitor::open(pods.route_protocol)
+            .context("cannot follow the kernel's changes; berth needs to run as root")?;
         let outboxes =
             owner::Outboxes { owner: to_owner.clone(), keeper: to_keeper.clone(), fast_path: to_fast_path, runtime };
         let mut owner = owner::Owner::open(&pods, board.clone(), outboxes)?;
@@ -99,8 +109,8 @@ impl Node {
         owner.uses_clsact = fast_path.hook() == Some(fastpath::Hook::Clsact);
         owner.start(pods.view)?;
 
-        let has_tunnel = pods.tunnel_mode.is_some_and(|mode| mode != TunnelMode::Never);
-        let scope = Scope::Pods { offload: fast_path.mark(), tunnel_port: has_tunnel.then_some(pods.tunnel_port) };
+        let tunnel = pods.tunnel_mode.map(|_| TunnelRules { port: pods.tunnel_port, mark: pods.fast_path.mark });
+        let scope = Scope::Pods { offload: fast_path.mark(), tunnel };
         keeper::start(&node, masquerade, scope, owner.stored_policy(), keeper_inbox)?;
         spawn("owner", move || owner.run(&owner_inbox))?;
         spawn("fast-path", move || fast_path.run(&fast_path_inbox))?;
@@ -128,9 +138,9 @@ impl Node {
         }
     }
 
-    async fn ask(&self, request: Request) -> owner::Answer {
+    async fn ask(&self, request: Request, namespace: Option<OwnedFd>) -> owner::Answer {
         let (reply, answer) = oneshot::channel();
-        self.tell_owner(owner::Message::Request(request, reply));
+        self.tell_owner(owner::Message::Request(request, namespace, reply));
         let no_owner = |_| -> Failure { Code::UNAVAILABLE.because("this agent only masquerades, and serves no pods") };
         answer.await.map_err(no_owner)?
     }

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
+    os::fd::OwnedFd,
     sync::{
         Arc,
         mpsc::{Receiver, Sender},
@@ -48,7 +49,8 @@ pub type Answer = Result<Option<Attached>, Failure>;
 pub type Reply = oneshot::Sender<Answer>;
 
 pub enum Message {
-    Request(Request, Reply),
+    /// With the namespace that an ADD passed.
+    Request(Request, Option<OwnedFd>, Reply),
     View(View),
     Changes(HashSet<Change>),
     /// Whether the masquerade rules are in force.
@@ -88,7 +90,6 @@ pub struct Outboxes {
 #[derive(Default)]
 pub(super) struct Live {
     pub index: u32,
-    pub namespace: Option<i32>,
     pub damper: Damper,
     /// Until then its notifications are mostly of its own making, and one look serves for all.
     pub quiet_until: Option<Instant>,
@@ -107,7 +108,6 @@ pub struct Owner {
     pub(super) blocks: Blocks,
     pub(super) live: BTreeMap<Key, Live>,
     pub(super) by_index: BTreeMap<u32, Key>,
-    pub(super) by_namespace: BTreeSet<(i32, u32)>,
     /// Attachments whose veth is being deleted. They keep their addresses until it has gone.
     pub(super) removing: BTreeSet<Key>,
     /// Attachments that have gone while their deletion still runs, which could take a new veth of the same name.
@@ -121,6 +121,8 @@ pub struct Owner {
     pub(super) has_rules: bool,
     /// Whether the fast path will need a clsact qdisc on new veths.
     pub(super) uses_clsact: bool,
+    /// Another plugin's new pod gets its address after its veth, and no notification says so.
+    pub(super) resurvey_until: Option<Instant>,
     store_failure: Option<String>,
 }
 
@@ -136,7 +138,7 @@ impl Owner {
             board,
             out,
             agenda: Agenda::new(),
-            host: Netlink::open().context("cannot open a netlink socket")?,
+            host: Netlink::open().context("cannot open a netlink socket")?.with_protocol(pods.route_protocol),
             store: opened.store,
             tombstones: Tombstones::beside(&pods.socket),
             ledger: Ledger::restore(&opened.records),
@@ -144,7 +146,6 @@ impl Owner {
             blocks: Blocks::new(pods.growth),
             live: BTreeMap::new(),
             by_index: BTreeMap::new(),
-            by_namespace: BTreeSet::new(),
             removing: BTreeSet::new(),
             lingering: BTreeSet::new(),
             syncing: BTreeSet::new(),
@@ -153,6 +154,7 @@ impl Owner {
             flushing: Vec::new(),
             has_rules: false,
             uses_clsact: false,
+            resurvey_until: None,
             store_failure: None,
         })
     }
@@ -160,6 +162,7 @@ impl Owner {
     /// Brings the store and the kernel into agreement. No ADD is served before this ends.
     pub fn start(&mut self, view: Vec<View>) -> Result<()> {
         self.recover().context("cannot read the node's links")?;
+        self.adopt().context("cannot take over the last agent's routes")?;
         self.start_holds(!view.is_empty());
         self.start_blocks(!view.is_empty());
         // A crash may have come between a DEL and its flush.
@@ -212,7 +215,7 @@ impl Owner {
 
     fn handle(&mut self, message: Message) {
         match message {
-            Message::Request(request, reply) => self.accept(request, reply),
+            Message::Request(request, namespace, reply) => self.accept(request, namespace, reply),
             Message::View(view) => self.see(view),
             Message::Changes(changes) => changes.into_iter().for_each(|change| self.notice(change)),
             Message::Rules(in_force) => self.has_rules = in_force,
@@ -248,6 +251,10 @@ impl Owner {
                 self.board.beat("owner");
                 self.obey_tombstones();
                 self.routing.keep_sysctls();
+                self.routing.watch_tunnel(&mut self.host);
+                if self.resurvey_until.take_if(|until| *until < Instant::now()).or(self.resurvey_until).is_some() {
+                    self.agenda.soon(Task::Host);
+                }
                 self.settle_holds();
                 self.review_blocks();
                 _ = self.commit();

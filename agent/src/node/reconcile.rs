@@ -29,6 +29,8 @@ use crate::{
 
 /// Another program's changes come in bursts, and a survey reads every link.
 const SETTLE: Duration = Duration::from_millis(40);
+/// How long another plugin may take to give a new veth its address.
+const FOREIGN_SETUP: Duration = Duration::from_secs(5);
 
 fn show(board: &Board, ledger: &Ledger, attachment: &Attachment, programmed: Option<State>) {
     let allocated = ledger.stranded(attachment).map_or(State::yes("Stored", ""), |address| {
@@ -78,6 +80,20 @@ impl Owner {
             doomed.push(attachment.key.host_interface());
         }
         Ok(doomed.iter().try_for_each(|name| self.host.delete_link(name))?)
+    }
+
+    /// Takes over what an agent of another release or `--route-protocol` made. None of it counts as a repair.
+    pub(super) fn adopt(&mut self) -> Result<()> {
+        if let adopted @ 1.. = self.host.adopt()? {
+            tracing::info!("gave {adopted} routes, rules and entries the present route protocol");
+        }
+        for attachment in self.ledger.attachments() {
+            // What fails here shows as drift in a moment.
+            if let Ok(Some(mut veth)) = Veth::open(&mut self.host, attachment) {
+                _ = veth.upgrade();
+            }
+        }
+        Ok(())
     }
 
     /// Starts the removals that the plugin asked for while the agent was away. Returns those requests.
@@ -156,10 +172,8 @@ impl Owner {
     pub(super) fn track(&mut self, attachment: &Attachment, link: &Link) {
         let live = self.live.entry(attachment.key.clone()).or_default();
         self.by_index.remove(&live.index);
-        self.by_namespace.remove(&(live.namespace.unwrap_or(-1), live.index));
-        (live.index, live.namespace) = (link.index, link.peer_namespace);
+        live.index = link.index;
         self.by_index.insert(link.index, attachment.key.clone());
-        self.by_namespace.insert((link.peer_namespace.unwrap_or(-1), link.index));
         let pod = fast_path::Pod { key: attachment.key.clone(), barred: attachment.sandbox.barred() };
         _ = self.out.fast_path.send(fast_path::Message::Pod(link.index, pod));
     }
@@ -187,12 +201,20 @@ impl Owner {
             Change::Link { index, is_pod } if is_pod || self.by_index.contains_key(&index) => {
                 _ = self.check_device(index)
             }
-            Change::Link { index, .. } => self.notice_device(index, true),
+            Change::Link { index, .. } => {
+                if !self.routing.knows(index) {
+                    self.resurvey_until = Some(Instant::now() + FOREIGN_SETUP);
+                }
+                self.notice_device(index, true);
+            }
             Change::Address { index, present } if self.routing.knows(index) => self.notice_device(index, !present),
+            Change::Address { index, present: false } => _ = self.check_device(index),
             Change::Shaping(index) => _ = self.out.fast_path.send(fast_path::Message::Check(index)),
             Change::Sysctl(index) => {
                 if !self.check_device(index as u32) && (index < 0 || self.routing.knows(index as u32)) {
                     self.routing.keep_sysctls();
+                    // It may be the reverse-path filter, which the routes depend on.
+                    self.agenda.after(Task::Host, SETTLE);
                 }
             }
             Change::Item { item, present } if self.routing.disagrees(&item, present) => {
@@ -214,13 +236,9 @@ impl Owner {
                 self.board.revoke_leases();
                 self.agenda.after(Task::Host, SETTLE);
             }
-            Change::Inside { namespace, address } => {
-                let veths: Vec<u32> =
-                    self.by_namespace.range((namespace, 0)..=(namespace, u32::MAX)).map(|it| it.1).collect();
-                veths.into_iter().for_each(|index| _ = self.check_device(index));
-                if address && self.routing.survey.links.values().any(|link| link.peer_namespace == Some(namespace)) {
-                    self.agenda.after(Task::Host, SETTLE);
-                }
+            Change::ForeignRule => {
+                self.board.revoke_leases();
+                self.agenda.after(Task::Host, SETTLE);
             }
             Change::Address { .. } | Change::Item { .. } => {}
         }

@@ -1,6 +1,7 @@
 //! The node's own network: its sysctls, its tunnel, and the routes for its blocks and for other nodes.
 
 mod claimed;
+mod tunnel;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,7 +15,7 @@ use ipnet::IpNet;
 
 use super::{
     Board, Part, Pods, keeper,
-    mender::{Mended, Mender, RETRY, Sysctls},
+    mender::{Mended, Mender, Sysctls},
     owner::Task,
 };
 use crate::{
@@ -25,13 +26,13 @@ use crate::{
     model::{
         condition::State,
         damper::Damper,
-        kernel::{
-            Element, Item, MAIN_TABLE, NODE_METRIC, POD_METRIC, Route, Set, TUNNEL, UNHELD_METRIC, UNREACHABLE_METRIC,
-        },
+        ip_rules::RulePlan,
+        kernel::{Element, Item, MAIN_TABLE, NODE_METRIC, POD_METRIC, Route, Set, UNHELD_METRIC, UNREACHABLE_METRIC},
         mesh::{Delta, Mesh, claimed::is_for_a_claim},
         net::Family,
         peers::{NodeFacts, TunnelMode, Underlay},
         status::Drift,
+        tunnel_health::TunnelHealth,
     },
 };
 
@@ -40,6 +41,8 @@ pub struct Routing {
     keeper: Sender<keeper::Message>,
     mode: Option<TunnelMode>,
     port: u16,
+    mark: u32,
+    prepares_rollback: bool,
     fixed_mtu: Option<u32>,
     pub local: NodeFacts,
     /// The families of the node's blocks.
@@ -58,6 +61,7 @@ pub struct Routing {
     /// Whether the kernel routes to some node through the tunnel.
     uses_tunnel: bool,
     sysctls: Sysctls,
+    tunnel_health: TunnelHealth,
     tunnel_damper: Damper,
     route_damper: Damper,
 }
@@ -69,6 +73,8 @@ impl Routing {
             keeper,
             mode: pods.tunnel_mode,
             port: pods.tunnel_port,
+            mark: pods.fast_path.mark,
+            prepares_rollback: pods.prepares_rollback,
             fixed_mtu: pods.mtu,
             local: NodeFacts::default(),
             families: BTreeSet::new(),
@@ -81,6 +87,7 @@ impl Routing {
             is_settled: false,
             uses_tunnel: false,
             sysctls: Sysctls::default(),
+            tunnel_health: TunnelHealth::default(),
             tunnel_damper: Damper::default(),
             route_damper: Damper::default(),
         }
@@ -110,19 +117,23 @@ impl Routing {
         self.is_surveyed = true;
         _ = self.keeper.send(keeper::Message::Replace(Set::Local, blocks.iter().copied().map(Element::from).collect()));
 
-        let addresses = self.own_addresses();
-        let routes = self.survey.routes.clone();
-        let mut underlay =
-            self.mode.map(|mode| Underlay { mode, addresses, routes, tunnel: Err(String::new()), pooled });
+        let routed = self.mode.map(|_| self.own_addresses()).unwrap_or_default();
+        _ = self.keeper.send(keeper::Message::OwnAddresses(routed));
+
+        let mut underlay = self.mode.map(|mode| self.underlay(mode, pooled));
+        let rules = match self.prepares_rollback {
+            true => RulePlan::of_first_release(),
+            false => RulePlan::new(&self.survey.rules, self.mark),
+        };
         let mut retry = Vec::new();
         let tunnel = self.keep_tunnel(host, underlay.as_ref(), &mut retry)?;
         underlay.iter_mut().for_each(|underlay| underlay.tunnel = tunnel.clone());
         self.keep_sysctls();
         if self.is_settled
-            && let Some(delta) = self.mesh.reblock(blocks, &underlay)
+            && let Some(delta) = self.mesh.reblock(blocks, &underlay, &rules)
         {
             retry.extend(self.apply(host, delta).err().map(|due| (Task::Routes, due)));
-        } else if self.mesh.rebase(blocks, underlay) {
+        } else if self.mesh.rebase(blocks, underlay, rules) {
             self.is_settled = false;
             self.share_members();
             retry.extend(self.resync(host).err().map(|due| (Task::Routes, due)));
@@ -130,49 +141,21 @@ impl Routing {
         Ok(retry)
     }
 
-    fn own_addresses(&self) -> Vec<IpAddr> {
-        self.local.addresses.iter().copied().filter(|address| self.survey.device_of(*address).is_some()).collect()
+    fn underlay(&self, mode: TunnelMode, pooled: Vec<Family>) -> Underlay {
+        let addresses = self.own_addresses();
+        let home =
+            addresses.iter().find(|it| it.is_ipv4()).and_then(|it| self.survey.device_of(*it)).map(|it| it.index);
+        let routes = self.survey.routes.clone();
+        // Only the devices that matter, so that another one's coming and going changes nothing.
+        let devices: BTreeSet<u32> = routes.iter().filter_map(|route| route.device).chain(home).collect();
+        let lacks_arp = |device: &u32| self.survey.links.get(device).is_some_and(|link| !link.has_arp);
+        let point_to_point = devices.iter().copied().filter(lacks_arp).collect();
+        let strict = if self.prepares_rollback { BTreeSet::new() } else { &self.survey.strict_devices() & &devices };
+        Underlay { mode, addresses, home, routes, point_to_point, strict, tunnel: Err(String::new()), pooled }
     }
 
-    /// The device is made even while no node needs it, since another node may send through its own.
-    fn keep_tunnel(
-        &mut self,
-        host: &mut Netlink,
-        underlay: Option<&Underlay>,
-        retry: &mut Vec<(Task, Instant)>,
-    ) -> Result<Result<u32, String>> {
-        let had = self.tunnel.take();
-        let Some(underlay) = underlay.filter(|underlay| underlay.mode != TunnelMode::Never) else {
-            host.delete_link(TUNNEL)?;
-            return Ok(Err("it is not on-link, and --tunnel is never".into()));
-        };
-        let Some(endpoint) = underlay.endpoint() else {
-            return Ok(Err("it is not on-link, and no device here has this Node's address for a tunnel".into()));
-        };
-        let tunnel = Tunnel { endpoint, port: self.port, underlay_mtu: self.survey.mtu(Some(endpoint)) };
-        let mut index = tunnel.find(host)?;
-        let mut state = State::in_sync();
-        if index.is_none() {
-            let drift =
-                had.filter(|had| had.0 == tunnel).map(|_| Drift { kind: "link", what: format!("the device {TUNNEL}") });
-            let mut show = |shown: State| {
-                // With no drift to report, a missing tunnel matters only to the nodes that need it.
-                if drift.is_some() {
-                    self.board.set_part(Part::Tunnel, shown.clone());
-                }
-                state = shown;
-            };
-            let mender = Mender { board: &self.board, damper: &mut self.tunnel_damper, pod: None, show: &mut show };
-            let make = || tunnel.make(host).map(|made| index = Some(made)).map(|()| drift.iter().cloned().collect());
-            retry.extend(
-                mender.mend(drift.as_ref(), make).err().map(|due| (Task::Host, due.max(Instant::now() + RETRY))),
-            );
-            retry.push((Task::Routes, Instant::now()));
-        } else {
-            self.board.set_part(Part::Tunnel, State::in_sync());
-        }
-        self.tunnel = index.map(|index| (tunnel, index)).or(had.filter(|had| had.0 == tunnel));
-        Ok(index.ok_or(state.message))
+    fn own_addresses(&self) -> Vec<IpAddr> {
+        self.local.addresses.iter().copied().filter(|address| self.survey.device_of(*address).is_some()).collect()
     }
 
     pub fn keep_sysctls(&mut self) {
@@ -183,7 +166,9 @@ impl Routing {
             // A network manager may turn it off for the device that it manages.
             let defaults =
                 self.survey.routes.iter().filter(|route| family == Family::V4 && route.to == family.everything());
+            let own = self.local.addresses.iter().filter(|address| family == Family::V4 && address.is_ipv4());
             let devices = defaults.filter_map(|route| self.survey.links.get(&route.device?));
+            let devices = devices.chain(own.filter_map(|address| self.survey.device_of(*address)));
             wanted.extend(devices.map(|link| (sysctl::of_device(family, &link.name, "forwarding"), "1")));
         }
         wanted.extend(self.claim_sysctls());
@@ -259,7 +244,10 @@ impl Routing {
         let (board, mesh, is_complete) = (&self.board, &self.mesh, self.is_complete);
         let tunnel = self.tunnel.map(|(_, index)| index);
         let extras = |present: &BTreeSet<Item>| -> Vec<Item> {
-            let is_known = |item| is_complete && (self.knows_claims || !is_for_a_claim(item, present));
+            let is_known = |item: &Item| match item {
+                Item::Address(..) => true,
+                _ => is_complete && (self.knows_claims || !is_for_a_claim(item, present)),
+            };
             present.iter().rev().filter(|item| !mesh.wants(item) && is_known(item)).copied().collect()
         };
         let present = read_items(host, tunnel);
@@ -298,7 +286,7 @@ impl Routing {
         let is_ours = match item {
             Item::Route(route) => route.metric != POD_METRIC,
             Item::Neighbour(entry) | Item::Remote(entry) => self.tunnel.is_some_and(|(_, index)| index == entry.device),
-            Item::Rule(_) | Item::Proxy(..) => true,
+            Item::Address(..) | Item::NextHop(_) | Item::Group(_) | Item::Rule(_) | Item::Proxy(..) => true,
         };
         // The notice of a deleted neighbour has no MAC to match it by.
         let was_wanted = || match item {
@@ -316,18 +304,11 @@ impl Routing {
     pub fn uplinks(&self) -> BTreeSet<u32> {
         self.survey.uplinks.iter().copied().chain(self.tunnel.map(|(_, index)| index)).collect()
     }
-
-    pub fn pod_mtu(&self) -> u32 {
-        let tunnels = self.mode == Some(TunnelMode::Always)
-            || if self.is_complete { self.mesh.counts.tunnelled > 0 } else { self.uses_tunnel };
-        let tunnel = self.tunnel.filter(|_| tunnels).map(|(tunnel, _)| tunnel.mtu());
-        self.fixed_mtu.or(tunnel).unwrap_or_else(|| self.survey.mtu(self.own_addresses().first().copied()))
-    }
 }
 
 fn read_items(host: &mut Netlink, tunnel: Option<u32>) -> Result<BTreeSet<Item>> {
     let routes = host.routes(|found| found.ours && found.route.metric != POD_METRIC)?;
-    Ok(routes.into_iter().map(|found| Item::Route(found.route)).chain(host.rules_and_entries(tunnel)?).collect())
+    Ok(routes.into_iter().map(|found| Item::Route(found.route)).chain(host.other_items(tunnel)?).collect())
 }
 
 fn put(host: &mut Netlink, item: &Item) -> Result<()> {

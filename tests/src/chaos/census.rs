@@ -78,7 +78,7 @@ fn check_status(status: &Status, pods: &[&Pod], given: &BTreeSet<IpAddr>) -> Res
 }
 
 fn check_kernel(node: &Node, pods: &[&Pod]) -> Result<()> {
-    let commands = b"link show\nroute show table all proto 190\n";
+    let commands = b"link show\nroute show table all proto 98\n";
     let output = node.command("ip").args(["-j", "-batch", "-"]).attempt(commands).stdout;
     let lists: Vec<Value> = serde_json::Deserializer::from_slice(&output).into_iter().collect::<Result<_, _>>()?;
     let [links, routes] = &lists[..] else { anyhow::bail!("ip could not list the links and routes") };

@@ -5,8 +5,6 @@ use crate::lab::{Family, Node, Pod};
 /// What a drift damages. The agent paces the repairs of each of these separately.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Target {
-    /// The pod's own namespace.
-    Pod,
     /// The node's end of the pod's veth.
     Veth,
     Routes,
@@ -30,7 +28,7 @@ const fn drift(target: Target, kind: &'static str, name: &'static str, script: &
 }
 
 /// They suit a dual-stack node that tunnels to the lab's second node.
-pub const DRIFTS: [Drift; 31] = {
+pub const DRIFTS: [Drift; 28] = {
     use Target::*;
     [
         drift(Veth, "link", "veth down", "ip link set $VETH down"),
@@ -46,23 +44,20 @@ pub const DRIFTS: [Drift; 31] = {
             "pod's IPv6 neighbour entry changed",
             "ip neigh change $V6 dev $VETH lladdr 2:0:0:0:0:9",
         ),
+        drift(Veth, "address", "IPv4 gateway address deleted", "ip address del 169.254.1.1/32 dev $VETH"),
+        drift(Veth, "address", "IPv6 gateway address deleted", "ip address del fe80::1/128 dev $VETH"),
         drift(Veth, "sysctl", "veth's forwarding off", "echo 0 > /proc/sys/net/ipv4/conf/$VETH/forwarding"),
         drift(Veth, "sysctl", "veth's IPv6 off", "echo 1 > /proc/sys/net/ipv6/conf/$VETH/disable_ipv6"),
         drift(Veth, "program", "veth's program detached", "detach $VETH"),
         drift(Veth, "program", "veth's group changed", "ip link set $VETH group 0"),
-        drift(Pod, "link", "in a pod: link down", "ip link set eth0 down"),
-        drift(Pod, "address", "in a pod: IPv4 address deleted", "ip address del $V4/32 dev eth0"),
-        drift(Pod, "address", "in a pod: IPv6 address deleted", "ip address del $V6/128 dev eth0"),
-        drift(Pod, "route", "in a pod: IPv4 default route deleted", "ip route del default"),
-        drift(Pod, "route", "in a pod: IPv6 default route deleted", "ip -6 route del default"),
-        drift(Pod, "neighbour", "in a pod: gateway's entry deleted", "ip neigh del 169.254.1.1 dev eth0"),
         drift(Routes, "route", "block's unreachable route deleted", "ip route del unreachable fd00:244:1::/64"),
         drift(Routes, "route", "IPv4 route to a node deleted", "ip route del 10.244.2.0/24"),
         drift(Routes, "route", "IPv6 route to a node deleted", "ip route del fd00:244:2::/64"),
         drift(Routes, "route", "routing rule deleted", "ip rule del table 48711"),
-        drift(Routes, "route", "stray route of berth's added", "ip route add 10.244.9.0/24 via 192.0.2.1 proto 190"),
+        drift(Routes, "route", "stray route of berth's added", "ip route add 10.244.9.0/24 via 192.0.2.1 proto 98"),
         drift(Routes, "neighbour", "tunnel's neighbour entry deleted", "ip neigh del 192.0.2.12 dev vx-berth"),
         drift(Routes, "neighbour", "tunnel's remote deleted", "bridge fdb del $(remote) dev vx-berth"),
+        drift(Routes, "address", "tunnel's address deleted", "ip address del 2001:db8::11/128 dev vx-berth"),
         drift(Tunnel, "link", "tunnel down", "ip link set vx-berth down"),
         drift(Tunnel, "link", "tunnel's MTU changed", "ip link set vx-berth mtu 1300"),
         drift(Tunnel, "link", "tunnel deleted", "ip link del vx-berth"),
@@ -90,14 +85,10 @@ impl Drift {
             pins.display(),
             self.script
         );
-        if self.target == Target::Pod {
-            pod.sh(&script)
-        } else {
-            node.sh(&script)
-        };
+        node.sh(&script);
     }
 
     pub fn concerns_one_pod(&self) -> bool {
-        matches!(self.target, Target::Pod | Target::Veth)
+        self.target == Target::Veth
     }
 }

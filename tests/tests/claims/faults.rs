@@ -20,7 +20,7 @@ pub fn a_restart_with_neither_store_nor_api_changes_nothing_and_a_release_waits_
     assert_reached(rig, &remote, far);
     let server = Echo::start(&remote, far);
     let flow = Flow::start(&pod, Protocol::Udp, server.address);
-    let kernel = || one.node.sh("ip route show proto 190; ip -6 route show proto 190; nft list set inet berth claims4");
+    let kernel = || one.node.sh("ip route show proto 98; ip -6 route show proto 98; nft list set inet berth claims4");
 
     partition(&one.node, true);
     one.agent().kill();

@@ -101,5 +101,5 @@ pub fn a_throttled_agent_serves_pods_says_so_and_removes_nothing(pair: &mut Pair
 }
 
 fn routes(pair: &Pair) -> String {
-    pair.own.node.sh("ip route show table all proto 190; ip -6 route show table all proto 190")
+    pair.own.node.sh("ip route show table all proto 98; ip -6 route show table all proto 98")
 }

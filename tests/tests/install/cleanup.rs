@@ -75,7 +75,7 @@ fn leaves_the_node_as_it_was(hook: &str, prepare: impl Fn(&Node)) {
     source_seen(&node, Protocol::Udp, server.address).unwrap();
     agent.terminate();
     // What an announced claim, a DEL that found no agent, a rename and a damaged store leave.
-    node.ip_batch("neighbour add proxy 192.0.2.78 dev eth0 protocol 190");
+    node.ip_batch("neighbour add proxy 192.0.2.78 dev eth0 protocol 98");
     node.del_pod(&pods[1]);
     node.ip_batch(&format!("link set {0} down\nlink set {0} name renamed", pods[2].host_interface()));
     fs::write(node.state_dir().join("state.db.damaged-1"), "").unwrap();

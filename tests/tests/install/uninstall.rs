@@ -81,7 +81,7 @@ fn assert_no_trace(cluster: &Cluster) {
         let mut node = cluster.get(&node_path(&worker.name));
         (node["status"]["images"], node["metadata"]["managedFields"]) = (Value::Null, Value::Null);
         assert!(!node.to_string().contains("berth.dev/"), "{node}");
-        let kernel = worker.sh("ip link; ip route show table all proto 190; ip -6 route show table all proto 190");
+        let kernel = worker.sh("ip link; ip route show table all proto 98; ip -6 route show table all proto 98");
         assert!(!kernel.contains(": berth") && !kernel.contains("metric"), "{kernel}");
         assert!(!worker.succeeds("nft list table inet berth"));
         for path in ["/opt/cni/bin/berth-cni", "/etc/cni/net.d/04-berth.conflist", "/sys/fs/bpf/berth"] {

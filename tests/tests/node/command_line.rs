@@ -69,7 +69,7 @@ fn a_bad_flag_ends_the_agent_with_its_cause_before_it_changes_anything() {
         assert!(matches!(agent.exited().and_then(|status| status.code()), Some(1 | 2)), "{flag} was accepted");
         assert!(agent.log().contains(cause), "{flag}: {}", agent.log());
     }
-    assert_eq!(node.sh("nft list ruleset; ip route show proto 190"), "");
+    assert_eq!(node.sh("nft list ruleset; ip route show proto 98"), "");
 }
 
 #[test]

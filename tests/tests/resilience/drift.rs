@@ -11,6 +11,7 @@ use serde_json::Value;
 const DESCRIBE: &str = "
     ip -o link | sed -E 's/^[0-9]+: //; s/qlen [0-9]+//'
     ip -br address; ip route show table all; ip rule; ip -6 rule; ip neigh show nud permanent
+    ip neigh | grep extern_learn | cut -d' ' -f1-5
     bridge fdb | grep dst || true
     cd /proc/sys/net; grep . ipv4/conf/*/forwarding ipv6/conf/all/forwarding ipv6/conf/*/disable_ipv6
 ";
@@ -97,11 +98,6 @@ fn a_veth_and_its_routes_neighbours_sysctls_and_programs_are_repaired() {
 }
 
 #[test]
-fn the_inside_of_a_pod_is_repaired() {
-    each_is_repaired(Target::Pod, &["--tunnel=always"]);
-}
-
-#[test]
 fn routes_rules_and_entries_for_other_nodes_are_repaired() {
     each_is_repaired(Target::Routes, &["--tunnel=always"]);
 }
@@ -151,8 +147,7 @@ fn damage_done_while_the_agent_was_down_is_repaired_at_its_start() {
     site.agent.kill();
     let node = &site.nodes[0];
     node.sh(&format!("ip link set {} down alias other; ip link del vx-berth", site.pod.host_interface()));
-    node.sh("ip route flush proto 190; nft flush ruleset; echo 0 > /proc/sys/net/ipv4/ip_forward");
-    site.pod.sh("ip address flush dev eth0");
+    node.sh("ip route flush proto 98; nft flush ruleset; echo 0 > /proc/sys/net/ipv4/ip_forward");
     site.agent.restart();
     site.wait_as(&before, "a restart");
 }
@@ -165,7 +160,6 @@ fn lost_notifications_force_a_full_resync() {
     let flood = "route add blackhole 198.18.0.0/24 table 7\nroute del blackhole 198.18.0.0/24 table 7\n".repeat(5000);
     // The queue is full by now, so nothing tells the agent of these.
     site.nodes[0].ip_batch(&format!("{flood}route del 10.244.2.0/24\nroute del fd00:244:1::101"));
-    site.pod.sh("ip route del default");
     site.agent.signal(Signal::SIGCONT);
     site.agent.wait_status("a resync", |status| repairs(status, "resync") > 0);
     site.wait_as(&before, "the flood");

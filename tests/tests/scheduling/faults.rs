@@ -51,7 +51,7 @@ pub fn a_restart_without_the_api_keeps_the_blocks_even_with_no_store(Rig { api, 
 pub fn after_a_reboot_no_pod_starts_until_the_api_confirms_the_blocks(Rig { bare, .. }: &Rig) {
     partition(&bare.node, true);
     bare.agent().kill();
-    bare.node.sh("ip route flush table all proto 190; ip -6 route flush table all proto 190");
+    bare.node.sh("ip route flush table all proto 98; ip -6 route flush table all proto 98");
     // The second start finds the routes that the first made.
     for _ in 0..2 {
         bare.agent().respawn();

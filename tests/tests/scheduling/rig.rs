@@ -84,7 +84,7 @@ impl Member {
     }
 
     pub fn routes(&self) -> String {
-        self.node.sh("ip route show table all proto 190; ip -6 route show table all proto 190")
+        self.node.sh("ip route show table all proto 98; ip -6 route show table all proto 98")
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    net::IpAddr,
     path::{Path, PathBuf},
 };
 
@@ -24,7 +24,7 @@ use crate::{
     },
     model::{
         attachment::VETH_PREFIX,
-        explain::Obstacle,
+        explain::{Inside, Obstacle},
         kernel::Set,
         net::{Family, number},
         status::Status,
@@ -65,6 +65,7 @@ pub struct Facts {
     #[serde(skip)]
     pub peers: Vec<(IpAddr, IpAddr)>,
     pub network: Network,
+    pub pods: Vec<PodInside>,
     pub dropping: Vec<Obstacle>,
     /// Chains that translate pods' traffic to an address which berth spares.
     pub translating: Vec<(IpAddr, Obstacle)>,
@@ -77,6 +78,15 @@ pub struct Facts {
     pub covered: Vec<String>,
     /// What could not be read.
     pub gaps: Vec<String>,
+}
+
+/// A pod's end of its veth, with its way to the outside in the family of `address`.
+#[derive(Debug, Serialize)]
+pub struct PodInside {
+    pub pod: String,
+    /// One that berth gave it.
+    pub address: IpAddr,
+    pub inside: Inside,
 }
 
 #[derive(Debug, Serialize)]
@@ -101,6 +111,7 @@ impl Default for Facts {
             exempt: Vec::new(),
             peers: Vec::new(),
             network: Network::default(),
+            pods: Vec::new(),
             dropping: Vec::new(),
             translating: Vec::new(),
             old_chains: Vec::new(),
@@ -134,7 +145,8 @@ pub fn gather(args: &Args) -> Result<Facts> {
     let old_chain = args.masq_chain.as_ref().or(settings.as_ref().map(|it| &it.masq_chain)).filter(|it| !it.is_empty());
     let old_chain = old_chain.map_or(DEFAULT_CHAIN, String::as_str);
     // One unreadable thing must not hide the rest.
-    let outcomes = [facts.read_table(), facts.read_chains(old_chain), facts.read_old_chains(old_chain)];
+    let outcomes =
+        [facts.read_table(), facts.read_chains(old_chain), facts.read_old_chains(old_chain), facts.read_pods()];
     facts.gaps.extend(outcomes.into_iter().filter_map(|outcome| Some(format!("{:#}", outcome.err()?))));
     facts.read_forwarding();
 
@@ -164,6 +176,16 @@ impl Facts {
         Ok(())
     }
 
+    fn read_pods(&mut self) -> Result<()> {
+        for pod in inspect::pods()? {
+            for address in pod.addresses {
+                let inside = inspect::inside(&pod.device, Family::of(address).far_away())?;
+                self.pods.extend(inside.map(|inside| PodInside { pod: pod.name.clone(), address, inside }));
+            }
+        }
+        Ok(())
+    }
+
     fn read_forwarding(&mut self) {
         for family in self.families() {
             let devices = self.network.devices.iter().filter(|it| it.pod.is_some() || it.is_uplink);
@@ -186,8 +208,6 @@ impl Facts {
         let uplink = self.network.devices.iter().find(|it| it.is_uplink).map_or("", |it| &it.name);
         for family in self.families() {
             let mut chains = Chains::read(family)?;
-            let anywhere =
-                family.pick(Ipv4Addr::new(198, 51, 100, 77).into(), Ipv6Addr::new(0x3fff, 0, 0, 0, 0, 0, 0, 77).into());
             let within = |(first, last): &(IpAddr, IpAddr)| family.address(number(*first).saturating_add(1)).min(*last);
             let is_routed = |address: &IpAddr| !matches!(address, IpAddr::V6(it) if it.is_unicast_link_local());
             let samples = |ranges: &[(IpAddr, IpAddr)]| -> Vec<IpAddr> {
@@ -198,7 +218,7 @@ impl Facts {
             spared.sort_by_key(is_link_local);
             for block in self.blocks.iter().filter(|block| family.has(block.addr())) {
                 let source = within(&(block.network(), block.broadcast()));
-                let packet = Packet { source, destination: anywhere, from: &veth, to: uplink };
+                let packet = Packet { source, destination: family.far_away(), from: &veth, to: uplink };
                 let replies = chains.dropping(packet.reply())?.into_iter().filter(|it| it.certain);
                 for obstacle in chains.dropping(packet)?.into_iter().chain(replies) {
                     if !self.dropping.iter().any(|known| known.chain == obstacle.chain) {

@@ -4,17 +4,24 @@ mod network;
 mod routes;
 pub mod sets;
 
+use std::net::IpAddr;
+
 use anyhow::{Context, Result};
 pub use network::{Device, Network, Route};
 use nix::errno::Errno;
 pub use routes::{Address, Routes};
 
 use super::{
-    netlink::{Link, Netlink},
+    netlink::{Link, Netlink, pod_end::look_inside},
     nftables, sysctl,
 };
 use crate::model::{
-    alias, attachment::is_host_interface, explain::LocalPod, kernel::BERTH_ID, net::Family, status::Hooking,
+    alias,
+    attachment::is_host_interface,
+    explain::{Inside, LocalPod},
+    kernel::BERTH_ID,
+    net::Family,
+    status::Hooking,
 };
 
 /// The pod behind one of berth's veths, as its alias records it.
@@ -32,6 +39,18 @@ pub fn pod_behind(link: &Link) -> Option<LocalPod> {
 
 pub fn pods() -> Result<Vec<LocalPod>> {
     Ok(Netlink::open()?.links().context("cannot list the node's devices")?.iter().filter_map(pod_behind).collect())
+}
+
+/// The inside of the pod behind the veth `device`, and its way to `destination`. None if the pod has just gone.
+pub fn inside(device: &str, destination: IpAddr) -> Result<Option<Inside>> {
+    let look = || {
+        let mut host = Netlink::open()?;
+        let Some(link) = host.link(device)? else { return Ok(None) };
+        let path = alias::decode(&link.alias, link.mtu).map(|it| it.sandbox.netns).unwrap_or_default();
+        look_inside(&mut host, &link, &path, destination).with_context(|| format!("cannot look behind {device}"))
+    };
+    // A thread of its own, because it enters the pod's namespace.
+    std::thread::scope(|scope| scope.spawn(look).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 /// The sysctl that keeps packets which arrive on `device` from being forwarded, as `sysctl` names it.

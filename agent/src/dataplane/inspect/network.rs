@@ -53,13 +53,14 @@ pub struct Route {
 impl Network {
     pub fn read() -> Result<Self> {
         let mut host = Netlink::open()?;
-        let (links, found) = (host.links()?, host.routes(|_| true)?);
+        let (links, mut found) = (host.links()?, host.routes(|_| true)?);
+        found.iter_mut().for_each(|it| it.ours = it.route.has_berths_shape(it.protocol));
         let mut routes = Routes::open()?;
         let mut addresses = routes.addresses(Family::V4)?;
         addresses.extend(routes.addresses(Family::V6).unwrap_or_default());
 
         let devices_of = |keep: &dyn Fn(&FoundRoute) -> bool| -> Vec<u32> {
-            found.iter().filter(|it| keep(it)).flat_map(|it| it.devices.iter().copied()).collect()
+            found.iter().filter(|it| keep(it)).flat_map(FoundRoute::devices).collect()
         };
         let defaults = devices_of(&|it| it.route.to.prefix_len() == 0);
         let to_nodes = devices_of(&|it| it.ours && it.route.metric == NODE_METRIC);
@@ -67,12 +68,12 @@ impl Network {
         let direct = to_nodes.iter().filter_map(|index| survey.links.get(index)).map(|link| link.mtu).min();
         let mtu = survey.mtu(Tunnel::endpoint_of(&mut host)?).max(direct.unwrap_or(0));
 
-        let name = |index: &u32| links.iter().find(|link| link.index == *index).map(|link| link.name.clone());
+        let name = |index: u32| links.iter().find(|link| link.index == index).map(|link| link.name.clone());
         let routes = found.iter().map(|it| Route {
             table: it.route.table,
             to: it.route.to,
             metric: it.route.metric,
-            device: it.devices.first().and_then(name),
+            device: it.devices().next().and_then(name),
             via: it.route.via,
             ours: it.ours,
         });

@@ -9,11 +9,12 @@ use rtnetlink::sys::protocols::NETLINK_ROUTE;
 use crate::{
     dataplane::{
         netfilter::nest,
-        netlink::{FoundRoute, Netlink, PROTOCOL},
+        netlink::Netlink,
         socket::{Message, Result, Socket, attribute, word},
     },
     model::{
         explain::{Hop, Matched, Way},
+        kernel::Route,
         net::{Family, from_bytes, number, octets},
     },
 };
@@ -48,8 +49,8 @@ fn family_number(family: Family) -> u8 {
     family.pick(libc::AF_INET, libc::AF_INET6) as u8
 }
 
-fn matched(found: &FoundRoute) -> Matched {
-    Matched { to: found.route.to, table: found.route.table, metric: found.route.metric, ours: found.ours }
+fn matched(route: &Route, protocol: u8) -> Matched {
+    Matched { to: route.to, table: route.table, metric: route.metric, ours: route.has_berths_shape(protocol) }
 }
 
 impl Routes {
@@ -70,7 +71,9 @@ impl Routes {
             _ => {
                 let covering = self.host.routes(|found| found.route.to.contains(&to))?;
                 let best = covering.iter().min_by_key(|it| (u8::MAX - it.route.to.prefix_len(), it.route.metric));
-                Ok(Way::Refused(best.filter(|found| found.devices.is_empty()).map(matched)))
+                Ok(Way::Refused(
+                    best.filter(|found| found.hops.is_empty()).map(|found| matched(&found.route, found.protocol)),
+                ))
             }
         }
     }
@@ -131,12 +134,15 @@ fn read_answer(message: Message, family: Family) -> Option<Answer> {
     let &[_, length, _, _, table, protocol, _, kind] = message.payload().first_chunk()?;
     let value = |kind| attribute(message.attributes(ROUTE_HEADER), kind);
     let (address, int) = (|kind| from_bytes(value(kind)?), |kind| word(value(kind)?, 0));
-    let route = Matched {
-        to: IpNet::new(address(libc::RTA_DST).unwrap_or(family.address(0)), length).ok()?,
+    const NEXT_HOP: u16 = 30;
+    let to = IpNet::new(address(libc::RTA_DST).unwrap_or(family.address(0)), length).ok()?;
+    let route = Route {
         table: int(libc::RTA_TABLE).unwrap_or(table.into()),
-        metric: int(libc::RTA_PRIORITY).unwrap_or(0),
-        ours: protocol == PROTOCOL,
+        device: int(libc::RTA_OIF),
+        group: int(NEXT_HOP),
+        ..Route::new(to, int(libc::RTA_PRIORITY).unwrap_or(0))
     };
+    let route = matched(&route, protocol);
     let via = address(libc::RTA_GATEWAY).or_else(|| from_bytes(value(VIA)?.get(2..)?));
     Some(Answer { kind, device: int(libc::RTA_OIF), via, source: address(libc::RTA_PREFSRC), route })
 }

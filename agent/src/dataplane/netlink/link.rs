@@ -1,30 +1,36 @@
-//! Devices, their addresses and their tc filters.
-
-use std::net::IpAddr;
+//! Devices and their tc filters.
 
 use netlink_packet_route::{
     RouteNetlinkMessage as Rtm,
-    address::{AddressAttribute, AddressFlags, AddressMessage, CacheInfo},
     link::{AfSpecInet6, AfSpecUnspec, In6AddrGenMode, LinkAttribute, LinkExtentMask, LinkMessage},
     tc::{TcAttribute, TcMessage},
 };
 use nix::errno::Errno;
-use rtnetlink::{
-    LinkMessageBuilder, LinkUnspec,
-    packet_core::{NLM_F_CREATE, NLM_F_REPLACE},
-};
+use rtnetlink::{LinkMessageBuilder, LinkUnspec, packet_core::NLM_F_CREATE};
 
-use super::{Netlink, address_family};
+use super::Netlink;
 use crate::{
     dataplane::socket::{Message, Result, attribute, attributes, found, text, word},
-    model::net::{Family, Mac, from_bytes},
+    model::net::{Family, Mac},
 };
 
-// The attributes that hold a device's sysctls, and places in them.
-const INET_CONF: u16 = 1;
-const INET6_CONF: u16 = 2;
-const FORWARDING: usize = 0;
-const DISABLE_IPV6: usize = 26;
+/// One of a device's sysctls, and its place in the list of them that the kernel sends with the link.
+#[derive(Clone, Copy)]
+pub(super) struct Setting {
+    pub family: Family,
+    pub name: &'static str,
+    place: usize,
+}
+
+impl Setting {
+    pub const FORWARDING: Self = Self { family: Family::V4, name: "forwarding", place: 0 };
+    pub const RP_FILTER: Self = Self { family: Family::V4, name: "rp_filter", place: 7 };
+    pub const ARP_IGNORE: Self = Self { family: Family::V4, name: "arp_ignore", place: 18 };
+    pub const ARP_EVICT_NOCARRIER: Self = Self { family: Family::V4, name: "arp_evict_nocarrier", place: 32 };
+    pub const ACCEPT_RA: Self = Self { family: Family::V6, name: "accept_ra", place: 3 };
+    pub const DISABLE_IPV6: Self = Self { family: Family::V6, name: "disable_ipv6", place: 26 };
+    pub const NDISC_EVICT_NOCARRIER: Self = Self { family: Family::V6, name: "ndisc_evict_nocarrier", place: 56 };
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Link {
@@ -44,9 +50,12 @@ pub struct Link {
     pub up: bool,
     /// Up, with a carrier that the kernel has acted on.
     pub running: bool,
-    /// Its `ipv4/conf/forwarding` is on, and its `ipv6/conf/disable_ipv6` is off.
-    pub forwards_ipv4: bool,
-    pub has_ipv6: bool,
+    /// For a veth, whether both ends are up.
+    pub has_carrier: bool,
+    /// Whether it finds its neighbours by ARP and NDP.
+    pub has_arp: bool,
+    /// Its IPv4 and its IPv6 sysctls, unparsed.
+    sysctls: [Vec<u8>; 2],
     /// A veth's other end: its index, and the id here of its namespace.
     pub peer: Option<u32>,
     pub peer_namespace: Option<i32>,
@@ -63,6 +72,8 @@ impl Link {
             ethernet: header[2..4] == libc::ARPHRD_ETHER.to_ne_bytes(),
             up: flags & libc::IFF_UP as u32 != 0,
             running: flags & libc::IFF_RUNNING as u32 != 0,
+            has_carrier: flags & libc::IFF_LOWER_UP as u32 != 0,
+            has_arp: flags & (libc::IFF_NOARP | libc::IFF_POINTOPOINT) as u32 == 0,
             ..Self::default()
         };
         for (kind, value) in attributes(message.attributes(16)) {
@@ -76,11 +87,11 @@ impl Link {
                 libc::IFLA_LINK => link.peer = word(value, 0),
                 libc::IFLA_LINK_NETNSID => link.peer_namespace = word(value, 0).map(|id| id as i32),
                 libc::IFLA_AF_SPEC => {
-                    let setting = |family: i32, list, index: usize| {
-                        word(attribute(attribute(value, family as u16)?, list)?, index * 4)
-                    };
-                    link.forwards_ipv4 = setting(libc::AF_INET, INET_CONF, FORWARDING).is_some_and(|on| on != 0);
-                    link.has_ipv6 = setting(libc::AF_INET6, INET6_CONF, DISABLE_IPV6) == Some(0);
+                    const INET_CONF: u16 = 1;
+                    const INET6_CONF: u16 = 2;
+                    link.sysctls = [(libc::AF_INET, INET_CONF), (libc::AF_INET6, INET6_CONF)].map(|(family, list)| {
+                        attribute(value, family as u16).and_then(|it| attribute(it, list)).unwrap_or_default().into()
+                    });
                 }
                 libc::IFLA_LINKINFO => {
                     link.kind = attribute(value, libc::IFLA_INFO_KIND).map(text).unwrap_or_default();
@@ -92,6 +103,11 @@ impl Link {
             }
         }
         Some(link)
+    }
+
+    /// None if the kernel lacks the setting, or the device its family.
+    pub(super) fn sysctl(&self, setting: Setting) -> Option<u32> {
+        word(&self.sysctls[setting.family.pick(0, 1)], setting.place * 4)
     }
 }
 
@@ -128,6 +144,17 @@ impl Netlink {
         Ok(found(self.get(query(LinkUnspec::new_with_index(index)), Link::read))?.flatten())
     }
 
+    /// A veth's other end, in whichever namespace that is.
+    pub(super) fn peer_of(&mut self, veth: &Link) -> Result<Option<Link>> {
+        let (Some(index), Some(namespace)) = (veth.peer, veth.peer_namespace) else { return Ok(None) };
+        let peer = LinkUnspec::new_with_index(index).append_extra_attribute(LinkAttribute::IfNetnsId(namespace));
+        match found(self.get(query(peer), Link::read)) {
+            // The namespace has just gone.
+            Err(error) if error.errno == Errno::EINVAL => Ok(None),
+            peer => Ok(peer?.flatten()),
+        }
+    }
+
     pub fn links(&mut self) -> Result<Vec<Link>> {
         self.dump(query(LinkMessageBuilder::<LinkUnspec>::new()), Link::read)
     }
@@ -150,45 +177,6 @@ impl Netlink {
             }
             result => result,
         }
-    }
-
-    /// Device indexes and their addresses, here or in the namespace with the given id.
-    pub fn addresses(&mut self, namespace: Option<i32>) -> Result<Vec<(u32, IpAddr)>> {
-        let mut all = Vec::new();
-        for family in Family::BOTH {
-            let mut request = AddressMessage::default();
-            request.header.family = address_family(family);
-            request.attributes.extend(namespace.map(AddressAttribute::TargetNetNsId));
-            let read = |message: Message| {
-                let value = |kind| attribute(message.attributes(8), kind);
-                let address = from_bytes(value(libc::IFA_LOCAL).or(value(libc::IFA_ADDRESS))?)?;
-                Some((word(message.payload(), 4)?, address)).filter(|_| family.has(address))
-            };
-            match self.dump(Rtm::GetAddress(request), read) {
-                // A kernel without IPv6 hands the request to another family, which refuses it.
-                Err(error) if family == Family::V6 && error.errno != Errno::EAGAIN => {}
-                addresses => all.extend(addresses?),
-            }
-        }
-        Ok(all)
-    }
-
-    /// IPv6 takes any address as a source unless it is deprecated, so one that is not `primary` is.
-    pub(super) fn add_address(&mut self, index: u32, address: IpAddr, primary: bool) -> Result<()> {
-        let family = Family::of(address);
-        let mut message = AddressMessage::default();
-        message.header.family = address_family(family);
-        message.header.prefix_len = family.pick(32, 128);
-        message.header.index = index;
-        let flags = family.pick(AddressFlags::empty(), AddressFlags::Nodad | AddressFlags::Noprefixroute);
-        message.attributes =
-            vec![AddressAttribute::Local(address), AddressAttribute::Address(address), AddressAttribute::Flags(flags)];
-        if family == Family::V6 && !primary {
-            let mut lifetimes = CacheInfo::default();
-            (lifetimes.ifa_preferred, lifetimes.ifa_valid) = (0, u32::MAX);
-            message.attributes.push(AddressAttribute::CacheInfo(lifetimes));
-        }
-        self.change(Rtm::NewAddress(message), NLM_F_CREATE | NLM_F_REPLACE)
     }
 
     pub(super) fn add_clsact(&mut self, index: u32) -> Result<()> {

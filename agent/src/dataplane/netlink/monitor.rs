@@ -1,16 +1,18 @@
-//! Turns rtnetlink notifications, from the node and from its pods' namespaces, into batches of changes.
+//! Turns the node's rtnetlink notifications into batches of changes. It hears nothing from inside pods.
 
-use std::{collections::HashSet, io::IoSliceMut, os::fd::AsRawFd, time::Duration};
+use std::{collections::HashSet, os::fd::AsRawFd, time::Duration};
 
 use nix::{
     errno::Errno,
-    sys::socket::{ControlMessageOwned, MsgFlags, recvmsg},
+    sys::socket::{MsgFlags, recv},
 };
 use rtnetlink::sys;
 
 use super::{
     FoundRoute, Link,
-    items::{read_neighbour, read_rule},
+    neighbours::{self, Tenure},
+    nexthops,
+    rules::{self, FoundRule},
 };
 use crate::{
     dataplane::socket::{BUFFER, Message, Result, Socket, attribute, word},
@@ -40,17 +42,13 @@ pub enum Change {
     Shaping(u32),
     /// A device's sysctls, or with a negative index the node's.
     Sysctl(i32),
-    /// One of berth's routes or rules, or anybody's neighbour entry.
+    /// One of berth's routes, rules or next hops, or anybody's neighbour entry.
     Item {
         item: Item,
         present: bool,
     },
     ForeignRoute(Route),
-    /// Something in the namespace with this id.
-    Inside {
-        namespace: i32,
-        address: bool,
-    },
+    ForeignRule,
     /// Notifications were lost.
     Overflow,
 }
@@ -58,20 +56,19 @@ pub enum Change {
 pub struct Monitor {
     socket: sys::Socket,
     buffer: Vec<u8>,
+    protocol: u8,
 }
 
 impl Monitor {
-    pub fn open() -> Result<Self> {
+    pub fn open(protocol: u8) -> Result<Self> {
         use libc::*;
         let groups = [
-            [RTNLGRP_LINK, RTNLGRP_NEIGH, RTNLGRP_TC].as_slice(),
+            [RTNLGRP_LINK, RTNLGRP_NEIGH, RTNLGRP_TC, RTNLGRP_NEXTHOP].as_slice(),
             &[RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV4_RULE, RTNLGRP_IPV4_NETCONF],
             &[RTNLGRP_IPV6_IFADDR, RTNLGRP_IPV6_ROUTE, RTNLGRP_IPV6_RULE, RTNLGRP_IPV6_NETCONF],
         ];
         let socket = Socket::subscribe(sys::protocols::NETLINK_ROUTE, &groups.concat())?;
-        // A veth gives its peer's namespace an id here, so this covers every pod without holding any.
-        socket.set_listen_all_namespaces(true)?;
-        Ok(Self { socket, buffer: vec![0; BUFFER] })
+        Ok(Self { socket, buffer: vec![0; BUFFER], protocol })
     }
 
     /// Blocks until there is a change.
@@ -94,9 +91,7 @@ impl Monitor {
 
     /// Returns false when there was nothing to read.
     fn read(&mut self, flags: MsgFlags, changes: &mut HashSet<Change>) -> Result<bool> {
-        let mut control = [0; 64];
-        let mut buffers = [IoSliceMut::new(&mut self.buffer)];
-        let received = match recvmsg::<()>(self.socket.as_raw_fd(), &mut buffers, Some(&mut control), flags) {
+        let len = match recv(self.socket.as_raw_fd(), &mut self.buffer, flags) {
             Err(Errno::EAGAIN | Errno::EINTR) => return Ok(false),
             Err(Errno::ENOBUFS) => {
                 changes.insert(Change::Overflow);
@@ -104,25 +99,12 @@ impl Monitor {
             }
             received => received?,
         };
-        let len = received.bytes;
-        let namespace = received.cmsgs()?.find_map(|message| match message {
-            ControlMessageOwned::Unknown(message) => word(&message.data_bytes, 0),
-            _ => None,
-        });
-        for message in Message::all(&self.buffer[..len]) {
-            changes.extend(match namespace {
-                None => change(message),
-                Some(namespace) => {
-                    let address = matches!(message.kind(), libc::RTM_NEWADDR | libc::RTM_DELADDR);
-                    Some(Change::Inside { namespace: namespace as i32, address })
-                }
-            });
-        }
+        changes.extend(Message::all(&self.buffer[..len]).filter_map(|message| change(message, self.protocol)));
         Ok(true)
     }
 }
 
-fn change(message: Message) -> Option<Change> {
+fn change(message: Message, protocol: u8) -> Option<Change> {
     use libc::*;
     const NETCONFA_IFINDEX: u16 = 1;
     let kind = message.kind();
@@ -140,16 +122,23 @@ fn change(message: Message) -> Option<Change> {
         RTM_NEWADDR | RTM_DELADDR => Change::Address { index: index?, present: kind == RTM_NEWADDR },
         RTM_NEWQDISC | RTM_DELQDISC | RTM_NEWTFILTER | RTM_DELTFILTER => Change::Shaping(index?),
         RTM_NEWNETCONF => Change::Sysctl(word(attribute(message.attributes(4), NETCONFA_IFINDEX)?, 0)? as i32),
-        RTM_NEWROUTE | RTM_DELROUTE => match FoundRoute::read(message)? {
+        RTM_NEWROUTE | RTM_DELROUTE => match FoundRoute::read(message, protocol)? {
             found if found.ours => Change::Item { item: Item::Route(found.route), present: kind == RTM_NEWROUTE },
             found if found.route.table == u32::from(RT_TABLE_LOCAL) => return None,
             found => Change::ForeignRoute(found.route),
         },
-        RTM_NEWNEIGH | RTM_DELNEIGH => {
-            let (item, permanent) = read_neighbour(message)?;
-            Change::Item { item, present: permanent && kind == RTM_NEWNEIGH }
+        RTM_NEWNEIGH | RTM_DELNEIGH => match neighbours::read(message)? {
+            // Its state and MAC change all the time, and are the pod's business.
+            (_, Tenure::Followed) if kind == RTM_NEWNEIGH => return None,
+            (item, tenure) => Change::Item { item, present: tenure == Tenure::Permanent && kind == RTM_NEWNEIGH },
+        },
+        RTM_NEWRULE | RTM_DELRULE => match rules::read(message, protocol)? {
+            FoundRule::Own(rule) => Change::Item { item: Item::Rule(rule), present: kind == RTM_NEWRULE },
+            FoundRule::Foreign(_) => Change::ForeignRule,
+        },
+        nexthops::NEW | nexthops::DELETE => {
+            Change::Item { item: nexthops::read(message, protocol)?, present: kind == nexthops::NEW }
         }
-        RTM_NEWRULE | RTM_DELRULE => Change::Item { item: read_rule(message)?, present: kind == RTM_NEWRULE },
         _ => return None,
     })
 }

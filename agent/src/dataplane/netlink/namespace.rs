@@ -3,7 +3,7 @@
 use std::{
     fs::{File, OpenOptions},
     os::{
-        fd::AsRawFd,
+        fd::{AsRawFd, OwnedFd},
         unix::fs::{MetadataExt, OpenOptionsExt},
     },
 };
@@ -28,12 +28,13 @@ pub struct Namespace {
 }
 
 impl Namespace {
-    /// Must run on a thread that no async runtime shares.
-    pub fn open(path: &str) -> Result<Self> {
+    /// Opens `passed`, or else `path`. Must run on a thread that no async runtime shares.
+    pub fn open(path: &str, passed: Option<&OwnedFd>) -> Result<Self> {
         let shown = clip(path, 200);
         ensure!(path.starts_with('/'), "the namespace path {shown:?} is not absolute");
         // O_PATH first: opening a device or a pipe for real could block or have effects.
-        let handle = OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(path);
+        let by_path = || OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(path).map(OwnedFd::from);
+        let handle = passed.map_or_else(by_path, OwnedFd::try_clone);
         let handle = handle.with_context(|| format!("cannot open the namespace {shown:?}"))?;
         ensure!(fstatfs(&handle)?.filesystem_type() == NSFS_MAGIC, "{shown:?} is not a network namespace");
         let file = File::open(format!("/proc/self/fd/{}", handle.as_raw_fd()))?;
@@ -43,7 +44,12 @@ impl Namespace {
         }
         let netlink =
             inside(&file, Netlink::open).with_context(|| format!("{shown:?} is not a network namespace"))??;
-        Ok(Self { file, netlink: Netlink(netlink.0.with_small_buffer()) })
+        // What berth makes in a pod is the pod's, so it bears the number that `ip` would give it.
+        Ok(Self { file, netlink: Netlink { socket: netlink.socket.with_small_buffer(), protocol: libc::RTPROT_BOOT } })
+    }
+
+    pub fn has_link(&mut self, name: &str) -> Result<bool> {
+        Ok(self.netlink.link(name)?.is_some())
     }
 
     pub(super) fn enter<T>(&self, work: impl FnOnce() -> T) -> Result<T> {

@@ -8,11 +8,12 @@ use std::{
 use ipnet::IpNet;
 use nix::errno::Errno;
 
-use super::{Link, Netlink};
+use super::{Link, Netlink, link::Setting};
 use crate::{
-    dataplane::socket::Result,
+    dataplane::{socket::Result, sysctl},
     model::{
         attachment::is_host_interface,
+        ip_rules::ForeignRule,
         kernel::{MAIN_TABLE, Route, TUNNEL},
         net::is_host,
     },
@@ -25,8 +26,9 @@ pub struct Survey {
     pub links: BTreeMap<u32, Link>,
     /// The node's own, by device.
     pub addresses: Vec<(u32, IpAddr)>,
-    /// Of the main table.
+    /// Of the main table, one for each next hop.
     pub routes: Vec<Route>,
+    pub rules: Vec<ForeignRule>,
     /// Ethernet devices that lead to networks.
     pub uplinks: BTreeSet<u32>,
     /// Addresses within the blocks that the node or another plugin's pods use, with their users.
@@ -37,7 +39,8 @@ impl Survey {
     pub fn take(host: &mut Netlink, blocks: &[IpNet]) -> Result<Self> {
         let is_foreign = |link: &Link| !is_host_interface(&link.name) && link.name != TUNNEL;
         let links = host.links()?.into_iter().filter(is_foreign).map(|link| (link.index, link)).collect();
-        let mut survey = Self { links, addresses: host.addresses(None)?, ..Self::default() };
+        let mut survey = Self { links, addresses: host.addresses(None)?, rules: host.rules()?.1, ..Self::default() };
+        survey.addresses.retain(|(device, _)| survey.links.contains_key(device));
         let in_blocks = |address: &IpAddr| blocks.iter().any(|block| block.contains(address));
 
         for found in host.routes(|found| !found.ours)? {
@@ -45,7 +48,7 @@ impl Survey {
             if matches!(to, IpNet::V6(to) if to.addr().is_unicast_link_local() || to.addr().is_multicast()) {
                 continue;
             }
-            for link in found.devices.iter().filter_map(|device| survey.links.get(device)) {
+            for link in found.devices().filter_map(|device| survey.links.get(&device)) {
                 if is_host(&to) && in_blocks(&to.addr()) {
                     survey.held.insert(to.addr(), format!("another plugin's pod, routed through {}", link.name));
                 }
@@ -56,7 +59,8 @@ impl Survey {
                 }
             }
             if table == MAIN_TABLE {
-                survey.routes.push(found.route);
+                let hops = found.hops.iter().map(|&(device, via)| Route { device: Some(device), via, ..found.route });
+                survey.routes.extend(hops.chain(found.hops.is_empty().then_some(found.route)));
             }
         }
         // A bridge's pods have no routes here, so look inside their namespaces.
@@ -81,6 +85,14 @@ impl Survey {
 
     pub fn device_of(&self, address: IpAddr) -> Option<&Link> {
         self.links.get(&self.addresses.iter().find(|(_, own)| *own == address)?.0)
+    }
+
+    /// The running devices whose reverse-path filter is strict. The higher of two settings counts.
+    pub fn strict_devices(&self) -> BTreeSet<u32> {
+        let all = sysctl::read("ipv4/conf/all/rp_filter").ok().and_then(|value| value.parse().ok());
+        let is_strict =
+            |link: &&Link| link.running && link.name != "lo" && link.sysctl(Setting::RP_FILTER).max(all) == Some(1);
+        self.links.values().filter(is_strict).map(|link| link.index).collect()
     }
 
     /// The MTU of the device with the node's address; else of the default routes'; else the uplinks' least.

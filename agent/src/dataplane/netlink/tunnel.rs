@@ -12,13 +12,14 @@ use rtnetlink::{
 use super::{Link, Netlink, link::no_link_local};
 use crate::{
     dataplane::{
-        socket::{attribute, word},
+        socket::{attribute, found, word},
         sysctl,
     },
     model::{
-        kernel::{BERTH_ID, TUNNEL},
-        net::{Family, from_bytes},
+        kernel::{BERTH_ID, Item, TUNNEL},
+        net::{Family, IPV6_MIN_MTU, from_bytes},
         peers::tunnel_mac,
+        tunnel_health::TunnelCounts,
     },
 };
 
@@ -31,8 +32,43 @@ pub struct Tunnel {
 }
 
 impl Tunnel {
-    pub fn mtu(&self) -> u32 {
+    /// The largest packet that crosses in one piece.
+    pub fn payload_mtu(&self) -> u32 {
         self.underlay_mtu.saturating_sub(Family::of(self.endpoint).pick(50, 70))
+    }
+
+    /// The device's MTU. IPv4 underneath can split a packet, and so make up the size that IPv6 needs.
+    pub fn mtu(&self) -> u32 {
+        self.payload_mtu().max(Family::of(self.endpoint).pick(IPV6_MIN_MTU, 0))
+    }
+
+    /// What keeps a packet of IPv6's least size from crossing in one piece, and the cure.
+    pub fn shortfall(&self) -> Option<String> {
+        let (has, room) = (self.underlay_mtu, self.payload_mtu());
+        let needed = has + IPV6_MIN_MTU.checked_sub(room).filter(|lacking| *lacking > 0)?;
+        Some(format!(
+            "the MTU of the device with {} is {has}, which leaves {room} in the tunnel, and IPv6 needs {IPV6_MIN_MTU}; \
+             raise that device's MTU to {needed}",
+            self.endpoint
+        ))
+    }
+
+    /// None if the device is missing.
+    pub fn counts(host: &mut Netlink) -> Result<Option<TunnelCounts>> {
+        let counts = host.get(Rtm::GetLink(LinkUnspec::new_with_name(TUNNEL).build()), |message| {
+            const OTHERHOST_DROPPED: usize = 24;
+            let (stats, _) = attribute(message.attributes(16), libc::IFLA_STATS64)?.as_chunks();
+            let count = |place: usize| stats.get(place).map_or(0, |bytes| u64::from_ne_bytes(*bytes));
+            Some(TunnelCounts { received: count(0), sent: count(1), misaddressed: count(OTHERHOST_DROPPED) })
+        });
+        Ok(found(counts)?.flatten())
+    }
+
+    /// For a tunnel whose node has lost its address, which the node must stop answering for.
+    pub fn clear_addresses(host: &mut Netlink) -> Result<()> {
+        let Some(link) = host.link(TUNNEL)? else { return Ok(()) };
+        let addresses = host.addresses_of(link.index, None)?;
+        Ok(addresses.into_iter().try_for_each(|address| host.remove(&Item::Address(link.index, address)))?)
     }
 
     /// Whether `link` agrees in all that cannot change without making it anew.

@@ -1,25 +1,26 @@
-//! A pod's veth: the same steps build it, read it back and repair it.
+//! The node's end of a pod's veth: the same steps build it, read it back and repair it.
 
-use std::{
-    net::IpAddr,
-    os::fd::AsRawFd,
-    time::{Duration, Instant},
-};
+use std::{net::IpAddr, os::fd::AsRawFd};
 
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
 use netlink_packet_route::{
     RouteNetlinkMessage as Rtm,
     link::{InfoData, InfoVeth, LinkAttribute},
-    route::RouteType,
 };
-use nix::errno::Errno;
 use rtnetlink::{
     LinkMessageBuilder, LinkUnspec, LinkVeth,
     packet_core::{NLM_F_CREATE, NLM_F_EXCL},
 };
 
-use super::{Link, Namespace, Netlink, link::no_link_local};
+use super::{
+    Link, Namespace, Netlink,
+    addresses::Role,
+    link::{Setting, no_link_local},
+    neighbours::Tenure,
+    pod_end::PodEnd,
+    settle,
+};
 use crate::{
     dataplane::{socket::found, sysctl},
     model::{
@@ -33,62 +34,36 @@ use crate::{
     },
 };
 
-const SETTLE: Duration = Duration::from_secs(2);
-
 #[derive(Clone, Copy)]
 enum Step {
-    HostLink,
-    PodLink,
-    Sysctl(Family),
-    PodAddress(IpAddr),
-    PodNeighbour(Family),
-    PodRoute(Family),
-    HostNeighbour(IpAddr),
-    HostRoute(IpAddr),
+    Sysctl(Setting, u32),
+    Link,
+    Gateway(Family),
+    Neighbour(IpAddr),
+    Route(IpAddr),
     PrefixRoute(IpNet),
 }
 
 impl Step {
     fn drift(self) -> Drift {
         let (kind, what) = match self {
-            Self::HostLink => ("link", "the host veth's state, MAC, MTU or alias".into()),
-            Self::PodLink => ("link", "the state of the pod's interface".into()),
-            Self::Sysctl(family) => ("sysctl", format!("the host veth's {}", host_sysctl(family).0)),
-            Self::PodAddress(address) => ("address", format!("the pod's address {address}")),
-            Self::PodNeighbour(family) => ("neighbour", format!("the pod's entry for its {family} gateway")),
-            Self::PodRoute(family) => ("route", format!("the pod's {family} default route")),
-            Self::HostNeighbour(address) => ("neighbour", format!("the neighbour entry for {address}")),
-            Self::HostRoute(address) => ("route", format!("the route to {address}")),
+            Self::Sysctl(setting, _) => ("sysctl", format!("the host veth's {}", setting.name)),
+            Self::Link => ("link", "the host veth's state, MAC, MTU or alias".into()),
+            Self::Gateway(family) => ("address", format!("the gateway address {}", family.gateway())),
+            Self::Neighbour(address) => ("neighbour", format!("the neighbour entry for {address}")),
+            Self::Route(address) => ("route", format!("the route to {address}")),
             Self::PrefixRoute(prefix) => ("route", format!("the route to {prefix}")),
         };
         Drift { kind, what }
     }
 }
 
-fn host_sysctl(family: Family) -> (&'static str, &'static str) {
-    family.pick(("forwarding", "1"), ("disable_ipv6", "0"))
-}
-
-struct Inside {
-    namespace: Namespace,
-    link: Link,
-    addresses: Vec<IpAddr>,
-    /// The main table's default routes.
-    defaults: Vec<Route>,
-}
-
 pub struct Veth<'a> {
     host: &'a mut Netlink,
     attachment: &'a Attachment,
     pub link: Link,
-    /// None when the pod's end is out of reach, or the pod has renamed it and so taken it over.
-    inside: Option<Inside>,
-}
-
-impl Namespace {
-    pub fn has_link(&mut self, name: &str) -> Result<bool> {
-        Ok(self.netlink.link(name)?.is_some())
-    }
+    /// Known during ADD. Later the pod may have another.
+    pod_mac: Option<Mac>,
 }
 
 /// Whether the attachment's veth exists. If it was renamed at `index`, it gets its name back,
@@ -109,10 +84,10 @@ impl<'a> Veth<'a> {
     /// Builds the veth and reads it back. After an error the caller must delete it.
     pub fn create(
         host: &'a mut Netlink,
-        mut namespace: Namespace,
+        namespace: Namespace,
         attachment: &'a Attachment,
         clsact: bool,
-    ) -> Result<Self> {
+    ) -> Result<(Attached, Link)> {
         let key = &attachment.key;
         let name = key.host_interface();
         let peer = end(LinkUnspec::new_with_name(&key.ifname), key.pod_mac(), attachment.mtu)
@@ -120,43 +95,44 @@ impl<'a> Veth<'a> {
         let pair = end(LinkVeth::new(&name, &key.ifname), key.host_mac(), attachment.mtu)
             .set_info_data(InfoData::Veth(InfoVeth::Peer(peer.build())));
         host.change(Rtm::NewLink(pair.build()), NLM_F_CREATE | NLM_F_EXCL).context("cannot create the veth")?;
-        let link = host.link(&name)?.context("the veth vanished")?;
+        let mut veth = Self::open(host, attachment)?.context("the veth vanished")?;
         // Now, because a device that is up drops packets while it gets the qdisc.
         if clsact && attachment.sandbox.barred().is_none() {
-            host.add_clsact(link.index).context("cannot add a clsact qdisc")?;
+            veth.host.add_clsact(veth.link.index).context("cannot add a clsact qdisc")?;
         }
-        let pod_link =
-            Link { index: link.peer.context("the veth has no peer")?, mac: key.pod_mac(), ..Link::default() };
-        // On its own, because one message would raise the link first.
-        let quiet = LinkUnspec::new_with_index(pod_link.index).append_extra_attribute(no_link_local());
-        namespace.netlink.set_link(quiet.build())?;
+        Ok((veth.build(namespace)?, veth.link))
+    }
 
-        let mut inside = Inside { namespace, link: pod_link, addresses: Vec::new(), defaults: Vec::new() };
-        inside.read_defaults()?;
-        let mut veth = Self { host, attachment, link, inside: Some(inside) };
-        for step in veth.steps() {
-            // These are mostly right already: the sysctls by inheritance, a route from the pod's first attachment.
-            if !matches!(step, Step::Sysctl(_) | Step::PodRoute(_)) || !veth.is_done(step)? {
-                veth.apply(step)?;
+    /// Sets up both ends and reads them back. It can be repeated until the runtime has had its answer.
+    pub fn build(&mut self, namespace: Namespace) -> Result<Attached> {
+        let index = self.link.peer.context("the veth has no peer")?;
+        self.pod_mac = Some(self.attachment.key.pod_mac());
+        for step in self.steps() {
+            // The link shows its sysctls at no cost, and some are right by inheritance.
+            if !matches!(step, Step::Sysctl(..)) || !self.is_done(step)? {
+                self.apply(step)?;
             }
         }
-        veth.confirm()?;
-        Ok(veth)
+        let mut pod = PodEnd { namespace, index, attachment: self.attachment };
+        let gateways = pod.set_up()?;
+        pod.confirm()?;
+        self.confirm()?;
+        Ok(self.describe(gateways))
     }
 
     /// None if the veth has gone, which ends the attachment.
     pub fn open(host: &'a mut Netlink, attachment: &'a Attachment) -> Result<Option<Self>> {
-        let Some(link) = host.link(&attachment.key.host_interface())? else { return Ok(None) };
-        let mut inside = None;
-        // The path may have been unmounted, or given to another namespace since.
-        if let Ok(mut namespace) = Namespace::open(&attachment.sandbox.netns)
-            && namespace.id(host)? == link.peer_namespace
-            && let Some(link) = namespace.netlink.link_at(link.peer.unwrap_or(0))?
-            && link.name == attachment.key.ifname
-        {
-            inside.insert(Inside { namespace, link, addresses: Vec::new(), defaults: Vec::new() }).read()?;
+        Ok(host.link(&attachment.key.host_interface())?.map(|link| Self { host, attachment, link, pod_mac: None }))
+    }
+
+    /// Brings a veth of the first release up to date, which is no repair. Such a veth has permanent neighbour entries.
+    pub fn upgrade(&mut self) -> Result<()> {
+        for address in &self.attachment.addresses {
+            if self.host.tenure(self.link.index, *address)? == Some(Tenure::Permanent) {
+                return self.repair().map(drop);
+            }
         }
-        Ok(Some(Self { host, attachment, link, inside }))
+        Ok(())
     }
 
     /// The first thing that is not as it should be.
@@ -183,28 +159,31 @@ impl<'a> Veth<'a> {
         Ok(repaired)
     }
 
-    pub fn describe(&self) -> Attached {
-        let defaults = self.inside.iter().flat_map(|pod| {
-            pod.defaults.iter().filter(|route| route.device == Some(pod.link.index)).filter_map(|route| route.via)
-        });
+    pub fn describe(&self, gateways: Vec<IpAddr>) -> Attached {
         Attached {
             addresses: self.attachment.addresses.clone(),
             host_interface: self.link.name.clone(),
             host_mac: self.link.mac.to_string(),
-            pod_mac: self.pod_mac().to_string(),
+            pod_mac: self.attachment.key.pod_mac().to_string(),
             mtu: self.attachment.mtu,
-            gateways: defaults.collect(),
+            gateways,
         }
     }
 
     fn steps(&self) -> Vec<Step> {
-        let mut steps = vec![Step::HostLink, Step::PodLink];
+        let of = |family: Family| self.attachment.addresses.iter().copied().filter(move |address| family.has(*address));
         // IPv6 first: a kernel worker finishes its address, and can do so while IPv4 is set up.
-        let of = |family: Family| self.attachment.addresses.iter().filter(move |address| family.has(**address));
-        for &address in of(Family::V6).chain(of(Family::V4)) {
-            let family = Family::of(address);
-            steps.extend([Step::Sysctl(family), Step::PodAddress(address), Step::PodNeighbour(family)]);
-            steps.extend([Step::PodRoute(family), Step::HostNeighbour(address), Step::HostRoute(address)]);
+        let families = [Family::V6, Family::V4].into_iter().filter(|family| of(*family).next().is_some());
+        // Also for a pod without IPv6, which could otherwise advertise itself as the node's router.
+        let mut steps = vec![Step::Sysctl(Setting::ACCEPT_RA, 0), Step::Link];
+        for family in families {
+            let settings: &[_] = family.pick(
+                &[(Setting::FORWARDING, 1), (Setting::ARP_IGNORE, 0), (Setting::ARP_EVICT_NOCARRIER, 0)],
+                &[(Setting::DISABLE_IPV6, 0), (Setting::NDISC_EVICT_NOCARRIER, 0)],
+            );
+            steps.extend(settings.iter().map(|(setting, value)| Step::Sysctl(*setting, *value)));
+            steps.push(Step::Gateway(family));
+            steps.extend(of(family).flat_map(|address| [Step::Neighbour(address), Step::Route(address)]));
         }
         steps.extend(self.attachment.claimed.iter().filter(|net| !is_host(net)).copied().map(Step::PrefixRoute));
         steps
@@ -212,81 +191,42 @@ impl<'a> Veth<'a> {
 
     fn read(&mut self) -> Result<()> {
         self.link = self.host.link_at(self.link.index)?.context("the veth vanished")?;
-        if let Some(pod) = &mut self.inside {
-            pod.link = pod.namespace.netlink.link_at(pod.link.index)?.context("the pod's interface vanished")?;
-            pod.read()?;
-        }
         Ok(())
     }
 
-    /// Waits for the kernel's workers, which start the link and an IPv6 address, and reads everything back.
+    /// Waits for the kernel's worker, which starts the link, and reads everything back.
     fn confirm(&mut self) -> Result<()> {
-        let deadline = Instant::now() + SETTLE;
-        let mut pause = Duration::from_micros(50);
-        // The workers are queued on this CPU, and letting them run now spares a sleep and a second reading.
-        std::thread::yield_now();
-        loop {
-            self.read()?;
-            if self.is_settled()? || Instant::now() > deadline {
-                break;
-            }
-            std::thread::sleep(pause);
-            pause = (pause * 2).min(Duration::from_millis(20));
-        }
+        settle(|| self.read().map(|()| self.link.running || !self.link.has_carrier))?;
         match self.drift()? {
             Some(drift) => bail!("{} did not take effect; another program may be overriding it", drift.what),
             None => Ok(()),
         }
     }
 
-    fn is_settled(&mut self) -> Result<bool> {
-        let Some(pod) = self.inside.as_mut().filter(|pod| pod.link.up && self.link.up) else { return Ok(true) };
-        for address in
-            pod.addresses.iter().filter(|address| address.is_ipv6() && self.attachment.addresses.contains(address))
-        {
-            if !pod.namespace.netlink.route_to(*address)?.is_some_and(|found| found.kind == RouteType::Local) {
-                return Ok(false);
-            }
-        }
-        Ok(self.link.running && pod.link.running)
-    }
-
-    /// A chained plugin may give the pod another MAC, and the host then follows.
-    fn pod_mac(&self) -> Mac {
-        self.inside.as_ref().map_or_else(|| self.attachment.key.pod_mac(), |pod| pod.link.mac)
-    }
-
-    fn host_neighbour(&self, address: IpAddr) -> Neighbour {
-        Neighbour { device: self.link.index, address, mac: self.pod_mac() }
-    }
-
     fn is_routed_here(&mut self, address: IpAddr) -> Result<bool> {
-        // Policy routing may decide for the node's own packets, which says nothing of ours.
-        let found = self.host.route_to(address)?;
-        Ok(found.is_some_and(|found| found.route.table != MAIN_TABLE || found.route.device == Some(self.link.index)))
+        Ok(match self.host.route_to(address)? {
+            // Policy routing may decide for the node's own packets, which says nothing of ours.
+            Some(found) => found.route.table != MAIN_TABLE || found.route.device == Some(self.link.index),
+            // With ignore_routes_with_linkdown, a lookup skips the route while the pod keeps its end down.
+            None => self.link.up && !self.link.has_carrier,
+        })
     }
 
     fn is_done(&mut self, step: Step) -> Result<bool> {
         let Attachment { key, mtu, .. } = self.attachment;
-        Ok(match (step, &mut self.inside) {
-            (Step::HostLink, _) => {
+        Ok(match step {
+            // The kernel may lack the setting, or IPv6.
+            Step::Sysctl(setting, value) => self.link.sysctl(setting).is_none_or(|now| now == value),
+            Step::Link => {
                 let recorded = alias::decode(&self.link.alias, *mtu);
                 let is_recorded =
                     recorded.is_some_and(|it| it.key == *key && it.addresses == self.attachment.addresses);
                 self.link.up && self.link.mac == key.host_mac() && self.link.mtu == *mtu && is_recorded
             }
-            (Step::Sysctl(family), _) => family.pick(self.link.forwards_ipv4, self.link.has_ipv6),
-            (Step::HostNeighbour(address), _) => self.host.has_neighbour(&self.host_neighbour(address))?,
-            (Step::HostRoute(address), _) => self.is_routed_here(address)?,
-            (Step::PrefixRoute(prefix), _) => self.is_routed_here(prefix.network())?,
-            (_, None) => true,
-            (Step::PodLink, Some(pod)) => pod.link.up,
-            (Step::PodAddress(address), Some(pod)) => pod.addresses.contains(&address),
-            (Step::PodNeighbour(family), Some(pod)) => {
-                pod.namespace.netlink.has_neighbour(&pod.gateway(family, key.host_mac()))?
-            }
-            // Any default route will do: a VPN in the pod may have its own.
-            (Step::PodRoute(family), Some(pod)) => pod.defaults.iter().any(|route| family.has(route.to.addr())),
+            Step::Gateway(family) => self.host.has_address(self.link.index, family.gateway())?,
+            Step::Neighbour(address) => self.host.tenure(self.link.index, address)? == Some(Tenure::Followed),
+            Step::Route(address) => self.is_routed_here(address)?,
+            Step::PrefixRoute(prefix) => self.is_routed_here(prefix.network())?,
         })
     }
 
@@ -296,78 +236,39 @@ impl<'a> Veth<'a> {
 
     fn try_apply(&mut self, step: Step) -> Result<()> {
         let Attachment { key, mtu, .. } = self.attachment;
-        match (step, &mut self.inside) {
-            (Step::HostLink, _) => {
-                let mut link = LinkUnspec::new_with_index(self.link.index).alias(alias::encode(self.attachment));
+        let device = self.link.index;
+        match step {
+            Step::Sysctl(Setting { family, name, .. }, value) => {
+                sysctl::write(&sysctl::of_device(family, &self.link.name, name), &value.to_string())?;
+            }
+            Step::Link => {
+                let mut link = LinkUnspec::new_with_index(device).alias(alias::encode(self.attachment));
                 // Setting even the same MAC would flush the neighbours.
                 if self.link.mac != key.host_mac() {
                     link = link.address(key.host_mac().0.into());
                 }
                 self.host.set_link(link.mtu(*mtu).append_extra_attribute(no_link_local()).build())?;
                 // Last, since every change to a link that is up makes IPv6 walk all the node's routes.
-                self.host.set_link(LinkUnspec::new_with_index(self.link.index).up().build())?;
+                self.host.set_link(LinkUnspec::new_with_index(device).up().build())?;
             }
-            (Step::Sysctl(family), _) => {
-                let (name, value) = host_sysctl(family);
-                sysctl::write(&sysctl::of_device(family, &self.link.name, name), value)?;
+            Step::Gateway(family) => self.host.add_address(device, family.gateway(), Role::Gateway)?,
+            Step::Neighbour(address) => {
+                let mac = match self.pod_mac {
+                    Some(mac) => mac,
+                    None => self.host.peer_of(&self.link)?.map_or(key.pod_mac(), |peer| peer.mac),
+                };
+                self.host.follow_neighbour(&Neighbour { device, address, mac })?;
             }
-            (Step::HostNeighbour(address), _) => self.host.put(&Item::Neighbour(self.host_neighbour(address)))?,
-            (Step::HostRoute(address), _) => {
-                let route = Route { device: Some(self.link.index), ..Route::new(address.into(), POD_METRIC) };
-                self.host.put(&Item::Route(route))?;
+            Step::Route(address) => {
+                self.host
+                    .put(&Item::Route(Route { device: Some(device), ..Route::new(address.into(), POD_METRIC) }))?;
             }
-            (Step::PrefixRoute(prefix), _) => {
-                let (device, via) = (Some(self.link.index), Some(interface_address(&prefix)));
+            Step::PrefixRoute(prefix) => {
+                let (device, via) = (Some(device), Some(interface_address(&prefix)));
                 self.host.put(&Item::Route(Route { device, via, ..Route::new(prefix, POD_METRIC) }))?;
             }
-            (_, None) => {}
-            (Step::PodLink, Some(pod)) => {
-                pod.namespace.netlink.set_link(LinkUnspec::new_with_index(pod.link.index).up().build())?;
-            }
-            (Step::PodAddress(address), Some(pod)) => {
-                let first = self.attachment.addresses.iter().find(|other| Family::of(address).has(**other));
-                pod.add_address(&key.ifname, address, first == Some(&address))?;
-            }
-            (Step::PodNeighbour(family), Some(pod)) => {
-                pod.namespace.netlink.put(&Item::Neighbour(pod.gateway(family, key.host_mac())))?;
-            }
-            (Step::PodRoute(family), Some(pod)) => {
-                let (device, via) = (Some(pod.link.index), Some(family.gateway()));
-                pod.namespace.netlink.put(&Item::Route(Route { device, via, ..Route::new(family.everything(), 0) }))?;
-            }
         }
         Ok(())
-    }
-}
-
-impl Inside {
-    fn read(&mut self) -> Result<()> {
-        let all = self.namespace.netlink.addresses(None)?;
-        self.addresses = all.into_iter().filter(|(index, _)| *index == self.link.index).map(|(_, it)| it).collect();
-        self.read_defaults()
-    }
-
-    fn read_defaults(&mut self) -> Result<()> {
-        let is_default = |route: &Route| route.to.prefix_len() == 0 && route.table == MAIN_TABLE;
-        let found = self.namespace.netlink.routes(|found| is_default(&found.route))?;
-        self.defaults = found.into_iter().map(|found| found.route).collect();
-        Ok(())
-    }
-
-    fn gateway(&self, family: Family, mac: Mac) -> Neighbour {
-        Neighbour { device: self.link.index, address: family.gateway(), mac }
-    }
-
-    fn add_address(&mut self, ifname: &str, address: IpAddr, primary: bool) -> Result<()> {
-        match self.namespace.netlink.add_address(self.link.index, address, primary) {
-            // Some runtimes start a namespace with IPv6 off.
-            Err(error) if error.errno == Errno::EACCES && address.is_ipv6() => {
-                self.namespace
-                    .enter(|| sysctl::write(&sysctl::of_device(Family::V6, ifname, "disable_ipv6"), "0"))??;
-                Ok(self.namespace.netlink.add_address(self.link.index, address, primary)?)
-            }
-            result => Ok(result?),
-        }
     }
 }
 

@@ -5,10 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 use anyhow::{Context, Result, bail, ensure};
 use rtnetlink::packet_core::NLA_F_NESTED;
 
-use super::{
-    TABLE,
-    rules::{has_intervals, set_name},
-};
+use super::{TABLE, rules::has_intervals, syntax::set_name};
 use crate::{
     dataplane::{
         netfilter::nest,

@@ -12,8 +12,9 @@ use serde_json::Value;
 
 use super::{
     Members, Rules,
-    rules::{Chain, has_intervals, set_name},
+    rules::{TRANSLATE, has_intervals},
     script::members_of,
+    syntax::{Chain, set_name},
 };
 use crate::model::{
     digest,
@@ -159,7 +160,10 @@ impl Listing {
     fn add_rule(&mut self, mut rule: FoundRule) {
         rule.expr.retain(|statement| statement.get("counter").is_none());
         self.snat.extend(
-            rule.expr.iter().filter_map(|statement| statement["snat"]["addr"].as_str()?.parse::<IpAddr>().ok()),
+            rule.expr
+                .iter()
+                .filter(|_| rule.chain == TRANSLATE)
+                .filter_map(|statement| statement["snat"]["addr"].as_str()?.parse::<IpAddr>().ok()),
         );
         self.fingerprint = digest(&[&self.fingerprint, Value::from(rule.expr).to_string().as_bytes()]);
         if let Some(chain) = self.chains.get_mut(&rule.chain) {

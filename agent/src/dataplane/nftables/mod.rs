@@ -3,8 +3,11 @@
 mod elements;
 mod listing;
 pub mod monitor;
+mod offload;
 mod rules;
 mod script;
+mod syntax;
+mod transport;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,7 +21,10 @@ pub use elements::write_elements;
 pub use listing::Listing;
 use nftables::helper::{DEFAULT_ARGS, DEFAULT_NFT, NftablesError, apply_ruleset_raw, get_current_ruleset_raw};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-pub use rules::{Rules, Scope, drop_cause, reset_bit, set_name};
+pub use offload::RESET_MARK;
+pub use rules::{Rules, Scope, drop_cause};
+pub use syntax::set_name;
+pub use transport::TunnelRules;
 
 use super::{
     netfilter,

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{
     Listing, Members, Rules, TABLE,
     listing::{ChainHead, SetHead},
-    rules::set_name,
+    syntax::set_name,
 };
 use crate::model::{
     kernel::{Element, Set},

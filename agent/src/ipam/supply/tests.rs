@@ -87,7 +87,7 @@ impl Node {
     }
 
     fn bind(&mut self, pod: u32, request: u64) {
-        let need = PodNeed { uid: pod.to_string(), request, uses_block: true, address: None };
+        let need = PodNeed { uid: pod.to_string(), request, uses_block: true, ..PodNeed::default() };
         self.pods.insert(("default".into(), pod.to_string()), need);
     }
 

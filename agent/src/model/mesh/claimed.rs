@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use super::{Delta, Member, Mesh, tally};
 use crate::model::{
     holds::first_addresses,
-    kernel::{CLAIM_METRIC, Item, MAIN_TABLE, Route, Set, UNHELD_METRIC},
+    kernel::{CLAIM_METRIC, Item, MAIN_TABLE, Route, Rule, Set, UNHELD_METRIC},
     net::Family,
     peers::{NodeFacts, plan},
     placement::Placement,
@@ -95,8 +95,9 @@ impl Mesh {
         if claimed.is_here || !is_left_to_the_network {
             items.push(Item::Route(Route::new(net, UNHELD_METRIC)));
         }
+        items.extend(self.rules.for_destinations(net));
         if claimed.is_here {
-            items.extend(self.claims.tunnels.then_some(Item::Rule(net)));
+            items.extend(self.claims.tunnels.then(|| self.rules.for_sources(net)));
             let addresses = || first_addresses((net.network(), net.broadcast()), MAX_ANNOUNCED);
             items.extend(
                 claimed.uplink.into_iter().flat_map(|device| addresses().map(move |it| Item::Proxy(device, it))),
@@ -120,16 +121,24 @@ impl Mesh {
 
 /// Whether an item that the kernel has may be there for a claim.
 pub fn is_for_a_claim(item: &Item, present: &BTreeSet<Item>) -> bool {
-    let any_route = |wanted: &dyn Fn(&Route) -> bool| {
-        present.iter().any(|it| matches!(it, Item::Route(route) if route.metric == CLAIM_METRIC && wanted(route)))
+    let any_route = |metric, wanted: &dyn Fn(&Route) -> bool| {
+        present.iter().any(|it| matches!(it, Item::Route(route) if route.metric == metric && wanted(route)))
     };
+    let any_claimed = |wanted: &dyn Fn(&Route) -> bool| any_route(CLAIM_METRIC, &|it| it.group.is_some() || wanted(it));
     match item {
         Item::Route(route) => [CLAIM_METRIC, UNHELD_METRIC].contains(&route.metric),
-        Item::Rule(net) => present.contains(&Item::Route(Route::new(*net, UNHELD_METRIC))),
+        Item::Rule(Rule { net, min_prefix: None, .. }) => {
+            present.contains(&Item::Route(Route::new(*net, UNHELD_METRIC)))
+        }
+        Item::Rule(Rule { net, .. }) => {
+            [CLAIM_METRIC, UNHELD_METRIC].into_iter().any(|metric| any_route(metric, &|route| net.contains(&route.to)))
+        }
         Item::Proxy(..) => true,
-        Item::Neighbour(entry) => any_route(&|route| route.via == Some(entry.address)),
+        Item::Address(..) => false,
+        Item::NextHop(_) | Item::Group(_) => any_claimed(&|_| false),
+        Item::Neighbour(entry) => any_claimed(&|route| route.via == Some(entry.address)),
         // A node's end of the tunnel may be there for its claims alone.
-        Item::Remote(entry) => any_route(&|route| route.device == Some(entry.device)),
+        Item::Remote(entry) => any_claimed(&|route| route.device == Some(entry.device)),
     }
 }
 

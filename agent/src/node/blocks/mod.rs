@@ -54,7 +54,7 @@ pub(super) struct Blocks {
     supply: Supply,
     memory: Memory,
     node: Option<OwnNode>,
-    pods: Option<Pods>,
+    pub(super) pods: Option<Pods>,
     claims: Option<BTreeMap<String, BlockClaim>>,
     /// Why a family gets no more blocks.
     refusals: BTreeMap<Family, String>,

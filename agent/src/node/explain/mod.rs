@@ -150,6 +150,7 @@ impl Knowledge {
             (target, way) = (destination, routes.way(destination, from)?);
         }
 
+        let inside = |own, other| pod_with(own).map_or(Ok(None), |pod| inspect::inside(&pod.device, other));
         let mut facts = Facts {
             source,
             destination,
@@ -157,6 +158,7 @@ impl Knowledge {
             target,
             sender: pod_with(source),
             receiver: pod_with(target),
+            insides: [inside(source, destination)?, inside(target, source)?],
             forwarding_off: arrival.as_ref().and_then(|hop| inspect::forwarding_off(family, Some(&hop.device))),
             masquerade_only: self.masquerade_only,
             table: foreign::own_families()?.map(|families| families.contains(&family)),

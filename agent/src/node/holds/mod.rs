@@ -32,7 +32,7 @@ const ANNOUNCEMENT_GAP: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Holds {
-    is_standalone: bool,
+    pub(super) is_standalone: bool,
     this_node: Option<NodeId>,
     claims: Claims,
     /// Placements that wait for `this_node`. None until every claim has been listed.

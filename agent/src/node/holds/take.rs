@@ -47,7 +47,7 @@ impl Takes {
 impl Owner {
     /// What the pod's claims give it, once this node holds them all. Empty for an ordinary pod.
     pub(in crate::node) fn hold(&mut self, add: &Add) -> Result<Vec<IpNet>, Setback> {
-        let Add { key, sandbox, requested, names_claims: true } = add else { return Ok(Vec::new()) };
+        let Add { key, sandbox, requested, names_claims: true, .. } = add else { return Ok(Vec::new()) };
         let Holds { is_standalone, this_node, claims, takes, .. } = &mut self.holds;
         let Some(pod) = sandbox.pod.clone().filter(|_| !*is_standalone) else {
             return Err(Code::INVALID_CONFIG

@@ -1,6 +1,7 @@
 //! Says what happens to traffic and why, from facts that someone else has gathered.
 
 mod flows;
+mod inside;
 mod route;
 mod source;
 #[cfg(test)]
@@ -75,7 +76,9 @@ pub fn explain(facts: &Facts, policy: Option<&Policy>) -> Explanation {
 
 fn follow(facts: &Facts, policy: Option<&Policy>, answer: &mut Explanation) -> String {
     let Facts { source, target, .. } = facts;
-    if let Some(verdict) = sender(facts, answer).or_else(|| service(facts, answer)) {
+    if let Some(verdict) =
+        inside::sender(facts, answer).or_else(|| sender(facts, answer)).or_else(|| service(facts, answer))
+    {
         return verdict;
     }
     let hop = match (&facts.way, &facts.forwarding_off) {
@@ -113,6 +116,9 @@ fn follow(facts: &Facts, policy: Option<&Policy>, answer: &mut Explanation) -> S
     let seen = source::decide(facts, policy, hop, answer);
     if let Some(obstacle) = facts.reply_firewall.as_ref().filter(|it| it.certain) {
         return answer.stop(Outcome::Dropped, "firewall", &drops(obstacle, "the replies"), &obstacle.cure);
+    }
+    if let Some(verdict) = inside::receiver(facts, answer) {
+        return verdict;
     }
     let way = match &facts.receiver {
         Some(LocalPod { name, .. }) => format!("goes to {name} on this node"),

@@ -29,6 +29,7 @@ fn facts(destination: IpAddr, sets: &[Set]) -> Facts {
         target: destination,
         sender: Some(sender),
         receiver: None,
+        insides: [None, None],
         back: out(device),
         way: out("eth0"),
         forwarding_off: None,

@@ -23,7 +23,7 @@ const MAX_REPEATS: usize = 10;
 
 type Check = fn(&Facts) -> Vec<Finding>;
 
-pub const CHECKS: [(&str, Check); 13] = [
+pub const CHECKS: [(&str, Check); 14] = [
     ("agent", agent::health),
     ("kernel", kernel),
     ("rules", rules),
@@ -31,6 +31,7 @@ pub const CHECKS: [(&str, Check); 13] = [
     ("mtu", network::mtu),
     ("conntrack", conntrack),
     ("addresses", agent::addresses),
+    ("pods", network::pods),
     ("firewall", firewall),
     ("masquerade", masquerade),
     ("cni", config::cni),

@@ -2,11 +2,12 @@
 
 use ipnet::IpNet;
 
-use super::{Facts, Fault, Finding, Severity, Warning};
+use super::{super::facts::PodInside, Facts, Fault, Finding, Severity, Warning};
 use crate::model::{
+    explain::WayOut,
     kernel::{MAIN_TABLE, TUNNEL},
     list,
-    net::{is_host, overlap},
+    net::{Family, is_host, overlap},
 };
 
 const PODS_NAMED: usize = 3;
@@ -19,6 +20,30 @@ pub fn forwarding(facts: &Facts) -> Vec<Finding> {
         Finding::new(severity, format!("forwarding is off ({sysctl} is 0), so pods' packets stop at the node"), cure)
     });
     found.collect()
+}
+
+/// What pods have done to themselves. Each may be meant, so none is a fault of the node.
+pub fn pods(facts: &Facts) -> Vec<Finding> {
+    let mut causes: Vec<(String, &str)> = Vec::new();
+    for PodInside { pod, address, inside } in &facts.pods {
+        let name = &inside.name;
+        causes.push(match inside.way_out {
+            _ if !inside.up => (format!("{name} is down inside {pod}, which cuts it off"), "if that is not meant"),
+            _ if !inside.addresses.contains(address) => {
+                (format!("{pod} has taken {address} off {name}"), "gVisor and KubeVirt do that; otherwise")
+            }
+            WayOut::NoRoute => (
+                format!("{pod} has no {} default route", Family::of(*address)),
+                "a VPN's kill switch does that; otherwise",
+            ),
+            _ => continue,
+        });
+    }
+    causes.dedup();
+    let finding = |(cause, unless)| {
+        Finding::new(Warning, cause, format!("{unless}, replace the pod, since berth leaves its inside alone"))
+    };
+    causes.into_iter().map(finding).collect()
 }
 
 pub fn mtu(facts: &Facts) -> Vec<Finding> {
