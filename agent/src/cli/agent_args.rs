@@ -69,7 +69,7 @@ pub struct Args {
     #[arg(long, env = "BERTH_FAST_PATH", default_value = "auto")]
     fast_path: FastPath,
 
-    /// The one bit of the packet mark that berth uses. No other program's netfilter rule sees it.
+    /// The one bit of the packet mark that berth uses.
     #[arg(long, env = "BERTH_FAST_PATH_MARK", value_name = "BIT", default_value = "0x1000", value_parser = mark)]
     fast_path_mark: u32,
 

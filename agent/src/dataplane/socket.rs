@@ -72,6 +72,10 @@ impl<'a> Message<'a> {
         NetlinkBuffer::new(self.0).message_type()
     }
 
+    pub fn sender(self) -> u32 {
+        NetlinkBuffer::new(self.0).port_number()
+    }
+
     pub fn payload(self) -> &'a [u8] {
         &self.0[HEADER..]
     }

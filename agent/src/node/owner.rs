@@ -91,6 +91,8 @@ pub struct Outboxes {
 pub(super) struct Live {
     pub index: u32,
     pub damper: Damper,
+    /// Whether a program has deleted a neighbour entry since the last look.
+    pub entries_were_deleted: bool,
     /// Until then its notifications are mostly of its own making, and one look serves for all.
     pub quiet_until: Option<Instant>,
 }

@@ -118,7 +118,12 @@ impl Owner {
         let mut outcome = State::in_sync();
         let mut check = || -> Result<_> {
             let Some(mut veth) = Veth::open(host, &attachment)? else { return Ok(None) };
-            let Some(drift) = veth.drift()? else { return Ok(Some((veth.link, Ok(())))) };
+            veth.entries_were_deleted =
+                live.get_mut(key).is_some_and(|it| std::mem::take(&mut it.entries_were_deleted));
+            let Some(drift) = veth.drift()? else {
+                veth.renew_entries()?;
+                return Ok(Some((veth.link, Ok(()))));
+            };
             // The last word waits until it is known whether the veth is merely on its way out.
             let mut publish = |state: State| match state.reason {
                 "Drifted" => show(board, ledger, &attachment, Some(state)),
@@ -226,6 +231,15 @@ impl Owner {
             } => {
                 self.check_device(device);
             }
+            Change::Resolved(device) | Change::EntryDeleted(device) if self.routing.is_tunnel(device) => {
+                self.agenda.after(Task::Routes, SETTLE)
+            }
+            Change::EntryDeleted(device) => {
+                if let Some(live) = self.by_index.get(&device).and_then(|key| self.live.get_mut(key)) {
+                    live.entries_were_deleted = true;
+                    self.check_device(device);
+                }
+            }
             Change::ForeignRoute(route) => {
                 if let Some(key) = self.ledger.holder(route.to.addr()).filter(|_| is_host(&route.to)) {
                     self.agenda.soon(Task::Attachment(key.clone()));
@@ -240,7 +254,7 @@ impl Owner {
                 self.board.revoke_leases();
                 self.agenda.after(Task::Host, SETTLE);
             }
-            Change::Address { .. } | Change::Item { .. } => {}
+            Change::Address { .. } | Change::Item { .. } | Change::Resolved(_) => {}
         }
     }
 

@@ -285,7 +285,7 @@ impl Routing {
     pub fn disagrees(&self, item: &Item, present: bool) -> bool {
         let is_ours = match item {
             Item::Route(route) => route.metric != POD_METRIC,
-            Item::Neighbour(entry) | Item::Remote(entry) => self.tunnel.is_some_and(|(_, index)| index == entry.device),
+            Item::Neighbour(entry) | Item::Remote(entry) => self.is_tunnel(entry.device),
             Item::Address(..) | Item::NextHop(_) | Item::Group(_) | Item::Rule(_) | Item::Proxy(..) => true,
         };
         // The notice of a deleted neighbour has no MAC to match it by.
@@ -298,7 +298,11 @@ impl Routing {
 
     /// Whether the device is the tunnel, or one that is not berth's.
     pub fn knows(&self, index: u32) -> bool {
-        self.survey.links.contains_key(&index) || self.tunnel.is_some_and(|(_, tunnel)| tunnel == index)
+        self.survey.links.contains_key(&index) || self.is_tunnel(index)
+    }
+
+    pub fn is_tunnel(&self, index: u32) -> bool {
+        self.tunnel.is_some_and(|(_, tunnel)| tunnel == index)
     }
 
     pub fn uplinks(&self) -> BTreeSet<u32> {

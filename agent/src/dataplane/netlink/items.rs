@@ -59,10 +59,14 @@ impl Netlink {
         }
     }
 
-    /// berth's items other than routes: those that bear its protocol, and those on the tunnel.
+    /// The proxy entries and rules that bear this connection's protocol.
+    fn proxies_and_rules(&mut self) -> Result<Vec<Item>> {
+        Ok(self.proxies()?.into_iter().chain(self.rules()?.0.into_iter().map(Item::Rule)).collect())
+    }
+
+    /// berth's items other than routes.
     pub fn other_items(&mut self, tunnel: Option<u32>) -> Result<Vec<Item>> {
-        let mut items = [self.proxies()?, self.next_hops()?].concat();
-        items.extend(self.rules()?.0.into_iter().map(Item::Rule));
+        let mut items = [self.proxies_and_rules()?, self.next_hops()?].concat();
         if let Some(device) = tunnel {
             items.extend(self.permanent_entries(device)?);
             items.extend(self.addresses_of(device, None)?.into_iter().map(|address| Item::Address(device, address)));
@@ -70,7 +74,7 @@ impl Netlink {
         Ok(items)
     }
 
-    /// All that berth has made under any protocol, with that protocol, in an order for adding.
+    /// All that berth has made under any protocol, with that protocol.
     ///
     /// A protocol that berth has left may be another program's now, so a route must have berth's shape as well.
     pub fn items_of_any_protocol(&mut self) -> Result<Vec<(Item, u8)>> {
@@ -88,10 +92,9 @@ impl Netlink {
         protocols.extend(routes.iter().filter(is_telling).map(|found| found.protocol));
         // Those that tell go last, so that work which is cut short can be taken up again.
         routes.sort_by_key(|found| is_telling(&found));
-        let mut items = Vec::new();
+        let mut items: Vec<_> = self.next_hops()?.into_iter().map(|item| (item, self.protocol)).collect();
         for &protocol in &protocols {
-            let mut theirs = Self::open()?.with_protocol(protocol).other_items(None)?;
-            theirs.sort();
+            let theirs = Self::open()?.with_protocol(protocol).proxies_and_rules()?;
             items.extend(theirs.into_iter().map(|item| (item, protocol)));
         }
         routes.retain(|found| protocols.contains(&found.protocol));

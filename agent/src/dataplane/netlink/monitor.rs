@@ -47,6 +47,10 @@ pub enum Change {
         item: Item,
         present: bool,
     },
+    /// One of a device's dynamic neighbour entries has a new state or MAC.
+    Resolved(u32),
+    /// A program has deleted one of a device's neighbour entries.
+    EntryDeleted(u32),
     ForeignRoute(Route),
     ForeignRule,
     /// Notifications were lost.
@@ -128,8 +132,9 @@ fn change(message: Message, protocol: u8) -> Option<Change> {
             found => Change::ForeignRoute(found.route),
         },
         RTM_NEWNEIGH | RTM_DELNEIGH => match neighbours::read(message)? {
-            // Its state and MAC change all the time, and are the pod's business.
-            (_, Tenure::Followed) if kind == RTM_NEWNEIGH => return None,
+            (Item::Neighbour(entry), Tenure::Dynamic) if kind == RTM_NEWNEIGH => Change::Resolved(entry.device),
+            // The kernel names the program that asked, and nobody for its own changes.
+            (Item::Neighbour(entry), Tenure::Unresolved) if message.sender() != 0 => Change::EntryDeleted(entry.device),
             (item, tenure) => Change::Item { item, present: tenure == Tenure::Permanent && kind == RTM_NEWNEIGH },
         },
         RTM_NEWRULE | RTM_DELRULE => match rules::read(message, protocol)? {
@@ -137,7 +142,7 @@ fn change(message: Message, protocol: u8) -> Option<Change> {
             FoundRule::Foreign(_) => Change::ForeignRule,
         },
         nexthops::NEW | nexthops::DELETE => {
-            Change::Item { item: nexthops::read(message, protocol)?, present: kind == nexthops::NEW }
+            Change::Item { item: nexthops::read(message)?, present: kind == nexthops::NEW }
         }
         _ => return None,
     })

@@ -8,6 +8,7 @@ use netlink_packet_route::{
     neighbour_table::{NeighbourTableAttribute, NeighbourTableMessage, NeighbourTableParameter as Parameter},
     route::RouteProtocol,
 };
+use nix::errno::Errno;
 use rtnetlink::packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
 
 use super::{Netlink, address_family};
@@ -20,19 +21,18 @@ use crate::{
 };
 
 const HEADER: usize = 12;
+const WEEK_MS: u64 = 7 * 24 * 3600 * 1000;
 
-/// What keeps an entry in the kernel's table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Tenure {
     Permanent,
-    /// As [`Netlink::follow_neighbour`] makes it.
-    Followed,
-    Passing,
+    /// It has a MAC, which ARP or NDP may change.
+    Dynamic,
+    Unresolved,
 }
 
 /// A neighbour or forwarding entry.
 pub(super) fn read(message: Message) -> Option<(Item, Tenure)> {
-    const NTF_EXT_LEARNED: u8 = 0x10;
     let header = message.payload();
     let value = |kind| attribute(message.attributes(HEADER), kind);
     let mac = value(libc::NDA_LLADDR).and_then(|mac| mac.try_into().ok());
@@ -43,10 +43,8 @@ pub(super) fn read(message: Message) -> Option<(Item, Tenure)> {
     };
     let tenure = match u16::from_ne_bytes(*header.get(8..)?.first_chunk()?) {
         state if state & libc::NUD_PERMANENT != 0 => Tenure::Permanent,
-        state if state & libc::NUD_NOARP == 0 && mac.is_some() && header.get(10)? & NTF_EXT_LEARNED != 0 => {
-            Tenure::Followed
-        }
-        _ => Tenure::Passing,
+        _ if mac.is_some() => Tenure::Dynamic,
+        _ => Tenure::Unresolved,
     };
     let is_remote = i32::from(header[0]) == libc::AF_BRIDGE;
     Some((if is_remote { Item::Remote(neighbour) } else { Item::Neighbour(neighbour) }, tenure))
@@ -99,7 +97,8 @@ impl Netlink {
             NeighbourTableAttribute::Parms(vec![
                 Parameter::Ifindex(neighbour.device),
                 Parameter::BaseReachableTime(5000),
-                Parameter::DelayProbeTime(1000),
+                Parameter::DelayProbeTime(100),
+                Parameter::GcStaletime(WEEK_MS),
                 // Only a broadcast reaches a new MAC. The entry stays in use for as long as the probes go on.
                 Parameter::UcastProbes(0),
                 Parameter::McastReprobes(1 << 30),
@@ -107,13 +106,18 @@ impl Netlink {
         ];
         self.change(Rtm::SetNeighbourTable(table), 0)?;
         let mut entry = permanent(neighbour);
-        // The flag exempts the entry from garbage collection, and from the table's limit.
-        (entry.header.state, entry.header.flags) = (NeighbourState::Stale, NeighbourFlags::ExtLearned);
-        self.change(Rtm::NewNeighbour(entry), NLM_F_CREATE | NLM_F_REPLACE)
+        entry.header.state = NeighbourState::Stale;
+        match self.change(Rtm::NewNeighbour(entry), NLM_F_CREATE | NLM_F_REPLACE) {
+            // The kernel's table is full. It makes the entry by itself when a packet needs one.
+            Err(error) if error.errno == Errno::ENOBUFS => Ok(()),
+            outcome => outcome,
+        }
     }
 
-    pub(super) fn tenure(&mut self, device: u32, address: IpAddr) -> Result<Option<Tenure>> {
-        Ok(found(self.get(Rtm::GetNeighbour(query(device, address)), read))?.flatten().map(|(_, tenure)| tenure))
+    pub(super) fn tenure(&mut self, device: u32, address: IpAddr) -> Result<Tenure> {
+        Ok(found(self.get(Rtm::GetNeighbour(query(device, address)), read))?
+            .flatten()
+            .map_or(Tenure::Unresolved, |(_, tenure)| tenure))
     }
 
     /// berth's proxy entries.

@@ -9,7 +9,7 @@ use crate::{
         socket::{Message, Result, attribute, word},
     },
     model::{
-        kernel::{Item, NextHop, NextHopGroup},
+        kernel::{Item, NextHop, NextHopGroup, is_usable_protocol},
         net::{from_bytes, octets},
     },
 };
@@ -26,9 +26,9 @@ const DEVICE: u16 = 5;
 const GATEWAY: u16 = 6;
 const RESILIENCE: u16 = 12;
 
-/// One of berth's.
-pub(super) fn read(message: Message, own_protocol: u8) -> Option<Item> {
-    message.payload().get(2).filter(|protocol| **protocol == own_protocol)?;
+/// One of berth's, which its ID shows. Its protocol cannot change, so it may be from another `--route-protocol`.
+pub(super) fn read(message: Message) -> Option<Item> {
+    message.payload().get(2).filter(|protocol| is_usable_protocol(**protocol))?;
     let value = |kind| attribute(message.attributes(HEADER), kind);
     let id = word(value(ID)?, 0).filter(|id| *id >= NextHop::FIRST_ID)?;
     Some(match value(GROUP) {
@@ -78,7 +78,6 @@ impl Netlink {
 
     /// berth's next hops and groups.
     pub(super) fn next_hops(&mut self) -> Result<Vec<Item>> {
-        let protocol = self.protocol;
-        self.socket.dump(GET, &body(libc::AF_UNSPEC, 0, 0, &[]), |message| read(message, protocol))
+        self.socket.dump(GET, &body(libc::AF_UNSPEC, 0, 0, &[]), read)
     }
 }

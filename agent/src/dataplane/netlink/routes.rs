@@ -137,7 +137,17 @@ impl Netlink {
 
     /// The routes of every table that `keep` accepts, but for the kernel's local and multicast ones.
     pub fn routes(&mut self, keep: impl Fn(&FoundRoute) -> bool) -> Result<Vec<FoundRoute>> {
+        self.list_routes(None, keep)
+    }
+
+    /// berth's routes through one device.
+    pub(super) fn routes_through(&mut self, device: u32) -> Result<Vec<FoundRoute>> {
+        self.list_routes(Some(device), |found| found.ours)
+    }
+
+    fn list_routes(&mut self, device: Option<u32>, keep: impl Fn(&FoundRoute) -> bool) -> Result<Vec<FoundRoute>> {
         let (mut request, protocol) = (RouteMessage::default(), self.protocol);
+        request.attributes.extend(device.map(RouteAttribute::Oif));
         (request.header.table, request.header.protocol, request.header.kind) =
             (0, RouteProtocol::Unspec, RouteType::Unspec);
         self.dump(Rtm::GetRoute(request), |message| {

@@ -64,6 +64,8 @@ pub struct Veth<'a> {
     pub link: Link,
     /// Known during ADD. Later the pod may have another.
     pod_mac: Option<Mac>,
+    /// Whether a missing neighbour entry is drift. It is not when the kernel has evicted it.
+    pub entries_were_deleted: bool,
 }
 
 /// Whether the attachment's veth exists. If it was renamed at `index`, it gets its name back,
@@ -122,14 +124,30 @@ impl<'a> Veth<'a> {
 
     /// None if the veth has gone, which ends the attachment.
     pub fn open(host: &'a mut Netlink, attachment: &'a Attachment) -> Result<Option<Self>> {
-        Ok(host.link(&attachment.key.host_interface())?.map(|link| Self { host, attachment, link, pod_mac: None }))
+        Ok(host.link(&attachment.key.host_interface())?.map(|link| Self {
+            host,
+            attachment,
+            link,
+            pod_mac: None,
+            entries_were_deleted: false,
+        }))
     }
 
     /// Brings a veth of the first release up to date, which is no repair. Such a veth has permanent neighbour entries.
     pub fn upgrade(&mut self) -> Result<()> {
         for address in &self.attachment.addresses {
-            if self.host.tenure(self.link.index, *address)? == Some(Tenure::Permanent) {
+            if self.host.tenure(self.link.index, *address)? == Tenure::Permanent {
                 return self.repair().map(drop);
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts back missing neighbour entries, for a pod that answers neither ARP nor NDP.
+    pub fn renew_entries(&mut self) -> Result<()> {
+        for address in &self.attachment.addresses {
+            if self.host.tenure(self.link.index, *address)? == Tenure::Unresolved {
+                self.apply(Step::Neighbour(*address))?;
             }
         }
         Ok(())
@@ -155,6 +173,7 @@ impl<'a> Veth<'a> {
                 repaired.push(step.drift());
             }
         }
+        self.renew_entries()?;
         self.confirm()?;
         Ok(repaired)
     }
@@ -207,9 +226,17 @@ impl<'a> Veth<'a> {
         Ok(match self.host.route_to(address)? {
             // Policy routing may decide for the node's own packets, which says nothing of ours.
             Some(found) => found.route.table != MAIN_TABLE || found.route.device == Some(self.link.index),
-            // With ignore_routes_with_linkdown, a lookup skips the route while the pod keeps its end down.
-            None => self.link.up && !self.link.has_carrier,
+            // A lookup then skips the route whenever the pod has its end down.
+            None if self.ignores_routes_without_carrier(Family::of(address)) => {
+                self.host.routes_through(self.link.index)?.iter().any(|found| found.route.to.contains(&address))
+            }
+            None => false,
         })
+    }
+
+    fn ignores_routes_without_carrier(&self, family: Family) -> bool {
+        let path = |device| sysctl::of_device(family, device, "ignore_routes_with_linkdown");
+        ["all", &self.link.name].into_iter().any(|device| sysctl::read(&path(device)).is_ok_and(|value| value != "0"))
     }
 
     fn is_done(&mut self, step: Step) -> Result<bool> {
@@ -224,7 +251,10 @@ impl<'a> Veth<'a> {
                 self.link.up && self.link.mac == key.host_mac() && self.link.mtu == *mtu && is_recorded
             }
             Step::Gateway(family) => self.host.has_address(self.link.index, family.gateway())?,
-            Step::Neighbour(address) => self.host.tenure(self.link.index, address)? == Some(Tenure::Followed),
+            Step::Neighbour(address) => match self.host.tenure(self.link.index, address)? {
+                Tenure::Unresolved => !self.entries_were_deleted,
+                tenure => tenure == Tenure::Dynamic,
+            },
             Step::Route(address) => self.is_routed_here(address)?,
             Step::PrefixRoute(prefix) => self.is_routed_here(prefix.network())?,
         })

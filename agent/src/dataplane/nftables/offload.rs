@@ -1,7 +1,7 @@
 //! The rules that allow the fast path's leases, and make up for the packets that conntrack then misses.
 //!
-//! Marks belong to other programs. These rules set one only where there is none, after every other chain has run,
-//! and it is gone again before the next one runs.
+//! Marks belong to other programs. These rules set one only where there is none, after the mangle chains
+//! that save marks have run, and it is gone again before those that restore them.
 
 use serde_json::{Value, json};
 
@@ -13,10 +13,8 @@ use crate::model::kernel::BERTH_ID;
 const FIN: u32 = 0x01;
 const SYN: u32 = 0x02;
 const RST: u32 = 0x04;
-/// After source NAT, and after the chains that other programs usually hook.
-const LAST: i32 = 1000;
-/// Straight after conntrack.
-const FIRST: i32 = -199;
+const AFTER_MANGLE: i32 = -100;
+const AFTER_CONNTRACK: i32 = -199;
 
 /// The whole conntrack mark of a connection whose last packet was a RST that conntrack did not believe.
 pub const RESET_MARK: u32 = BERTH_ID << 16;
@@ -25,10 +23,10 @@ pub(super) fn chains(mark: u32, tunnel_port: Option<u16>) -> [Chain; 4] {
     let outlived =
         || vec![rule("the connection outlived a RST", [test("==", ct("mark"), RESET_MARK), set(ct("mark"), 0)])];
     [
-        base("received", ("filter", "prerouting", FIRST), outlived()),
-        base("sent", ("filter", "output", FIRST), outlived()),
+        base("received", ("filter", "prerouting", AFTER_CONNTRACK), outlived()),
+        base("sent", ("filter", "output", AFTER_CONNTRACK), outlived()),
         Chain { name: "offload", hook: None, rules: allow_leases(mark, tunnel_port) },
-        base("leaving", ("filter", "postrouting", LAST), candidates(mark)),
+        base("leaving", ("filter", "postrouting", AFTER_MANGLE), candidates(mark)),
     ]
 }
 

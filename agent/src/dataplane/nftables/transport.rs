@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use serde_json::{Value, json};
 
 use super::syntax::{
-    Chain, Rule, base, change, counter, ct, ct_state, discard, fib, field, has_bits, in_set, meta, pod, rule, set,
-    snat, test,
+    Chain, Rule, base, change, counter, ct, ct_state, discard, fib, field, has_bits, in_set, is_protocol, meta, pod,
+    rule, set, set_name, snat, test,
 };
 use crate::model::{
     attachment::VETH_PREFIX,
@@ -55,11 +55,12 @@ impl TunnelRules {
     }
 }
 
-pub(super) fn chains(tunnel: TunnelRules, own_addresses: &[IpAddr]) -> [Chain; 3] {
+pub(super) fn chains(tunnel: TunnelRules, own_addresses: &[IpAddr]) -> [Chain; 4] {
     let routed = tunnel.mark_translated(tunnel.mark, 0).into_iter().chain(pass_transit()).collect();
     [
         base("unrouted", ("filter", "prerouting", 1000), tunnel.mark_translated(0, tunnel.mark)),
         base("routed", ("filter", "forward", -1000), routed),
+        base("to_own_ports", ("filter", "output", -150), allow_fragments()),
         // Ahead of kube-proxy.
         base("to_pods", ("nat", "postrouting", 90), use_node_address(own_addresses)),
     ]
@@ -77,6 +78,21 @@ fn pass_transit() -> impl Iterator<Item = Rule> {
         let passing = [ct_state("invalid"), test("!=", meta("iifname"), format!("{VETH_PREFIX}*"))];
         rule("only passes through", passing.into_iter().chain(to_pods).chain([json!({"notrack": null})]))
     })
+}
+
+/// An IPv4 socket that calls a NodePort of its own node never learns a path MTU, because its route is the loopback's.
+/// It would stall on the tunnel with a pod that is older than the tunnel, so its packets may be split instead.
+fn allow_fragments() -> Vec<Rule> {
+    let to = |backends| {
+        let leads_there = test(
+            "==",
+            json!({"ct": {"key": "ip saddr", "dir": "reply"}}),
+            format!("@{}", set_name(backends, Family::V4)),
+        );
+        let is_own_port = [test("in", ct("status"), "dnat"), test("==", meta("oifname"), "lo"), is_protocol("tcp")];
+        rule("cannot learn a path MTU", is_own_port.into_iter().chain([leads_there, set(field("ip", "frag-off"), 0)]))
+    };
+    [Set::Pods, Set::Claims, Set::Nodes].map(to).into()
 }
 
 /// Other nodes route answers back only to the addresses of this Node.
