@@ -23,5 +23,8 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          # The upgrade tests build the last release from the history.
+          fetch-depth: 0
       - run: rustup component add clippy rustfmt
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: .ci/run

@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 
 use crate::shell::{Run, as_root, say, which};
-use crate::{dist, suites, tools};
+use crate::{dist, released, suites, tools};
 
 const PASSED: &str = "test-kernel: every suite passed";
 
@@ -37,6 +37,8 @@ pub fn run(args: Args) -> Result<()> {
     let built = suites::build()?;
     // No udev runs to load these on demand.
     let mut job = format!("uname -r\nmodprobe -a tun nf_nat_ftp\nexport BERTH_BIN_DIR={}\nfailed=\n", quote(&binaries));
+    job += &format!("export BERTH_RELEASED_DIR={}\n", quote(released::binaries()?));
+    job += &format!("export BERTH_FRR_DIR={}\n", quote(tools::frr()?));
     if args.suites.iter().any(|name| name == "cluster") {
         job += &format!("export BERTH_KUBERNETES_DIR={}\n", quote(tools::for_cluster_tests()?));
     }

@@ -7,6 +7,7 @@ mod demo;
 mod dist;
 mod ebpf;
 mod kernel;
+mod released;
 mod shell;
 mod suites;
 mod test;

@@ -50,15 +50,26 @@ pub fn for_lint() -> Result<PathBuf> {
 /// Installs the browser for the status page, and returns the folder of promtool.
 pub fn for_status_tests() -> Result<PathBuf> {
     programs(&[("chromium", "chromium")])?;
-    let (folder, complete) = (cache()?.join("prometheus"), cache()?.join("prometheus/.complete"));
+    // Installing the package would start a server.
+    Ok(unpacked("prometheus")?.join("usr/bin"))
+}
+
+/// The folder of Debian's FRR, unpacked, since installing it would start its daemons.
+pub fn frr() -> Result<PathBuf> {
+    apt(&["libc-ares2", "libcap2", "libjson-c5", "libyang2"])?;
+    unpacked("frr")
+}
+
+fn unpacked(package: &str) -> Result<PathBuf> {
+    let folder = cache()?.join(package);
+    let complete = folder.join(".complete");
     if !complete.exists() {
-        // Installing the package would start a server.
-        say(format!("downloading promtool into {}", folder.display()));
+        say(format!("downloading {package} into {}", folder.display()));
         apt_update()?;
-        unpack("prometheus", &folder)?;
+        unpack(package, &folder)?;
         fs::write(complete, "")?;
     }
-    Ok(folder.join("usr/bin"))
+    Ok(folder)
 }
 
 /// Puts a Debian package's files into `folder`, without installing it.

@@ -163,7 +163,7 @@ pub fn manifest(name: &str) -> PathBuf {
 
 /// The path of etcd or a Kubernetes program.
 #[track_caller]
-fn kubernetes(program: &str) -> PathBuf {
+pub fn kubernetes(program: &str) -> PathBuf {
     let folder = std::env::var_os("BERTH_KUBERNETES_DIR");
     Path::new(&folder.expect("BERTH_KUBERNETES_DIR is set, as `cargo xtask test cluster` does")).join(program)
 }

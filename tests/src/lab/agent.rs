@@ -20,6 +20,7 @@ pub struct Launch {
     netns: Netns,
     log: PathBuf,
     wrapper: Vec<String>,
+    program: Option<PathBuf>,
     blocks: Vec<String>,
     args: Vec<String>,
     env: BTreeMap<String, String>,
@@ -37,6 +38,7 @@ impl Launch {
             netns: node.netns.clone(),
             log: node.dir.join(format!("{}.log", unique_name())),
             wrapper: Vec::new(),
+            program: None,
             blocks: Family::BOTH.map(|family| node.block(family).to_string()).into(),
             args: Vec::new(),
             env: locations.map(|(key, path)| (key.to_owned(), path.to_string_lossy().into_owned())).into(),
@@ -69,6 +71,11 @@ impl Launch {
         self
     }
 
+    /// Runs another build, such as the [`released`](super::released) one.
+    pub fn program(self, berth: PathBuf) -> Self {
+        Self { program: Some(berth), ..self }
+    }
+
     /// Tells a standalone agent its own node's addresses, and another node's addresses and blocks.
     pub fn peered(self, own: &Node, peer: &Node) -> Self {
         let [v4, v6] = Family::BOTH;
@@ -98,7 +105,7 @@ impl Launch {
 
     #[track_caller]
     fn child(&self) -> Child {
-        let berth = binary("berth");
+        let berth = self.program.clone().unwrap_or_else(|| binary("berth"));
         let mut words = self.wrapper.iter().map(Path::new).chain([berth.as_path()]);
         let mut command = self.netns.command(words.next().expect("at least the agent"));
         let log = || File::options().create(true).append(true).open(&self.log).expect("the log is writable");

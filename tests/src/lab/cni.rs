@@ -48,6 +48,11 @@ impl Call {
         self.unset("socket").set("type", name)
     }
 
+    /// Calls another build of `berth-cni`, such as the [`released`](super::released) one.
+    pub fn program(self, plugin: PathBuf) -> Self {
+        Self { program: Some(plugin), ..self }
+    }
+
     pub fn version(self, version: &str) -> Self {
         self.set("cniVersion", version)
     }

@@ -43,7 +43,7 @@ pub use netns::Netns;
 pub use node::{Node, POLICY};
 pub use pair::{Listener, Pair, deliver};
 pub use pod::Pod;
-pub use process::{Run, binary, spawn_tied};
+pub use process::{Run, binary, released, spawn_tied};
 pub use scratch::Scratch;
 pub(crate) use scratch::abandoned;
 pub use status::{Status, Traffic, condition};

@@ -28,7 +28,7 @@ pub struct Node {
 impl Node {
     #[expect(clippy::new_without_default, reason = "it changes the machine")]
     pub fn new() -> Self {
-        let node = Self::plugged_into(&router(), 1, "lan");
+        let node = Self::plugged_into(&router(), host(), 1, "lan");
         address_router(&node.outside);
         node.route_blocks();
         node
@@ -39,17 +39,27 @@ impl Node {
         let outside = router();
         outside.ip_batch("link add lan address 02:00:00:00:00:01 type bridge mcast_snooping 0");
         address_router(&outside);
-        std::array::from_fn(|index| {
-            let number = u8::try_from(index + 1).expect("few nodes");
-            let node = Self::plugged_into(&outside, number, &format!("port{number}"));
-            outside.ip_batch(&format!("link set port{number} master lan up"));
-            node.route_blocks();
-            node
-        })
+        std::array::from_fn(|index| Self::joining(&outside, u8::try_from(index + 1).expect("few nodes"), |_| {}))
     }
 
-    fn plugged_into(outside: &Netns, number: u8, port: &str) -> Self {
-        let node = Self { netns: host(), outside: outside.clone(), dir: Scratch::new(), number };
+    /// One more node on the link of [`Node::several`]. `prepare` runs before it has an uplink.
+    pub fn joining(outside: &Netns, number: u8, prepare: impl FnOnce(&Netns)) -> Self {
+        let netns = host();
+        prepare(&netns);
+        let node = Self::plugged_into(outside, netns, number, &format!("port{number}"));
+        outside.ip_batch(&format!("link set port{number} master lan up"));
+        node.route_blocks();
+        node
+    }
+
+    /// Frees its number at once for another node. A namespace that is only dropped ends some time later.
+    pub fn unplug(&self) {
+        self.ip_batch("link del eth0");
+        self.outside.ip_batch("neighbour flush dev lan");
+    }
+
+    fn plugged_into(outside: &Netns, netns: Netns, number: u8, port: &str) -> Self {
+        let node = Self { netns, outside: outside.clone(), dir: Scratch::new(), number };
         node.set_sysctl("ipv4/ip_forward", "0");
         node.ip_batch(&format!(
             "link add eth0 type veth peer name {port} netns {}
@@ -73,7 +83,7 @@ impl Node {
     }
 
     fn route_blocks(&self) {
-        let routes = Family::BOTH.map(|family| format!("route add {} via {}", self.block(family), self.ip(family)));
+        let routes = Family::BOTH.map(|family| format!("route replace {} via {}", self.block(family), self.ip(family)));
         // Reading a link makes the kernel act on its carrier now, not a second later.
         self.outside.ip_batch(&format!("{}\nlink show lan", routes.join("\n")));
         self.ip_batch("link show eth0");

@@ -22,6 +22,13 @@ pub fn binary(name: &str) -> PathBuf {
     }
 }
 
+/// A binary of the last release, or its `berth.yaml`.
+#[track_caller]
+pub fn released(name: &str) -> PathBuf {
+    Path::new(&env::var_os("BERTH_RELEASED_DIR").expect("BERTH_RELEASED_DIR is set, as `cargo xtask test` does"))
+        .join(name)
+}
+
 /// Runs commands to their end.
 pub trait Run {
     /// Feeds the command `input` and returns what came of it, be it a failure.

@@ -1,6 +1,7 @@
 //! Pods that keep their addresses: on real kubelets, and on lab nodes for the faults that need a hand on the agent.
 
 mod faults;
+mod multus;
 mod rig;
 mod routes;
 mod workloads;

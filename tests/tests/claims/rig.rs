@@ -6,7 +6,7 @@ use berth_tests::cluster::{ControlPlane, Daemon, MadeUpNode, claiming, manifest,
 use berth_tests::lab::{Agent, Call, Family, Node, POLICY, Pod, Reply, Run, wait_some};
 use serde_json::json;
 
-use crate::{faults, reach, routes, together};
+use crate::{faults, multus, reach, routes, together};
 
 pub struct Member {
     agent: Mutex<Agent>,
@@ -60,6 +60,8 @@ fn holds_are_routed_and_outlast_faults() {
             routes::a_claim_of_one_rack_is_held_only_on_that_racks_nodes,
             routes::a_retained_address_returns_to_a_later_claims_pod,
             routes::bad_requests_are_refused_with_their_cause,
+            multus::every_annotation_is_honoured_when_the_caller_passes_none,
+            multus::a_pod_that_the_watch_lacks_waits_unless_it_is_static,
         ]
     );
     together!(&rig, [faults::a_restart_with_neither_store_nor_api_changes_nothing_and_a_release_waits_for_the_api]);

@@ -3,10 +3,10 @@
 //! Where the cure is a sysctl, the test then stops the agent, undoes it and shows the fault.
 
 use std::io::Read;
-use std::net::Shutdown;
+use std::net::{Shutdown, SocketAddr};
 use std::time::Duration;
 
-use berth_tests::lab::{Capture, Crafted, Family, Pair, Pod, Protocol, deliver, wait_for};
+use berth_tests::lab::{Capture, Crafted, Family, Listener, Node, Pair, Pod, Protocol, deliver, released, wait_for};
 
 use crate::world::{Mode, World, chat, chat_sized, invisible, outlast_leases};
 
@@ -147,6 +147,56 @@ fn an_entry_reset_while_the_agent_was_away_is_shortened_when_it_returns() {
     }
     world.agent.restart();
     ports.into_iter().for_each(|(family, port)| wait_shortened(&world, family, port));
+}
+
+/// Sends a RST that the pod ignores, and that conntrack cannot judge.
+fn stray_reset(world: &World, pair: &Pair) {
+    let outside = &world.node.outside;
+    let reset = Crafted {
+        macs: [world.node.mac("eth0"), outside.mac("lan")],
+        tcp_flags: Crafted::RST,
+        ..Crafted::new(Protocol::Tcp, pair.called(), pair.source(), b"")
+    };
+    Capture::start(outside, "lan").inject(&reset.frame());
+}
+
+#[test]
+fn a_connection_that_outlives_a_reset_or_reuses_its_tuple_keeps_its_entry_and_the_fast_path() {
+    let mut world = World::on(Node::new(), Mode::On, &["--random-fully=false"]);
+    let pod = world.pod();
+    for family in Family::BOTH {
+        let server = Listener::bind(Protocol::Tcp, &world.node.outside, SocketAddr::new(family.masqueraded(), 0));
+        let open = |port| server.pair(&pod, Some(SocketAddr::new(pod.ip(family), port)), server.address);
+        let [survivor, first, marker] = [40_000, 40_001, 40_002].map(open);
+        [&survivor, &first, &marker].into_iter().for_each(|pair| world.carries(&pod, || chat(pair)));
+        world.agent.terminate();
+        stray_reset(&world, &survivor);
+        reset(first, true);
+        let second = open(40_001);
+        [&survivor, &second].into_iter().for_each(chat);
+        let marker = reset(marker, true);
+        world.agent.restart();
+
+        wait_shortened(&world, family, marker);
+        for pair in [&survivor, &second] {
+            assert!(entry(&world, family, pair.local().port()).unwrap().0 > 3600, "{}", pair.local());
+            world.carries(&pod, || chat(pair));
+        }
+    }
+}
+
+#[test]
+fn a_connection_of_the_last_release_is_carried_and_its_reset_is_noted() {
+    let node = Node::new();
+    let mut world = World { mode: Mode::On, agent: Mode::On.agent(&node).program(released("berth")).start(), node };
+    let pod = world.pod();
+    let pairs = world.in_both_families(|world, family| (family, world.masqueraded(&pod, Protocol::Tcp, family)));
+    world.agent.terminate();
+    world.agent = Mode::On.agent(&world.node).start();
+    for (family, pair) in pairs {
+        world.carries(&pod, || chat(&pair));
+        wait_shortened(&world, family, reset(pair, false));
+    }
 }
 
 #[test]

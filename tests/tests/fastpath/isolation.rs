@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use berth_tests::lab::{Capture, Crafted, Listener, Node, Packet, Pair, Pod, Protocol, deliver};
 
-use crate::world::{Mode, World, chat, invisible, listen};
+use crate::world::{Mode, World, chat, invisible, listen, outlast_leases};
 
 fn holds(packet: &Packet, payload: &[u8]) -> bool {
     packet.bytes.ends_with(payload)
@@ -85,6 +85,35 @@ fn a_reused_masquerade_port_brings_replies_to_its_new_pod_only() {
             deliver(&new.server, &new.client, b"stray").unwrap();
             world.carries(&second, || chat(&new));
             assert!(!arrivals.packets().iter().any(|packet| holds(packet, b"stray")));
+        })
+    });
+}
+
+#[test]
+fn after_a_flush_no_lease_sends_from_a_port_that_another_flow_has_taken() {
+    Mode::each(|mode| {
+        World::on(Node::new(), mode, &["--to-ports=40000"]).in_both_families(|world, family| {
+            let (first, second) = (world.pod(), world.pod());
+            let server = Listener::bind(Protocol::Udp, &world.node.outside, SocketAddr::new(family.masqueraded(), 0));
+            // The answers have a lease in one case, and have never had one in the other.
+            for is_one_way in [false, true] {
+                world.node.sh("conntrack -F");
+                let old = server.pair(&first, None, server.address);
+                world.carries(&first, || chat(&old));
+                outlast_leases();
+                deliver(&old.client, &old.server, b"earns a lease").unwrap();
+                if !is_one_way {
+                    chat(&old);
+                }
+                world.node.sh("conntrack -F");
+
+                let new = server.pair(&second, None, server.address);
+                let mut wire = Capture::start(&world.node.outside, "lan");
+                // There is one port, so the stack drops this. An answer to it would reach the second pod.
+                old.client.send(b"stray").unwrap();
+                deliver(&new.client, &new.server, b"genuine").unwrap();
+                assert_only_genuine(&mut wire);
+            }
         })
     });
 }

@@ -100,9 +100,10 @@ fn check_repairs_what_it_can() {
     let node = Node::new();
     let _agent = node.agent().start();
     let pod = node.add_pod();
-    pod.sh("ip address del 10.244.1.17/32 dev eth0");
+    node.sh(&format!("ip address del 169.254.1.1/32 dev {}", pod.host_interface()));
     node.cni("CHECK", &pod).run().ok();
-    assert_eq!(addresses(&pod, "eth0"), pod.ips());
+    assert_eq!(addresses(&node, pod.host_interface()), [std::net::IpAddr::from([169, 254, 1, 1])]);
+    assert_connected(&node, &pod);
 }
 
 #[test]

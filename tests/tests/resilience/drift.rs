@@ -11,7 +11,6 @@ use serde_json::Value;
 const DESCRIBE: &str = "
     ip -o link | sed -E 's/^[0-9]+: //; s/qlen [0-9]+//'
     ip -br address; ip route show table all; ip rule; ip -6 rule; ip neigh show nud permanent
-    ip neigh | grep extern_learn | cut -d' ' -f1-5
     bridge fdb | grep dst || true
     cd /proc/sys/net; grep . ipv4/conf/*/forwarding ipv6/conf/all/forwarding ipv6/conf/*/disable_ipv6
 ";

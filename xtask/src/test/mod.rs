@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::shell::{Run, as_root, cargo, root_path, say, workspace};
 use crate::suites::{self, Suite};
-use crate::{chart, dist, ebpf, tools};
+use crate::{chart, dist, ebpf, released, tools};
 
 /// Namespace tests mostly wait, so a few can share a core.
 const NAMESPACE_THREADS: &str = "--test-threads=4";
@@ -72,7 +72,7 @@ fn lint() -> Result<()> {
 fn stage_of(suite: &Suite) -> &'static str {
     match suite.name.as_str() {
         _ if !suite.black_box => "unit",
-        "cluster" | "claims" | "controller" | "scheduling" | "install" => "cluster",
+        "cluster" | "claims" | "controller" | "paths" | "scheduling" | "install" => "cluster",
         _ => "namespace",
     }
 }
@@ -119,7 +119,11 @@ fn black_box(suite: &Suite, binaries: &Path) -> Result<Command> {
         _ => None,
     };
     let path = extra.map(|folder| format!("{}:{}", folder.display(), root_path()));
+    let released = ["coexistence", "fastpath", "paths"].contains(&&*suite.name).then(released::binaries).transpose()?;
+    let frr = (suite.name == "coexistence").then(tools::frr).transpose()?;
     let mut variables = vec![("BERTH_BIN_DIR", binaries.as_os_str())];
+    variables.extend(released.as_ref().map(|folder| ("BERTH_RELEASED_DIR", folder.as_os_str())));
+    variables.extend(frr.as_ref().map(|folder| ("BERTH_FRR_DIR", folder.as_os_str())));
     variables.extend(kubernetes.as_ref().map(|folder| ("BERTH_KUBERNETES_DIR", folder.as_os_str())));
     variables.extend(path.as_ref().map(|path| ("PATH", path.as_ref())));
     let mut command = as_root(&suite.program, &variables);
