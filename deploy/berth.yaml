@@ -1035,8 +1035,9 @@ spec:
               valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}
             - name: BERTH_LISTEN
               value: 127.0.0.1:9742
+            # The node's address, or empty until a cloud provider sets one. With status.hostIP the pod would not start.
             - name: NODE_ADDRESS
-              valueFrom: {fieldRef: {apiVersion: v1, fieldPath: status.hostIP}}
+              valueFrom: {fieldRef: {apiVersion: v1, fieldPath: status.podIP}}
             # The brackets suit an address of either family.
             - name: BERTH_METRICS_LISTEN
               value: "[$(NODE_ADDRESS)]:9743"
@@ -1117,10 +1118,11 @@ spec:
       nodeSelector:
         kubernetes.io/os: linux
       serviceAccountName: berth-controller
-      # It must run before the pod network does.
+      # It must run before the pod network does, and before a cloud provider that needs that network.
       tolerations:
         - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoSchedule}
         - {key: node.kubernetes.io/network-unavailable, operator: Exists}
+        - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists}
         - {key: node-role.kubernetes.io/control-plane, operator: Exists}
         - {key: berth.dev/full, operator: Exists}
       containers:

@@ -50,8 +50,9 @@ spec:
               valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}
             - name: BERTH_LISTEN
               value: 127.0.0.1:9742
+            # The node's address, or empty until a cloud provider sets one. With status.hostIP the pod would not start.
             - name: NODE_ADDRESS
-              valueFrom: {fieldRef: {apiVersion: v1, fieldPath: status.hostIP}}
+              valueFrom: {fieldRef: {apiVersion: v1, fieldPath: status.podIP}}
             # The brackets suit an address of either family.
             - name: BERTH_METRICS_LISTEN
               value: "[$(NODE_ADDRESS)]:9743"

@@ -47,8 +47,9 @@ spec:
             - name: BERTH_LISTEN
               value: 127.0.0.1:{{ $agent.statusPort }}
             {{- if .Values.metrics.enabled }}
+            # The node's address, or empty until a cloud provider sets one. With status.hostIP the pod would not start.
             - name: NODE_ADDRESS
-              valueFrom: {fieldRef: {apiVersion: v1, fieldPath: status.hostIP}}
+              valueFrom: {fieldRef: {apiVersion: v1, fieldPath: status.podIP}}
             # The brackets suit an address of either family.
             - name: BERTH_METRICS_LISTEN
               value: "[$(NODE_ADDRESS)]:{{ .Values.metrics.port }}"

@@ -13,10 +13,11 @@ spec:
   template:
     {{- include "berth.pod" (dict "name" "berth-controller" "pod" $controller "root" .) | nindent 4 }}
       serviceAccountName: berth-controller
-      # It must run before the pod network does.
+      # It must run before the pod network does, and before a cloud provider that needs that network.
       tolerations:
         - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoSchedule}
         - {key: node.kubernetes.io/network-unavailable, operator: Exists}
+        - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists}
         - {key: node-role.kubernetes.io/control-plane, operator: Exists}
         - {key: berth.dev/full, operator: Exists}
         {{- with $controller.tolerations }}{{ toYaml . | nindent 8 }}{{ end }}
