@@ -5,6 +5,7 @@
 mod amounts;
 pub mod api;
 mod blocks;
+pub(crate) mod client;
 pub mod demands;
 mod events;
 mod holds;
@@ -14,7 +15,7 @@ pub mod uninstall;
 
 use std::{collections::BTreeMap, fmt::Debug, pin::pin, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use api::names::{CONFIG, NAMESPACE};
 use blocks::Blocks;
 use futures::{FutureExt, StreamExt};
@@ -65,12 +66,10 @@ pub struct Cluster {
 impl Cluster {
     /// Reads the client's settings. It sends nothing yet.
     pub async fn new(node_name: String, routes: bool) -> Result<Self> {
-        let mut config = kube::Config::infer().await.context(
-            "cannot find the Kubernetes API: run in a pod, set KUBECONFIG, or give --pod-cidr to run without a cluster",
-        )?;
+        let cure = "run in a pod, set KUBECONFIG, or give --pod-cidr to run without a cluster";
         // Watches and writes back off by themselves and say so in the status. The client's retries would hide a throttle for minutes.
-        config.default_retry = false;
-        Ok(Self { client: Client::try_from(config).context("cannot make a Kubernetes client")?, node_name, routes })
+        let (client, _) = client::new(client::Options { context: None, retries: false, cure }).await?;
+        Ok(Self { client, node_name, routes })
     }
 
     /// Runs for ever.

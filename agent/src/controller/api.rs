@@ -19,9 +19,12 @@ use serde_json::{Value, json};
 
 use super::step::{Key, Kind, Step, Warning, Write};
 use crate::{
-    cluster::api::{
-        IPAMClaim,
-        names::{ADDRESS_POLICY, CONTROLLER, MIRROR_LABEL},
+    cluster::{
+        api::{
+            IPAMClaim,
+            names::{ADDRESS_POLICY, CONTROLLER, MIRROR_LABEL},
+        },
+        client,
     },
     model::clip,
 };
@@ -42,9 +45,8 @@ pub(super) fn unless_beaten<T>(answer: kube::Result<T>) -> kube::Result<Option<T
 impl Api {
     /// Reads the client's settings. It sends nothing yet.
     pub async fn new() -> Result<Self> {
-        let config =
-            kube::Config::infer().await.context("cannot find the Kubernetes API: run in a pod, or set KUBECONFIG")?;
-        Ok(Self(Client::try_from(config).context("cannot make a Kubernetes client")?))
+        let options = client::Options { context: None, retries: true, cure: "run in a pod, or set KUBECONFIG" };
+        Ok(Self(client::new(options).await?.0))
     }
 
     pub fn default_namespace(&self) -> &str {

@@ -6,6 +6,8 @@ mod crowd;
 mod gates;
 mod pods;
 mod pools;
+mod proxy;
+mod proxy_server;
 mod scopes;
 mod support;
 mod taints;
@@ -52,4 +54,6 @@ fn classes_pools_and_claims_behave_as_documented() {
     );
     drop(controller);
     taints::a_controller_that_may_not_taint_removes_the_taints(&api);
+    proxy::commands_take_the_way_that_kubectl_takes(&api);
+    proxy::the_controller_and_the_agent_work_through_a_proxy(&api);
 }

@@ -12,14 +12,13 @@ mod steps;
 use std::time::Duration;
 
 use agents::{AGENTS, APP, Agents};
-use anyhow::{Context, Result};
-use kube::{Client, Config, config::KubeConfigOptions};
+use anyhow::Result;
 pub use one_node::NodeSurvey;
 use pods::Fate;
 use rest::{Rest, full_name, name, text};
 use serde_json::Value;
 
-use super::api::names::has_ended;
+use super::{api::names::has_ended, client};
 
 const NODES: &str = "/api/v1/nodes";
 const PODS: &str = "/api/v1/pods";
@@ -63,15 +62,7 @@ pub struct Survey {
 impl Uninstall {
     /// Reads the client's settings. It sends nothing yet.
     pub async fn new(context: Option<String>, patience: Duration, force: Option<bool>, say: fn(&str)) -> Result<Self> {
-        let config = match context {
-            None => Config::infer().await.context("cannot find the Kubernetes API: set KUBECONFIG")?,
-            context => {
-                let options = KubeConfigOptions { context, ..Default::default() };
-                Config::from_kubeconfig(&options).await.context("cannot use that context of the kubeconfig")?
-            }
-        };
-        let server = config.cluster_url.to_string();
-        let client = Client::try_from(config).context("cannot make a Kubernetes client")?;
+        let (client, server) = client::new(client::Options { context, retries: true, cure: "set KUBECONFIG" }).await?;
         Ok(Self { rest: Rest(client), server, patience, force, say })
     }
 

@@ -1,0 +1,56 @@
+//! Makes the Kubernetes client of every command and daemon.
+
+mod proxy;
+mod transport;
+
+use anyhow::{Context, Result, anyhow};
+use kube::{
+    Client, Config,
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use proxy::Proxy;
+
+pub struct Options<'a> {
+    /// The kubeconfig's context. Without one, its current context applies, or else the pod's service account.
+    pub context: Option<String>,
+    /// Whether the client repeats a request that the server throttles.
+    pub retries: bool,
+    /// What the user can do if there are no settings.
+    pub cure: &'a str,
+}
+
+/// Reads the client's settings, and returns it with the API server's URL. It sends nothing yet.
+pub async fn new(Options { context, retries, cure }: Options<'_>) -> Result<(Client, String)> {
+    let (mut config, proxy_url) = match (read_kubeconfig(context.clone()).await, context) {
+        (Ok(found), _) => found,
+        (Err(error), Some(_)) => return Err(error.context("cannot use that context of the kubeconfig")),
+        (Err(error), None) => {
+            let config = Config::incluster().map_err(|in_pod| anyhow!("kubeconfig: {error}; in a pod: {in_pod}"));
+            (config.with_context(|| format!("cannot find the Kubernetes API: {cure}"))?, None)
+        }
+    };
+    config.apply_debug_overrides();
+    config.default_retry = retries;
+    let server = config.cluster_url.to_string();
+    let client = match Proxy::choose(&config.cluster_url, proxy_url, |name| std::env::var(name).ok())? {
+        Some(proxy) => transport::through(&proxy, &config),
+        None => Client::try_from(config).map_err(Into::into),
+    };
+    Ok((client.context("cannot make a Kubernetes client")?, server))
+}
+
+/// The settings without a proxy, and the cluster's `proxy-url`.
+async fn read_kubeconfig(context: Option<String>) -> Result<(Config, Option<String>)> {
+    let mut file = Kubeconfig::read()?;
+    let name = context.as_ref().or(file.current_context.as_ref());
+    let chosen = file.contexts.iter().find(|it| Some(&it.name) == name).and_then(|it| it.context.as_ref());
+    let cluster = file.clusters.iter_mut().find(|it| chosen.is_some_and(|chosen| chosen.cluster == it.name));
+    // Without a `proxy-url`, kube reads HTTPS_PROXY, and fails on values that kubectl accepts or does not use.
+    let proxy_url = cluster.and_then(|it| it.cluster.as_mut()?.proxy_url.replace(proxy::PLACEHOLDER.into()));
+    let mut config = Config::from_custom_kubeconfig(file, &KubeConfigOptions { context, ..Default::default() }).await?;
+    config.proxy_url = None;
+    if let Some(told_to_plugin) = config.auth_info.exec.as_mut().and_then(|exec| exec.cluster.as_mut()) {
+        told_to_plugin.proxy_url.clone_from(&proxy_url);
+    }
+    Ok((config, proxy_url))
+}
