@@ -1,4 +1,6 @@
-# Everything goes into kube-system, whichever namespace holds the release.
+# Where the pods and their accounts go; it must exist. When empty, an installed berth stays where it is, and a new one
+# goes into the release's namespace, or into kube-system if that is `default`. The ConfigMap is always in kube-system.
+namespace: ""
 
 image:
   repository: berth.dev/berth
@@ -7,10 +9,11 @@ image:
   # Such as sha256:..., in place of the tag.
   digest: ""
   pullPolicy: IfNotPresent
-  # Names of Secrets in kube-system.
+  # Names of Secrets in the pods' namespace.
   pullSecrets: []
 
 # Stand in for ip-masq-agent beside another network plugin: no addresses, controller, CRDs or API access.
+# Its pods mount the ConfigMap, so they always run in kube-system.
 masqueradeOnly: false
 
 masquerade:
@@ -76,8 +79,8 @@ confinement:
 # The MutatingAdmissionPolicy that makes pods request berth.dev/ip.
 scheduling:
   enabled: false
-  # v1beta1 for Kubernetes 1.34 and 1.35, where the API must be turned on, and v1 from 1.36.
-  apiVersion: v1beta1
+  # v1 or v1beta1. When empty, the one that the cluster serves.
+  apiVersion: ""
   # Leave out pods that run on nodes without berth.
   namespaceSelector: {}
   objectSelector: {}

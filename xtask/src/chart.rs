@@ -38,7 +38,10 @@ const MANIFESTS: [Manifest; 3] = [
                   # only where one is free. Apply it after deploy/berth.yaml. On Kubernetes 1.34 and 1.35 the API\n\
                   # server needs --feature-gates=MutatingAdmissionPolicy=true and\n\
                   # --runtime-config=admissionregistration.k8s.io/v1beta1=true. From 1.36, change v1beta1 to v1.\n",
-        arguments: &["--set=scheduling.enabled=true", "--show-only=templates/scheduling.yaml"],
+        arguments: &[
+            "--set=scheduling.enabled=true,scheduling.apiVersion=v1beta1",
+            "--show-only=templates/scheduling.yaml",
+        ],
     },
 ];
 
@@ -96,7 +99,9 @@ fn linter(folder: &Path, name: &str) -> Command {
 
 impl Manifest {
     fn render(&self, linters: &Path) -> Result<String> {
-        let rendered = linter(linters, "helm").args(["template", "berth", CHART]).args(self.arguments).read()?;
+        // Otherwise Helm takes the namespace of the developer's current context.
+        let template = ["template", "berth", CHART, "--namespace=kube-system"];
+        let rendered = linter(linters, "helm").args(template).args(self.arguments).read()?;
         // Helm's releases differ in the blank lines between documents.
         let lines = rendered.lines().filter(|line| !line.is_empty() && !line.starts_with("# Source: "));
         let body: String = lines.flat_map(|line| [line, "\n"]).collect();

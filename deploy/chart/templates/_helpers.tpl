@@ -7,12 +7,18 @@ metadata:
     app.kubernetes.io/part-of: berth
 {{- end }}
 
+{{/* Takes the name and the namespace. toYaml keeps a namespace such as `123` or `no` a string. */}}
 {{- define "berth.namespacedMetadata" -}}
-{{ include "berth.metadata" . }}
-  namespace: kube-system
+{{ include "berth.metadata" (first .) }}
+  namespace: {{ last . | toYaml }}
 {{- end }}
 
-{{/* An account, and the bindings of the ClusterRole and the Role of the same name. */}}
+{{/* For the ConfigMap and the Roles. The Lease and the claims of node blocks are in kube-system too. */}}
+{{- define "berth.systemMetadata" -}}
+{{ include "berth.namespacedMetadata" (list . "kube-system") }}
+{{- end }}
+
+{{/* An account, and the bindings of the ClusterRole and the Role of the same name. Takes the name and the namespace. */}}
 {{- define "berth.account" -}}
 apiVersion: v1
 kind: ServiceAccount
@@ -21,15 +27,15 @@ kind: ServiceAccount
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding
-{{ include (eq $kind "Role" | ternary "berth.namespacedMetadata" "berth.metadata") $ }}
+{{ include (eq $kind "Role" | ternary "berth.systemMetadata" "berth.metadata") (first $) }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: {{ $kind }}
-  name: {{ $ }}
+  name: {{ first $ }}
 subjects:
   - kind: ServiceAccount
-    name: {{ $ }}
-    namespace: kube-system
+    name: {{ first $ }}
+    namespace: {{ last $ | toYaml }}
 {{- end }}
 {{- end }}
 

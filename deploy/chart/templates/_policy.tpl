@@ -1,20 +1,20 @@
-{{/* The start of the ValidatingAdmissionPolicy for the account of this name, after its binding. */}}
+{{/* The start of the ValidatingAdmissionPolicy for an account, after its binding. Takes its name and namespace. */}}
 {{- define "berth.confine" -}}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
-{{ include "berth.metadata" . }}
+{{ include "berth.metadata" (first .) }}
 spec:
-  policyName: {{ . }}
+  policyName: {{ first . }}
   validationActions: [Deny]
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
-{{ include "berth.metadata" . }}
+{{ include "berth.metadata" (first .) }}
 spec:
   failurePolicy: Fail
   matchConditions:
     - name: berths-account
-      expression: request.userInfo.username == 'system:serviceaccount:kube-system:{{ . }}'
+      expression: request.userInfo.username == 'system:serviceaccount:{{ last . }}:{{ first . }}'
 {{- end }}
 
 {{/* CEL: a map is the same before and after the write, but for the keys for which a test of `key` holds. */}}

@@ -1,6 +1,6 @@
 {{- if and .Values.confinement.enabled (not .Values.masqueradeOnly) }}
 # All agents share one account. This confines each to the node that its token names.
-{{ include "berth.confine" "berth" }}
+{{ include "berth.confine" (list "berth" (include "berth.namespace" .)) }}
   matchConstraints:
     {{- include "berth.matchDefaults" $ | nindent 4 }}
     resourceRules:

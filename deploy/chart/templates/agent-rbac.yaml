@@ -1,5 +1,5 @@
 {{- if not .Values.masqueradeOnly }}
-{{ include "berth.account" "berth" }}
+{{ include "berth.account" (list "berth" (include "berth.namespace" .)) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -32,7 +32,7 @@ rules:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
-{{ include "berth.namespacedMetadata" "berth" }}
+{{ include "berth.systemMetadata" "berth" }}
 rules:
   - apiGroups: [""]
     resources: [configmaps]

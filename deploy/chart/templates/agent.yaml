@@ -3,7 +3,7 @@
 {{- $only := .Values.masqueradeOnly }}
 apiVersion: apps/v1
 kind: DaemonSet
-{{ include "berth.namespacedMetadata" $name }}
+{{ include "berth.namespacedMetadata" (list $name (include "berth.namespace" .)) }}
 spec:
   selector:
     matchLabels:

@@ -1,6 +1,6 @@
 {{- if and .Values.confinement.enabled (not .Values.masqueradeOnly) }}
 # RBAC cannot limit a patch to some fields, and the right to patch a Pod includes its image.
-{{ include "berth.confine" "berth-controller" }}
+{{ include "berth.confine" (list "berth-controller" (include "berth.namespace" .)) }}
   matchConstraints:
     {{- include "berth.matchDefaults" $ | nindent 4 }}
     resourceRules:

@@ -1,5 +1,5 @@
 {{- if not .Values.masqueradeOnly }}
-{{ include "berth.account" "berth-controller" }}
+{{ include "berth.account" (list "berth-controller" (include "berth.namespace" .)) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -52,7 +52,7 @@ rules:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
-{{ include "berth.namespacedMetadata" "berth-controller" }}
+{{ include "berth.systemMetadata" "berth-controller" }}
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]

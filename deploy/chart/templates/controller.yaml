@@ -3,7 +3,7 @@
 # The controller gives addresses to claims. Pods in a node's podCIDRs do not need it.
 apiVersion: apps/v1
 kind: Deployment
-{{ include "berth.namespacedMetadata" "berth-controller" }}
+{{ include "berth.namespacedMetadata" (list "berth-controller" (include "berth.namespace" .)) }}
 spec:
   # More replicas wait as stand-bys.
   replicas: {{ $controller.replicas }}

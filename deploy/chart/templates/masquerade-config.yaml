@@ -1,7 +1,7 @@
 {{- with .Values.masquerade.config }}
 apiVersion: v1
 kind: ConfigMap
-{{ include "berth.namespacedMetadata" "ip-masq-agent" }}
+{{ include "berth.systemMetadata" "ip-masq-agent" }}
 data:
   config: | {{- toYaml . | nindent 4 }}
 {{- end }}

@@ -5,7 +5,7 @@ apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 {{ include "berth.metadata" $name }}
     {{- with .Values.metrics.podMonitor.labels }}{{ toYaml . | nindent 4 }}{{ end }}
-  namespace: kube-system
+  namespace: {{ include "berth.namespace" . | toYaml }}
 spec:
   selector:
     matchLabels:

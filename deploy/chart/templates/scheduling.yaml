@@ -1,6 +1,6 @@
 {{- with .Values.scheduling }}{{ if .enabled }}
 {{- if $.Values.masqueradeOnly }}{{ fail "scheduling.enabled cannot go with masqueradeOnly: no node would offer berth.dev/ip, so no pod could be scheduled" }}{{ end }}
-apiVersion: admissionregistration.k8s.io/{{ .apiVersion }}
+apiVersion: admissionregistration.k8s.io/{{ include "berth.schedulingVersion" $ }}
 kind: MutatingAdmissionPolicy
 {{ include "berth.metadata" "berth-address-request" }}
 spec:
@@ -49,7 +49,7 @@ spec:
             }
           }]}}
 ---
-apiVersion: admissionregistration.k8s.io/{{ .apiVersion }}
+apiVersion: admissionregistration.k8s.io/{{ include "berth.schedulingVersion" $ }}
 kind: MutatingAdmissionPolicyBinding
 {{ include "berth.metadata" "berth-address-request" }}
 spec:

@@ -33,10 +33,58 @@ fn values_reach_the_manifests() {
 }
 
 #[test]
+fn only_the_pods_and_their_accounts_leave_kube_system() {
+    let values = "metrics.podMonitor.enabled=true,masquerade.config.masqLinkLocal=true";
+    for (flags, expected) in [
+        ("--namespace default", "kube-system"),
+        ("--namespace network", "network"),
+        ("--namespace network --set namespace=default", "default"),
+        ("--namespace 123", "\"123\""),
+        ("--namespace network --set masqueradeOnly=true", "kube-system"),
+    ] {
+        for object in said(template(values).args(flags.split(' ')), true).split("\n---\n") {
+            let field = |name: &str| object.lines().find_map(|line| line.strip_prefix(name));
+            let stays = ["ConfigMap", "Role", "RoleBinding"].contains(&field("kind: ").unwrap_or_default());
+            let home = if stays { "kube-system" } else { expected };
+            assert!(field("  namespace: ").is_none_or(|it| it == home), "{flags}: {object}");
+            if object.contains("\nsubjects:") {
+                assert_eq!(field("    namespace: "), Some(expected), "{flags}: {object}");
+            }
+            if let Some((_, account)) = object.split_once("system:serviceaccount:") {
+                assert_eq!(account.split(':').next(), Some(expected.trim_matches('"')), "{flags}");
+            }
+        }
+    }
+}
+
+#[test]
+fn the_chart_follows_the_clusters_version() {
+    let render = |flags: &str, must_succeed| {
+        let flags = flags.replace("API", "--api-versions admissionregistration.k8s.io");
+        said(template("scheduling.enabled=true").arg("--kube-version").args(flags.split(' ')), must_succeed)
+    };
+    for (flags, version) in [
+        ("1.34.2-eks-1234", "v1beta1"),
+        ("1.36.0-gke.1", "v1"),
+        ("1.36.1+k3s1 API/v1beta1/MutatingAdmissionPolicy", "v1beta1"),
+        ("1.35.0 API/v1beta1/MutatingAdmissionPolicy API/v1/MutatingAdmissionPolicy", "v1"),
+        ("1.36.0 API/v1/MutatingAdmissionPolicy --set scheduling.apiVersion=v1beta1", "v1beta1"),
+        ("1.33.0-eks-1234 --set scheduling.apiVersion=v1", "v1"),
+    ] {
+        let kinds = ["Policy", "PolicyBinding"].map(|it| format!("k8s.io/{version}\nkind: MutatingAdmission{it}\n"));
+        assert_says(&render(flags, true), &[&kinds[0], &kinds[1]]);
+    }
+    assert_says(&render("1.34.0 API/v1/ValidatingAdmissionPolicy", false), &["does not serve", "--feature-gates"]);
+    assert_says(&render("1.32.9", false), &["kubeVersion"]);
+}
+
+#[test]
 fn bad_values_are_refused_by_name() {
     for (values, name) in [
         ("agent.tolerate=all", "tolerate"),
         ("agent.maxUnavailable=0", "maxUnavailable"),
+        ("namespace=Net/work", "namespace"),
+        ("namespace=network,masqueradeOnly=true", "masqueradeOnly runs only in kube-system"),
         ("cni.binDir=bin", "binDir"),
         ("metrics.port=70000", "port"),
         ("scheduling.apiVersion=v2", "apiVersion"),
