@@ -5,7 +5,10 @@ use std::{io::Write, time::Duration};
 use anyhow::{Result, ensure};
 
 use super::{cleanup::confirm, table::harmless};
-use crate::cluster::uninstall::{NodeSurvey, Survey, Uninstall};
+use crate::cluster::{
+    api::names::parse_namespace,
+    uninstall::{NodeSurvey, Survey, Uninstall},
+};
 
 /// The most obstacles that are named.
 const SHOWN: usize = 30;
@@ -33,6 +36,9 @@ pub struct Args {
     /// The kubeconfig's context. The default is its current one.
     #[arg(long, value_name = "NAME")]
     context: Option<String>,
+    /// The namespace of berth's pods. The default is the one in the ClusterRoleBinding `berth`, or else kube-system.
+    #[arg(long, env = "BERTH_AGENT_NAMESPACE", value_name = "NAME", value_parser = parse_namespace)]
+    agent_namespace: Option<String>,
     /// How long each step may wait for pods and nodes.
     #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u64).range(1..=86_400))]
     timeout: u64,
@@ -42,6 +48,7 @@ pub fn run(args: &Args) -> Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let force = args.node.is_none().then_some(args.force);
         let uninstall = Uninstall::new(args.context.clone(), Duration::from_secs(args.timeout), force, say).await?;
+        let uninstall = uninstall.with_agent_namespace(args.agent_namespace.clone());
         if let Some(node) = &args.node {
             return take_out(&uninstall, node, args).await;
         }

@@ -36,7 +36,9 @@ pub const MIRROR_LABEL: [&str; 2] = ["ipaddress.kubernetes.io/managed-by", "bert
 pub const CONTROLLER: &str = "berth-controller";
 /// The admission policy, and its binding, that make pods request an address.
 pub const ADDRESS_POLICY: &str = "berth-address-request";
-/// Where the agents run.
+/// The agents' DaemonSet, their account and its ClusterRoleBinding.
+pub const AGENT: &str = "berth";
+/// Where the ConfigMap is, and where berth's pods run unless the chart puts them elsewhere.
 pub const NAMESPACE: &str = "kube-system";
 /// The ConfigMap there that holds the masquerade config.
 pub const CONFIG: &str = "ip-masq-agent";
@@ -118,6 +120,18 @@ pub fn backing_claim(ipam_claim: &str, family: Family) -> String {
 pub fn block_claim(node_name: &str, node_uid: &str, family: Family, slot: u32) -> String {
     let mark = hex(&digest::<4>(&[node_uid.as_bytes(), &slot.to_be_bytes()]));
     fit(format!("{node_name}.{}.{mark}", family.pick("ipv4", "ipv6")))
+}
+
+/// The namespace of berth's pods, by the ClusterRoleBinding [`AGENT`]. A tenant can forge a pod's labels, but not that.
+pub fn agent_namespace(binding: &Value) -> Option<&str> {
+    let is_account = |subject: &&Value| subject["kind"] == "ServiceAccount" && subject["name"] == AGENT;
+    binding["subjects"].as_array()?.iter().find(is_account)?["namespace"].as_str().filter(|it| is_name(it))
+}
+
+/// Reads a flag that names a namespace.
+pub fn parse_namespace(text: &str) -> Result<String, &'static str> {
+    let is_label = is_name(text) && text.len() <= 63 && !text.contains('.');
+    is_label.then(|| text.into()).ok_or("a namespace's name has at most 63 lowercase letters, digits and hyphens")
 }
 
 /// Whether a pod in this phase will never run again.

@@ -9,14 +9,14 @@ use super::{
 };
 use crate::{
     cluster::{
-        api::names::FULL_TAINT,
+        api::names::{AGENT, FULL_TAINT},
         demands::{Demands, Taint},
     },
     ipam::scope::Scope,
 };
 
 /// The names of the agents' DaemonSets. The first has the mounts that a cleanup after either needs.
-pub const AGENTS: [&str; 2] = ["berth", "berth-masquerade"];
+pub const AGENTS: [&str; 2] = [AGENT, "berth-masquerade"];
 pub const APP: &str = "app.kubernetes.io/name";
 
 pub struct Agents {

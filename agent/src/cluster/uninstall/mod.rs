@@ -3,6 +3,7 @@
 //! Each step reads the cluster afresh and can be repeated, so an interrupted uninstall is finished by another.
 
 mod agents;
+mod namespaces;
 mod nodes;
 mod one_node;
 mod pods;
@@ -17,27 +18,31 @@ pub use one_node::NodeSurvey;
 use pods::Fate;
 use rest::{Rest, full_name, name, text};
 use serde_json::Value;
+use tokio::sync::OnceCell;
 
 use super::{api::names::has_ended, client};
 
 const NODES: &str = "/api/v1/nodes";
 const PODS: &str = "/api/v1/pods";
 const CLAIMS: &str = "/apis/berth.dev/v1alpha1/ipclaims";
-const DAEMON_SETS: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets";
-const SYSTEM_PODS: &str = "/api/v1/namespaces/kube-system/pods";
+const DAEMON_SETS: &str = "/apis/apps/v1/daemonsets";
+const DEPLOYMENTS: &str = "/apis/apps/v1/deployments";
+const JOBS: &str = "/apis/batch/v1/jobs";
 /// Each kind, its collection, and where its pod template is.
 const WORKLOADS: [(&str, &str, &str); 6] = [
-    ("Deployment", "/apis/apps/v1/deployments", "/spec/template/spec"),
+    ("Deployment", DEPLOYMENTS, "/spec/template/spec"),
     ("ReplicaSet", "/apis/apps/v1/replicasets", "/spec/template/spec"),
     ("StatefulSet", "/apis/apps/v1/statefulsets", "/spec/template/spec"),
-    ("DaemonSet", "/apis/apps/v1/daemonsets", "/spec/template/spec"),
+    ("DaemonSet", DAEMON_SETS, "/spec/template/spec"),
     ("CronJob", "/apis/batch/v1/cronjobs", "/spec/jobTemplate/spec/template/spec"),
-    ("Job", "/apis/batch/v1/jobs", "/spec/template/spec"),
+    ("Job", JOBS, "/spec/template/spec"),
 ];
 
 pub struct Uninstall {
     rest: Rest,
     server: String,
+    named_namespace: Option<String>,
+    namespace: OnceCell<String>,
     patience: Duration,
     /// Whether to go on after a wait that ran out. None where that is not on offer.
     force: Option<bool>,
@@ -63,11 +68,11 @@ impl Uninstall {
     /// Reads the client's settings. It sends nothing yet.
     pub async fn new(context: Option<String>, patience: Duration, force: Option<bool>, say: fn(&str)) -> Result<Self> {
         let (client, server) = client::new(client::Options { context, retries: true, cure: "set KUBECONFIG" }).await?;
-        Ok(Self { rest: Rest(client), server, patience, force, say })
+        Ok(Self { rest: Rest(client), server, named_namespace: None, namespace: OnceCell::new(), patience, force, say })
     }
 
     pub async fn survey(&self) -> Result<Survey> {
-        let agents = self.agents().await?;
+        let (agents, namespace) = (self.agents().await?, self.namespace().await?);
         let (mut nodes, mut obstacles) = (0, Vec::new());
         for node in self.rest.list(NODES, "", |_| true).await? {
             let name = name(&node);
@@ -76,7 +81,8 @@ impl Uninstall {
                 (Some(_), false) => obstacles
                     .push(format!("the node {name} is out of reach; wait for it, or run `berth cleanup` there later")),
                 (None, _) if nodes::is_marked(&node) => obstacles.push(format!(
-                    "the node {name} ran berth, but the DaemonSet has gone; install it again, or run `berth cleanup` there"
+                    "the node {name} ran berth, but the DaemonSet has gone from {namespace}; \
+                    install it again, give --agent-namespace, or run `berth cleanup` there"
                 )),
                 (None, _) => {}
             }
@@ -114,10 +120,10 @@ impl Uninstall {
     async fn agents(&self) -> Result<Agents> {
         let mut sets = Vec::new();
         for name in AGENTS {
-            sets.extend(self.rest.get(DAEMON_SETS, name).await?);
+            sets.extend(self.get_own(DAEMON_SETS, name).await?);
         }
         let labels = format!("{APP} in ({})", AGENTS.join(","));
-        let pods = self.rest.list(SYSTEM_PODS, &labels, |pod| !has_ended(text(&pod["status"]["phase"]))).await?;
+        let pods = self.list_own(PODS, &labels, |pod| !has_ended(text(&pod["status"]["phase"]))).await?;
         Ok(Agents { sets, pods })
     }
 

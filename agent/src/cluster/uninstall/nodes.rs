@@ -94,7 +94,7 @@ pub fn job_is_over(job: &Value) -> bool {
 }
 
 pub fn job_trouble(job: &Value) -> String {
-    format!("{} (see `kubectl -n kube-system logs job/{}`)", job_node(job), name(job))
+    format!("{} (see `kubectl -n {} logs job/{}`)", job_node(job), text(&job["metadata"]["namespace"]), name(job))
 }
 
 #[cfg(test)]

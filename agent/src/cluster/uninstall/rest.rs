@@ -33,10 +33,13 @@ pub fn full_name(object: &Value) -> String {
 
 /// The collection that holds `object`, given the one for every namespace.
 pub fn home(collection: &str, object: &Value) -> String {
-    match (collection.rsplit_once('/'), object["metadata"]["namespace"].as_str()) {
-        (Some((group, kind)), Some(namespace)) => format!("{group}/namespaces/{namespace}/{kind}"),
-        _ => collection.into(),
-    }
+    object["metadata"]["namespace"].as_str().map_or_else(|| collection.into(), |it| within(collection, it))
+}
+
+/// The collection in one namespace, given the one for every namespace.
+pub fn within(collection: &str, namespace: &str) -> String {
+    let (group, kind) = collection.rsplit_once('/').unwrap_or_default();
+    format!("{group}/namespaces/{namespace}/{kind}")
 }
 
 impl Rest {

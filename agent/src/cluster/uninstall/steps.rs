@@ -11,8 +11,9 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    CLAIMS, DAEMON_SETS, NODES, PODS, SYSTEM_PODS, Uninstall,
+    CLAIMS, DAEMON_SETS, DEPLOYMENTS, JOBS, NODES, PODS, Uninstall,
     agents::{AGENTS, APP, Agents, set_of},
+    namespaces::BINDINGS,
     nodes::{self, CLEANUP, PARKED},
     pods::{self, Fate},
     rest::{full_name, home, items, name, text},
@@ -27,16 +28,13 @@ use crate::{
 
 const ADMISSION: &str = "/apis/admissionregistration.k8s.io";
 const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
-const JOBS: &str = "/apis/batch/v1/namespaces/kube-system/jobs";
 const MIRRORS: &str = "/apis/networking.k8s.io/v1/ipaddresses";
 const PROTECTED: [&str; 3] = [CLAIMS, "/apis/berth.dev/v1alpha1/ippools", "/apis/k8s.cni.cncf.io/v1alpha1/ipamclaims"];
 /// What each of the two accounts has under its own name. The rights go before the policy that confines them.
-const ACCOUNT: [&str; 7] = [
-    "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings",
+const ACCOUNT: [&str; 5] = [
     "/apis/rbac.authorization.k8s.io/v1/clusterroles",
     "/apis/rbac.authorization.k8s.io/v1/namespaces/kube-system/rolebindings",
     "/apis/rbac.authorization.k8s.io/v1/namespaces/kube-system/roles",
-    "/api/v1/namespaces/kube-system/serviceaccounts",
     "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings",
     "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies",
 ];
@@ -52,7 +50,7 @@ impl Uninstall {
             }
         }
         (self.say)("2/7 Stopping the controller, then removing its finalizers and taints");
-        self.rest.delete("/apis/apps/v1/namespaces/kube-system/deployments", CONTROLLER).await?;
+        self.delete_own(DEPLOYMENTS, CONTROLLER).await?;
         self.wait_stopped(CONTROLLER).await?;
         self.until("finalizers and taints to go", async || self.remove_finalizers_and_taints().await).await?;
 
@@ -61,7 +59,7 @@ impl Uninstall {
         self.note_agents(&agents).await?;
         for set in &agents.sets {
             let parked = json!({"spec": {"template": {"spec": {"nodeSelector": {PARKED: "true"}}}}});
-            self.rest.patch(DAEMON_SETS, name(set), Patch::Merge(parked)).await?;
+            self.rest.patch(&home(DAEMON_SETS, set), name(set), Patch::Merge(parked)).await?;
             self.wait_stopped(name(set)).await?;
         }
         // While berth's conflist is there, so that the plugins chained in it undo their work too.
@@ -82,16 +80,19 @@ impl Uninstall {
         self.until("these CRDs to go", async || self.delete_crds().await).await?;
 
         (self.say)("7/7 Deleting the accounts, the policies that confine them, and the DaemonSet");
-        for collection in ACCOUNT {
-            for account in [AGENTS[0], CONTROLLER] {
+        for account in [AGENTS[0], CONTROLLER] {
+            self.delete_own("/api/v1/serviceaccounts", account).await?;
+            for collection in ACCOUNT {
                 self.rest.delete(collection, account).await?;
             }
         }
         self.rest.delete("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases", CONTROLLER).await?;
         for set in AGENTS {
-            self.rest.delete(DAEMON_SETS, set).await?;
+            self.delete_own(DAEMON_SETS, set).await?;
         }
-        Ok(())
+        // The agents' binding tells a later run their namespace, so it goes last. Without its role it grants nothing.
+        self.rest.delete(BINDINGS, CONTROLLER).await?;
+        self.rest.delete(BINDINGS, AGENTS[0]).await
     }
 
     /// Repeats `work` until it names nothing that is left to wait for.
@@ -140,7 +141,7 @@ impl Uninstall {
             reachable.contains(text(&pod["spec"]["nodeName"])) && !has_ended(text(&pod["status"]["phase"]))
         };
         self.until("these pods to stop", async || {
-            let pods = self.rest.list(SYSTEM_PODS, &labels, may_run).await?;
+            let pods = self.list_own(PODS, &labels, may_run).await?;
             Ok(pods.iter().map(full_name).collect())
         })
         .await
@@ -243,19 +244,19 @@ impl Uninstall {
         let labels = format!("{APP}={CLEANUP}");
         let is_meant = |job: &Value| only.is_none_or(|node| nodes::job_node(job) == node);
         let delete_jobs = async || {
-            let jobs = self.rest.list(JOBS, &labels, is_meant).await?;
+            let jobs = self.list_own(JOBS, &labels, is_meant).await?;
             for job in &jobs {
-                self.rest.delete(JOBS, name(job)).await?;
+                self.rest.delete(&home(JOBS, job), name(job)).await?;
             }
             Ok(jobs.iter().map(|job| name(job).into()).collect())
         };
         self.until("an earlier uninstall's Jobs to go", &delete_jobs).await?;
         for (node, set) in used {
-            self.rest.create(JOBS, &nodes::cleanup_job(set, node), false).await?;
+            self.rest.create(&home(JOBS, set), &nodes::cleanup_job(set, node), false).await?;
         }
         // A Job that someone has deleted proves nothing.
         let nodes_without = async |is_wanted: fn(&Value) -> bool| -> Result<Vec<String>> {
-            let jobs = self.rest.list(JOBS, &labels, is_meant).await?;
+            let jobs = self.list_own(JOBS, &labels, is_meant).await?;
             let jobs: BTreeMap<_, _> = jobs.iter().map(|job| (nodes::job_node(job), job)).collect();
             let trouble = |node: &str| match jobs.get(node) {
                 Some(job) => (!is_wanted(job)).then(|| nodes::job_trouble(job)),
