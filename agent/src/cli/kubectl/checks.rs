@@ -2,7 +2,7 @@
 
 use ipnet::IpNet;
 
-use super::objects::Object;
+use super::{autoscalers, objects::Object};
 use crate::{
     cli::doctor::{
         MISNAMED_KEY, RENAME_KEY,
@@ -29,6 +29,7 @@ pub struct Facts {
     pub config_keys: Vec<String>,
     /// The controller's Deployment, if it is installed.
     pub controllers: Vec<Object>,
+    pub autoscalers: autoscalers::Facts,
     /// What could not be read.
     pub gaps: Vec<String>,
 }
@@ -37,7 +38,9 @@ pub fn findings(facts: &Facts) -> Vec<Finding> {
     let cure = "run the doctor as someone who may list that kind";
     let gaps = facts.gaps.iter().map(|gap| Finding::new(Severity::Warning, gap, cure).of("cluster"));
     let pools = facts.pools.iter().filter_map(pool).chain(controller(facts));
-    config_maps(facts).chain(config_key(facts)).chain(overlaps(facts)).chain(pools).chain(gaps).collect()
+    let autoscalers = autoscalers::findings(&facts.autoscalers, &facts.controllers);
+    let config = config_maps(facts).chain(config_key(facts));
+    config.chain(overlaps(facts)).chain(pools).chain(autoscalers).chain(gaps).collect()
 }
 
 fn config_maps(facts: &Facts) -> impl Iterator<Item = Finding> {
@@ -68,9 +71,10 @@ fn config_key(Facts { config_keys: keys, .. }: &Facts) -> Option<Finding> {
 }
 
 fn controller(facts: &Facts) -> Option<Finding> {
-    facts.controllers.iter().find(|it| it.status["availableReplicas"].as_u64().unwrap_or(0) == 0)?;
+    let idle = facts.controllers.iter().find(|it| it.status["availableReplicas"].as_u64().unwrap_or(0) == 0)?;
+    let namespace = &idle.metadata.namespace;
     let cause = "berth-controller is not running, so no claim is bound and no node gets another block";
-    let cure = format!("see `kubectl -n {NAMESPACE} describe deploy/berth-controller` and its pods' logs");
+    let cure = format!("see `kubectl -n {namespace} describe deploy/berth-controller` and its pods' logs");
     // Without pools it has no work.
     Some(Finding::new(Severity::fault_if(!facts.pools.is_empty()), cause, cure).of("pools"))
 }

@@ -5,12 +5,12 @@ use std::{ffi::OsString, io::Read};
 use anyhow::{Context, Result};
 use clap::{ArgMatches, FromArgMatches};
 use flate2::read::GzDecoder;
-use serde_json::Value;
 
 use super::{
-    checks::{self, Facts},
+    checks,
     command::forwarded,
-    objects::{Agent, Object},
+    gather::gather,
+    objects::Agent,
     place,
     tool::{Kubectl, for_each},
 };
@@ -19,7 +19,6 @@ use crate::cli::doctor::{
     bundle::{self, Contents, REPORT, Target},
     report::{Finding, Report, Severity},
 };
-use crate::cluster::api::names::{CONFIG, NAMESPACE};
 
 /// One node's archive, unpacked.
 const MAX_BUNDLE: u64 = 64 << 20;
@@ -48,37 +47,6 @@ pub fn run(kubectl: &Kubectl, matches: &ArgMatches) -> Result<()> {
     bundle::deliver(target, || Ok(contents), &report, args.output)
 }
 
-fn gather(kubectl: &Kubectl, nodes: Vec<Object>) -> Facts {
-    let mut facts = Facts { nodes, ..Facts::default() };
-    let mut read = || -> [Result<()>; 5] {
-        // As a table, the server sends names alone, and none of the ConfigMaps' data.
-        let maps = kubectl.text(&["get", "configmaps", "--all-namespaces", "--no-headers"]).map(|table| {
-            let row = |line: &str| {
-                line.split_once(' ').and_then(|(a, b)| Some((a.into(), b.split_whitespace().next()?.into())))
-            };
-            facts.config_maps = table.lines().filter_map(row).collect();
-        });
-        let services = kubectl.list(&["servicecidrs.networking.k8s.io"]).map(|list| facts.services = list);
-        let pools = kubectl.list(&["ippools.berth.dev"]).map(|list| facts.pools = list);
-        let name = format!("metadata.name={CONFIG}");
-        let named = |kind, name| [kind, "--namespace", NAMESPACE, "--field-selector", name];
-        let controllers = kubectl.list(&named("deployments", "metadata.name=berth-controller"));
-        let keys = kubectl.list::<Value>(&named("configmaps", &name)).map(|maps| {
-            let data = maps.iter().flat_map(|map| [&map["data"], &map["binaryData"]]).filter_map(Value::as_object);
-            facts.config_keys = data.flat_map(|data| data.keys().cloned()).collect();
-        });
-        [
-            maps.context("cannot list configmaps"),
-            keys,
-            services,
-            pools,
-            controllers.map(|list| facts.controllers = list),
-        ]
-    };
-    facts.gaps = read().into_iter().filter_map(|outcome| Some(format!("{:#}", outcome.err()?))).collect();
-    facts
-}
-
 /// A node that cannot be examined is a fault of its own.
 fn examine(kubectl: &Kubectl, agent: &Agent, arguments: &[OsString], bundles: bool) -> (Report, Contents) {
     let ask = || -> Result<(Report, Contents)> {
@@ -88,9 +56,11 @@ fn examine(kubectl: &Kubectl, agent: &Agent, arguments: &[OsString], bundles: bo
         let (_, report) = files.iter().find(|(name, _)| name == REPORT).context("its archive has no report")?;
         Ok((serde_json::from_slice(report).context("cannot understand its report")?, files))
     };
-    let cure = "check that the node is up and that you may exec in kube-system, or run `berth doctor` on the node";
+    let namespace = kubectl.agent_namespace();
+    let cure =
+        format!("check that the node is up and that you may exec in {namespace}, or run `berth doctor` on the node");
     let examined =
-        agent.running().and_then(|_| ask().map_err(|error| (format!("cannot run the doctor: {error:#}"), cure.into())));
+        agent.running().and_then(|_| ask().map_err(|error| (format!("cannot run the doctor: {error:#}"), cure)));
     examined.unwrap_or_else(|(cause, cure)| {
         (Report::new(["agent"], vec![Finding::new(Severity::Fault, cause, cure).of("agent")]), Contents::new())
     })

@@ -1,9 +1,11 @@
 //! `kubectl berth`: the node commands from a workstation, by way of `kubectl exec`.
 
+mod autoscalers;
 mod checks;
 mod command;
 mod doctor;
 mod explain;
+mod gather;
 mod objects;
 mod summary;
 mod tool;

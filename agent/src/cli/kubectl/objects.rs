@@ -8,16 +8,14 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::tool::Kubectl;
-use crate::{
-    cluster::api::names::{NAMESPACE, is_plain},
-    model::list,
-};
+use crate::{cluster::api::names::is_plain, model::list};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Metadata {
     pub name: String,
     pub namespace: String,
+    pub annotations: Value,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -28,7 +26,7 @@ pub struct Object {
     pub status: Value,
 }
 
-fn each(list: &Value) -> impl Iterator<Item = &Value> {
+pub fn each(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
@@ -80,14 +78,14 @@ impl Agent {
     pub fn running(&self) -> Result<&Object, (String, String)> {
         let node = &self.node;
         let Some(pod) = &self.pod else {
-            let cure =
-                "see the DaemonSet's events and node selector, or give --agent-selector if its pods have other labels";
+            let cure = "see the DaemonSet's events and node selector, or give --agent-namespace or --agent-selector \
+                if its pods are elsewhere or have other labels";
             return Err((format!("the node {node} has no berth pod"), cure.into()));
         };
         let Some(reason) = pod.halted() else { return Ok(pod) };
-        let name = &pod.metadata.name;
+        let Metadata { name, namespace, .. } = &pod.metadata;
         let cure = format!(
-            "see `kubectl -n {NAMESPACE} describe pod {name}` and `kubectl -n {NAMESPACE} logs --previous {name}`"
+            "see `kubectl -n {namespace} describe pod {name}` and `kubectl -n {namespace} logs --previous {name}`"
         );
         Err((format!("the agent on {node} is not running ({reason})"), cure))
     }
@@ -122,7 +120,10 @@ impl Kubectl {
 
     fn agent_pods(&self, more: &[&str]) -> Result<BTreeMap<String, Object>> {
         let selector = format!("--selector={}", self.agent_selector);
-        let mut pods: Vec<Object> = self.list(&[&["pods", "--namespace", NAMESPACE, &selector], more].concat())?;
+        let namespace = self.agent_namespace();
+        let pods = self.list(&[&["pods", "--namespace", namespace, &selector], more].concat());
+        let mut pods: Vec<Object> =
+            pods.with_context(|| format!("cannot find the agents in {namespace}; --agent-namespace names another"))?;
         // Of two on one node during a rollout, the later replaces the earlier in the map.
         pods.sort_by_key(|pod| pod.halted().is_none());
         Ok(pods.into_iter().filter_map(|pod| Some((pod.node().ok()?.into(), pod))).collect())
@@ -130,8 +131,13 @@ impl Kubectl {
 
     pub fn agents(&self, nodes: &[Object]) -> Result<Vec<Agent>> {
         let mut pods = self.agent_pods(&[])?;
-        let cure = "install berth, choose another --context, or give --agent-selector";
-        ensure!(!pods.is_empty(), "no pod in {NAMESPACE} has the labels `{}`; {cure}", self.agent_selector);
+        let cure = "install berth, choose another --context, or give --agent-namespace or --agent-selector";
+        ensure!(
+            !pods.is_empty(),
+            "no pod in {} has the labels `{}`; {cure}",
+            self.agent_namespace(),
+            self.agent_selector
+        );
         Ok(nodes
             .iter()
             .map(|node| Agent { node: node.metadata.name.clone(), pod: pods.remove(&node.metadata.name) })

@@ -5,7 +5,7 @@ use std::{
     io::{IsTerminal, stdin, stdout},
     path::PathBuf,
     process::{Command, Output, Stdio},
-    sync::{Mutex, mpsc},
+    sync::{Mutex, OnceLock, mpsc},
     thread,
     time::Duration,
 };
@@ -18,7 +18,11 @@ use nix::{
 use serde::{Deserialize, de::DeserializeOwned};
 
 use super::objects::Agent;
-use crate::{cli::table::harmless, cluster::api::names::NAMESPACE, model::clip};
+use crate::{
+    cli::table::harmless,
+    cluster::api::names::{AGENT, NAMESPACE, agent_namespace, parse_namespace},
+    model::clip,
+};
 
 pub const MISSING: &str = "cannot run kubectl; it must be on PATH";
 const PATIENCE: Duration = Duration::from_secs(90);
@@ -40,13 +44,29 @@ pub struct Kubectl {
     #[arg(short, long, global = true)]
     pub namespace: Option<String>,
 
-    /// The labels of the agents' pods in kube-system.
+    /// The namespace of berth's pods. The default is the one in the ClusterRoleBinding `berth`, or else kube-system.
+    #[arg(long, global = true, env = "BERTH_AGENT_NAMESPACE", value_name = "NAME", value_parser = parse_namespace)]
+    agent_namespace: Option<String>,
+
+    #[arg(skip)]
+    found_namespace: OnceLock<String>,
+
+    /// The labels of the agents' pods.
     #[arg(long, global = true, env = "BERTH_AGENT_SELECTOR", value_name = "SELECTOR")]
     #[arg(default_value = "app.kubernetes.io/name in (berth,berth-masquerade)")]
     pub agent_selector: String,
 }
 
 impl Kubectl {
+    pub fn agent_namespace(&self) -> &str {
+        // Agents that only masquerade have no binding, and a user may lack the right to read it.
+        let find = || {
+            let binding = self.get(&["clusterrolebindings.rbac.authorization.k8s.io", AGENT]).unwrap_or_default();
+            agent_namespace(&binding).unwrap_or(NAMESPACE).to_owned()
+        };
+        self.agent_namespace.as_ref().unwrap_or_else(|| self.found_namespace.get_or_init(find))
+    }
+
     fn command(&self) -> Command {
         let mut command = Command::new("kubectl");
         command.args(self.context.iter().map(|context| format!("--context={context}")));
@@ -81,7 +101,14 @@ impl Kubectl {
     fn exec(&self, agent: &Agent, flags: &[&str], arguments: &[impl AsRef<OsStr>]) -> Result<Command> {
         let pod = agent.running().map_err(|(cause, cure)| anyhow!("{cause}; {cure}"))?;
         let mut command = self.command();
-        command.args(["exec", "--namespace", NAMESPACE, "--container", pod.container(), &pod.metadata.name]);
+        command.args([
+            "exec",
+            "--namespace",
+            &pod.metadata.namespace,
+            "--container",
+            pod.container(),
+            &pod.metadata.name,
+        ]);
         command.args(flags).args(["--", "berth"]).args(arguments);
         Ok(command)
     }

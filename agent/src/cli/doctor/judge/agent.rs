@@ -11,7 +11,7 @@ use crate::model::{
 
 /// The share of a family's addresses, in percent, from which it is a warning.
 const CROWDED: u128 = 90;
-const LOG: &str = "`kubectl -n kube-system logs` of this node's berth pod";
+const LOG: &str = "`kubectl logs` of this node's berth pod";
 const MORE_BLOCKS: &str =
     "check berth-controller, and that the node-block class has a pool with room: `kubectl get ippools`";
 const MORE_ADDRESSES: &str =
