@@ -5,7 +5,7 @@ use berth_tests::lab::{Node, wait_for};
 use berth_tests::together;
 use serde_json::{Value, json};
 
-use crate::{address_request, chart, one_node, uninstall};
+use crate::{address_request, autoscalers, chart, namespace, one_node, uninstall};
 
 const BLOCKS: &str = "/apis/berth.dev/v1alpha1/namespaces/kube-system/ipclaims";
 const STRATEGIC: &str = "strategic-merge-patch+json";
@@ -55,9 +55,11 @@ fn the_manifests_confine_berth_add_its_request_and_can_be_undone() {
         ]
     );
     chart::helm_takes_over_from_the_manifests(&rig.admin);
+    autoscalers::the_doctor_warns_until_each_autoscaler_is_provided_for(&rig.admin);
     one_node::a_node_leaves_with_no_trace_and_its_blocks_are_freed_only_once_it_is_clean(&rig.admin);
     uninstall::unfinished_jobs_and_ownerless_replica_sets_are_in_the_way(&rig.admin);
     uninstall::it_stops_at_a_node_that_is_not_cleaned_and_can_be_resumed(&rig.admin);
+    namespace::a_release_stays_put_and_an_interrupted_uninstall_finds_it(&rig.admin);
 }
 
 type Answer = (u16, Value);

@@ -11,6 +11,7 @@ use berth_tests::cluster::{
 use berth_tests::lab::{Echo, Family, Flow, Protocol, Run, Scratch, source_seen, wait_some, wait_within};
 use serde_json::{Value, json};
 
+use crate::namespace::{self, OWN};
 use crate::{assert_says, said, uninstall};
 
 pub const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
@@ -29,6 +30,7 @@ fn the_chart_installs_upgrades_and_uninstalls_and_another_plugin_follows() {
         ("upgrade", an_upgrade_brings_new_crds_and_loses_no_packet),
         ("rights", berth_lacked_no_right),
         ("helm uninstall", the_crds_and_the_traffic_outlive_the_release),
+        ("own namespace", namespace::it_works_confined_and_the_plugin_finds_it),
         ("refusal", uninstall::it_changes_nothing_while_pods_would_be_stranded),
         ("berth uninstall", uninstall::it_leaves_nothing_in_the_api_or_on_the_nodes),
         ("next plugin", uninstall::another_plugin_starts_every_pod_and_a_kubelet_restart_fails_none),
@@ -42,9 +44,14 @@ fn the_chart_installs_upgrades_and_uninstalls_and_another_plugin_follows() {
     }
 }
 
-fn helm(cluster: &Cluster, verb: &str, chart: &Path, more: &str) {
-    cluster.helm(&format!("{verb} berth --namespace kube-system --set {VALUES} {more}")).arg(chart).run();
-    cluster.wait_rollout("berth");
+/// Waits for the agents in `namespace`, where the chart must have put them.
+fn helm(cluster: &Cluster, verb: &str, chart: &Path, more: &str, namespace: &str) {
+    cluster.helm(&format!("{verb} berth --namespace {OWN} --set {VALUES} {more}")).arg(chart).run();
+    namespace::assert_runs_in(&cluster.control_plane, namespace);
+    let timeout = CLUSTER_PATIENCE.as_secs();
+    cluster.kubectl(&format!("-n {namespace} rollout status ds/berth --timeout {timeout}s")).run();
+    let agents = cluster.get(&format!("/apis/apps/v1/namespaces/{namespace}/daemonsets/berth"));
+    assert_eq!(agents["status"]["numberAvailable"], cluster.workers.len());
 }
 
 /// A Deployment of one pod such as [`pod_on`] gives.
@@ -72,7 +79,11 @@ fn an_earlier_chart_networks_the_cluster(cluster: &Cluster) {
     let (chart, crds) = (folder.join("chart"), folder.join("chart/files/crds.yaml"));
     Command::new("cp").arg("-r").arg(manifest("chart")).arg(&chart).run();
     fs::write(&crds, fs::read_to_string(&crds).unwrap().replace("  announce:", "  earlier:")).unwrap();
-    helm(cluster, "install", &chart, "");
+    // The first chart put everything into kube-system, wherever the release was.
+    let values = chart.join("values.yaml");
+    fs::write(&values, fs::read_to_string(&values).unwrap().replace("\nnamespace: \"\"", "\nnamespace: kube-system"))
+        .unwrap();
+    helm(cluster, "install", &chart, "--create-namespace", "kube-system");
     cluster.wait_nodes_ready();
     assert!(class_fields(cluster)["announce"].is_null());
 
@@ -114,7 +125,8 @@ fn under_traffic(cluster: &Cluster, work: impl FnOnce()) {
 }
 
 fn an_upgrade_brings_new_crds_and_loses_no_packet(cluster: &Cluster) {
-    under_traffic(cluster, || helm(cluster, "upgrade", &manifest("chart"), "--set agent.args={--tunnel=auto}"));
+    let change = "--set agent.args={--tunnel=auto}";
+    under_traffic(cluster, || helm(cluster, "upgrade", &manifest("chart"), change, "kube-system"));
     let agents = cluster.get(&format!("{SYSTEM_PODS}?labelSelector=app.kubernetes.io/name=berth"));
     assert_eq!(items(&agents).iter().filter(|pod| pod["spec"].to_string().contains("--tunnel=auto")).count(), 2);
     assert!(class_fields(cluster)["announce"].is_object());
@@ -135,10 +147,10 @@ fn berth_lacked_no_right(Cluster { control_plane, .. }: &Cluster) {
 fn the_crds_and_the_traffic_outlive_the_release(cluster: &Cluster) {
     let claim = cluster.get(&claim_path("kept"));
     under_traffic(cluster, || {
-        cluster.helm("uninstall berth --namespace kube-system").run();
+        cluster.helm(&format!("uninstall berth --namespace {OWN}")).run();
         cluster.wait("berth's pods to go", SYSTEM_PODS, |pods| items(pods).is_empty());
         assert_says(&said(&mut cluster.control_plane.berth("uninstall --yes"), false), &["install it again"]);
-        helm(cluster, "install", &manifest("chart"), "");
+        helm(cluster, "install", &manifest("chart"), "", OWN);
     });
     let now = cluster.get(&claim_path("kept"));
     assert_eq!(

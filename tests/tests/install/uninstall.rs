@@ -9,7 +9,8 @@ use berth_tests::lab::{Echo, Family, Protocol, Run, condition, source_seen, wait
 use serde_json::{Value, json};
 
 use crate::lifecycle::{CRDS, DEPLOYMENTS, deployment, running};
-use crate::{assert_says, said};
+use crate::namespace::OWN;
+use crate::{assert_says, plugin, said};
 
 /// The pods that wait for a node with this label.
 const LATER: &str = "example.com/later";
@@ -48,20 +49,25 @@ pub fn it_changes_nothing_while_pods_would_be_stranded(cluster: &Cluster) {
 
 pub fn it_leaves_nothing_in_the_api_or_on_the_nodes(cluster: &Cluster) {
     // As the controller leaves it when it is stopped while a node is full.
-    cluster.kubectl("-n kube-system scale deployment/berth-controller --replicas=0").run();
-    let controllers = "/api/v1/namespaces/kube-system/pods?labelSelector=app.kubernetes.io/name=berth-controller";
-    cluster.wait("the controller to stop", controllers, |pods| items(pods).is_empty());
+    cluster.kubectl(&format!("-n {OWN} scale deployment/berth-controller --replicas=0")).run();
+    let controllers = format!("/api/v1/namespaces/{OWN}/pods?labelSelector=app.kubernetes.io/name=berth-controller");
+    cluster.wait("the controller to stop", &controllers, |pods| items(pods).is_empty());
+    let cure = format!("kubectl -n {OWN} describe deploy/berth-controller");
+    wait_for("the doctor to miss it", || {
+        String::from_utf8_lossy(&plugin(&cluster.control_plane, "doctor --node node1").attempt(b"").stdout)
+            .contains(&cure)
+    });
     cluster.kubectl("taint node node2 berth.dev/full:NoSchedule example.com/kept:PreferNoSchedule").run();
     let host_ports = || cluster.workers[0].sh("iptables -t nat -S");
     assert_says(&host_ports(), &["--dport 8081"]);
 
     let told = said(&mut cluster.control_plane.berth("uninstall --yes --force --timeout 120"), true);
     assert!(!told.contains("Left behind"), "{told}");
-    assert_says(&told, &["helm uninstall berth --namespace kube-system"]);
+    assert_says(&told, &[&format!("helm uninstall berth --namespace {OWN}")]);
     assert_no_trace(cluster);
     assert!(!host_ports().contains("8081"), "portmap undid its work");
     assert_says(&cluster.get(&node_path("node2"))["spec"]["taints"].to_string(), &["example.com/kept"]);
-    cluster.helm("uninstall berth --namespace kube-system").run();
+    cluster.helm(&format!("uninstall berth --namespace {OWN}")).run();
     assert_says(&said(&mut cluster.control_plane.berth("uninstall --yes --force"), true), &["Nodes to clean: 0"]);
 }
 
@@ -69,7 +75,7 @@ fn assert_no_trace(cluster: &Cluster) {
     let kinds = "clusterroles,clusterrolebindings,roles,rolebindings,serviceaccounts,leases,daemonsets,deployments,jobs,\
         validatingadmissionpolicies,validatingadmissionpolicybindings,mutatingadmissionpolicies,\
         mutatingadmissionpolicybindings";
-    let names = cluster.kubectl(&format!("-n kube-system get {kinds} -o name")).run();
+    let names = cluster.kubectl(&format!("get {kinds} --all-namespaces -o name")).run();
     assert!(!names.contains("berth"), "{names}");
     for path in [CRDS, "/apis/networking.k8s.io/v1/ipaddresses"] {
         let list = cluster.get(path);
