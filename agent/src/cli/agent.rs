@@ -178,7 +178,7 @@ fn keep_installed(mut installer: Installer, board: &Board) -> Result<()> {
             failure.as_ref().map_or_else(State::in_sync, |why| State::no("PluginMissing", why)),
         );
         board.set_pending("plugin", failure);
-        board.set_notices("conflist", installer.rival().into_iter().collect());
+        board.set_notices("conflist", installer.notices());
         std::thread::sleep(INSTALL_POLL);
     }
 }

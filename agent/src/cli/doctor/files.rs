@@ -1,26 +1,22 @@
 //! What the doctor learns from files. CNI configurations can hold credentials, so only names leave this module.
 
-use std::{
-    fs::{self, OpenOptions},
-    io::Read,
-    os::unix::fs::OpenOptionsExt,
-    path::Path,
-};
+use std::{fs, path::Path};
 
 use serde::Serialize;
-use serde_json::Value;
 
-use crate::{cni::install::is_config, dataplane::config_files, model::clip};
+use crate::{
+    cni::install::others::{Summary, is_config},
+    dataplane::config_files,
+};
 
 const MAX_FILES: usize = 64;
-const MAX_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct CniConfig {
     pub path: String,
     pub plugins: Vec<String>,
-    /// It names berth's plugin or its configuration, as Multus's does when it delegates.
+    /// See [`Summary::calls_berth`].
     pub calls_berth: bool,
 }
 
@@ -34,16 +30,9 @@ fn names(folder: &Path) -> Vec<String> {
 /// In the order in which a runtime tries them.
 pub fn cni_configs(folder: &Path) -> Vec<CniConfig> {
     let read = |name: String| {
-        let (path, mut text) = (folder.join(name), String::new());
-        let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(&path);
-        _ = file.and_then(|file| file.take(MAX_BYTES).read_to_string(&mut text));
-        let config: Value = serde_json::from_str(&text).unwrap_or_default();
-        let entries = config["plugins"].as_array().into_iter().flatten().chain([&config]);
-        CniConfig {
-            path: path.display().to_string(),
-            plugins: entries.filter_map(|entry| Some(clip(entry["type"].as_str()?, 40).into())).take(8).collect(),
-            calls_berth: ["\"berth-cni\"", "berth.conflist\"", "\"berth\""].iter().any(|name| text.contains(name)),
-        }
+        let path = folder.join(name);
+        let Summary { plugins, calls_berth } = Summary::read(&path);
+        CniConfig { path: path.display().to_string(), plugins, calls_berth }
     };
     names(folder).into_iter().filter(|name| is_config(name)).take(MAX_FILES).map(read).collect()
 }

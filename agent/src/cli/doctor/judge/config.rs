@@ -3,6 +3,7 @@
 use super::{Facts, Fault, Finding, Warning, agent::of_condition};
 use crate::{
     cli::doctor::{MISNAMED_KEY, RENAME_KEY},
+    cni::install::others::{MULTUS_CURE, is_multus},
     model::{condition::POLICY_VALID, list},
     policy::{PRIVATE, Policy},
 };
@@ -12,7 +13,10 @@ pub fn cni(facts: &Facts) -> Vec<Finding> {
     for (place, config) in facts.cni_configs.iter().enumerate().filter(|(_, it)| !it.calls_berth) {
         let (path, plugins) =
             (&config.path, if config.plugins.is_empty() { "unreadable".into() } else { list(&config.plugins) });
-        let cure = format!("uninstall that plugin, and move {path} out of the folder");
+        let cure = match config.plugins.iter().any(|plugin| is_multus(plugin)) {
+            true => MULTUS_CURE.into(),
+            false => format!("uninstall that plugin, and move {path} out of the folder"),
+        };
         if place == 0 {
             let cause =
                 format!("the runtime uses {path} ({plugins}), which comes first by name, so new pods do not get berth");
