@@ -2,6 +2,7 @@
 
 mod faults;
 mod multus;
+mod network_status;
 mod rig;
 mod routes;
 mod workloads;

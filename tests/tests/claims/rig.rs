@@ -6,7 +6,7 @@ use berth_tests::cluster::{ControlPlane, Daemon, MadeUpNode, claiming, manifest,
 use berth_tests::lab::{Agent, Call, Family, Node, POLICY, Pod, Reply, Run, wait_some};
 use serde_json::json;
 
-use crate::{faults, multus, reach, routes, together};
+use crate::{faults, multus, network_status, reach, routes, together};
 
 pub struct Member {
     agent: Mutex<Agent>,
@@ -62,6 +62,8 @@ fn holds_are_routed_and_outlast_faults() {
             routes::bad_requests_are_refused_with_their_cause,
             multus::every_annotation_is_honoured_when_the_caller_passes_none,
             multus::a_pod_that_the_watch_lacks_waits_unless_it_is_static,
+            network_status::berths_entry_joins_the_others,
+            network_status::no_entry_of_a_concurrent_writer_is_lost,
         ]
     );
     together!(&rig, [faults::a_restart_with_neither_store_nor_api_changes_nothing_and_a_release_waits_for_the_api]);

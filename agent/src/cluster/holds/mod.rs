@@ -1,5 +1,6 @@
 //! The node's side of claims in the API: it watches them, and carries out the owner's orders.
 
+mod network_status;
 mod take;
 
 use std::{collections::BTreeMap, time::Duration};
@@ -8,10 +9,9 @@ use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use kube::{
     Api, Client, ResourceExt,
-    api::{Patch, PatchParams, PostParams},
+    api::PostParams,
     runtime::watcher::{Config, Event},
 };
-use serde_json::json;
 use tokio::{
     sync::{Notify, broadcast, mpsc},
     time::{sleep, timeout},
@@ -22,7 +22,6 @@ use super::{
     api::{IPAllocation, IPClaim, Purpose, names::NODE_BLOCK_NAMESPACE},
     blocks::{Blocks, claims::own_claim},
     next_pause,
-    objects::Pod,
     report::request,
     watch_if_served,
 };
@@ -34,7 +33,6 @@ use crate::model::{
     peers::View,
 };
 
-const NETWORK_STATUS: &str = "k8s.v1.cni.cncf.io/network-status";
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 /// How long the node's blocks wait for the list of allocations.
 const FIRST_LOOK: Duration = Duration::from_secs(3);
@@ -201,15 +199,9 @@ impl Holds {
                 let message = format!("pod {} on node {} gave it back", holder.pod_name, holder.node_name);
                 status.clear_holder("NoHolder", message, Timestamp::now());
             }
-            Write::Show(state, network_status) => {
-                let annotations = json!({NETWORK_STATUS: network_status.to_string()});
-                let patch = Patch::Merge(json!({"metadata": {"uid": holder.pod_uid, "annotations": annotations}}));
-                let pods = Api::<Pod>::namespaced(self.client.clone(), &name.namespace);
-                match pods.patch_status(&holder.pod_name, &PatchParams::default(), &patch).await {
-                    // The Pod has gone or been replaced, and its sandbox still carries the address.
-                    Err(kube::Error::Api(refusal)) if [404, 409, 422].contains(&refusal.code) => {}
-                    outcome => _ = outcome?,
-                }
+            Write::Show(state, entries) => {
+                let pods = Api::namespaced(self.client.clone(), &name.namespace);
+                network_status::publish(&pods, &holder.pod_name, &holder.pod_uid, entries).await?;
                 status.conditions.set(PROGRAMMED, state, Timestamp::now());
             }
         }
