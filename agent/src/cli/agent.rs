@@ -1,18 +1,27 @@
 //! `berth agent`: joins the node, its listeners and the cluster.
 
-use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use futures::future::BoxFuture;
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
-    sync::{mpsc, oneshot},
+    sync::{mpsc, oneshot, watch},
 };
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt};
 
-use super::agent_args::{Args, LogFormat};
+use super::{
+    agent_args::{Args, LogFormat},
+    location::MetricsAddress,
+};
 use crate::{
     cluster::{self, Cluster},
     cni::install::Installer,
@@ -100,8 +109,20 @@ async fn serve(args: Args) -> Result<()> {
         let router = status::router(Arc::new(board.clone()));
         tokio::spawn(accept_all(MAX_HTTP_CLIENTS, listener, move |stream, _| status::serve(router.clone(), stream)));
     }
-    if let Some(address) = args.metrics_listen {
-        tokio::spawn(serve_metrics(address, board.clone()));
+    let node_address = watch::Sender::new(pods.iter().flat_map(|pods| &pods.view).find_map(own_address));
+    match args.metrics_listen {
+        None => {}
+        Some(MetricsAddress::Fixed(address)) => _ = tokio::spawn(serve_metrics(address, board.clone())),
+        Some(MetricsAddress::OfNode(port)) => {
+            let cure = match cluster {
+                Some(_) => "wait for its cloud provider, or give --metrics-listen an address",
+                None => {
+                    "this agent reads no Node, so restart its pod once the Node has one, \
+                         or give --metrics-listen an address"
+                }
+            };
+            tokio::spawn(serve_metrics_on_node(node_address.subscribe(), port, cure, board.clone()));
+        }
     }
 
     let (started, node) = oneshot::channel();
@@ -123,7 +144,7 @@ async fn serve(args: Args) -> Result<()> {
     }
     board.set_pending("start-up", None);
     if let Some(cluster) = cluster {
-        cluster.run(&node, reports).await;
+        cluster.run(&ClusterListener { node, node_address }, reports).await;
     }
     std::future::pending().await
 }
@@ -155,6 +176,31 @@ async fn serve_metrics(address: SocketAddr, board: Board) {
     board.set_notices("metrics", Vec::new());
     let router = status::metrics_router(Arc::new(board));
     accept_all(MAX_HTTP_CLIENTS, listener, move |stream, _| status::serve(router.clone(), stream)).await;
+}
+
+/// Follows the Node from one address to the next.
+async fn serve_metrics_on_node(mut node_address: watch::Receiver<Option<IpAddr>>, port: u16, cure: &str, board: Board) {
+    loop {
+        let address = *node_address.borrow_and_update();
+        let serve = async {
+            match address {
+                Some(address) => serve_metrics((address, port).into(), board.clone()).await,
+                None => board.set_notices(
+                    "metrics",
+                    vec![format!("cannot serve metrics on port {port} until the node has an address; {cure}")],
+                ),
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            () = serve => {}
+            Ok(()) = node_address.changed() => {}
+        }
+    }
+}
+
+fn own_address(view: &View) -> Option<IpAddr> {
+    if let View::Local(facts) = view { facts.addresses.first().copied() } else { None }
 }
 
 fn keep_installed(mut installer: Installer, board: &Board) -> Result<()> {
@@ -209,16 +255,25 @@ impl status::Source for Board {
     }
 }
 
-impl cluster::Listener for Node {
+/// Passes what the watches learn to the node, and the Node's address to the metrics port.
+struct ClusterListener {
+    node: Node,
+    node_address: watch::Sender<Option<IpAddr>>,
+}
+
+impl cluster::Listener for ClusterListener {
     fn see(&self, view: View) {
-        Node::see(self, view);
+        if let Some(address) = own_address(&view) {
+            self.node_address.send_if_modified(|known| known.replace(address) != Some(address));
+        }
+        self.node.see(view);
     }
 
     fn configure(&self, files: Vec<(String, Vec<u8>)>, version: String) {
-        Node::configure(self, files, version);
+        self.node.configure(files, version);
     }
 
     fn trouble(&self, source: &'static str, what: Option<String>) {
-        self.board.set_notices(source, what.into_iter().collect());
+        self.node.board.set_notices(source, what.into_iter().collect());
     }
 }

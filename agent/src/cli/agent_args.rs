@@ -52,10 +52,10 @@ pub struct Args {
     #[arg(long, env = "BERTH_LISTEN", value_name = "ADDRESS:PORT", default_value = "127.0.0.1:9742")]
     pub listen: SocketAddr,
 
-    /// Where to serve /metrics alone, for Prometheus.
+    /// Where to serve /metrics alone, for Prometheus. []:PORT is the Node's address, once it has one.
     #[arg(long, env = "BERTH_METRICS_LISTEN", value_name = "ADDRESS:PORT")]
-    #[arg(value_parser = super::location::listen_address)]
-    pub metrics_listen: Option<SocketAddr>,
+    #[arg(value_parser = super::location::metrics_address)]
+    pub metrics_listen: Option<super::location::MetricsAddress>,
 
     /// The masquerade config to watch. In a cluster the ConfigMap is watched instead.
     #[arg(long, env = "BERTH_MASQ_CONFIG", value_name = "PATH", default_value = "/etc/config/ip-masq-agent")]
