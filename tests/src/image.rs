@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
 
 enum Entry {
@@ -69,17 +68,17 @@ impl Image {
             append(&mut layer, path, entry)?;
         }
         let mut layout = Self::new(&self.name, &[]);
-        let layer = layout.blob("layer.v1.tar", layer.into_inner()?);
+        let layer = layout.blob("layer.v1.tar", layer.into_inner()?)?;
         let config = json!({
             "architecture": if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" },
             "os": "linux",
             "config": {"Env": ["PATH=/usr/sbin:/usr/bin"], "Entrypoint": self.entrypoint},
             "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]},
         });
-        let config = layout.blob("config.v1+json", config.to_string().into());
+        let config = layout.blob("config.v1+json", config.to_string().into())?;
         let kind = "application/vnd.oci.image.manifest.v1+json";
         let manifest = json!({"schemaVersion": 2, "mediaType": kind, "config": config, "layers": [layer]});
-        let mut manifest = layout.blob("manifest.v1+json", manifest.to_string().into());
+        let mut manifest = layout.blob("manifest.v1+json", manifest.to_string().into())?;
         manifest["annotations"] =
             json!({"io.containerd.image.name": self.name, "org.opencontainers.image.ref.name": self.name});
         layout.file("index.json", json!({"schemaVersion": 2, "manifests": [manifest]}).to_string());
@@ -94,11 +93,22 @@ impl Image {
     }
 
     /// Stores `content` under its digest and returns its descriptor.
-    fn blob(&mut self, kind: &str, content: Vec<u8>) -> Value {
-        let (digest, size) = (format!("{:x}", Sha256::digest(&content)), content.len());
+    fn blob(&mut self, kind: &str, content: Vec<u8>) -> Result<Value> {
+        let (digest, size) = (sha256(&content)?, content.len());
         self.file(&format!("blobs/sha256/{digest}"), content);
-        json!({"mediaType": format!("application/vnd.oci.image.{kind}"), "digest": format!("sha256:{digest}"), "size": size})
+        let kind = format!("application/vnd.oci.image.{kind}");
+        Ok(json!({"mediaType": kind, "digest": format!("sha256:{digest}"), "size": size}))
     }
+}
+
+/// The tests are built without optimisation, where the sha2 crate takes half a minute over a control plane's images.
+fn sha256(content: &[u8]) -> Result<String> {
+    let child = Command::new("sha256sum").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
+    let mut child = child.context("cannot run sha256sum; install coreutils")?;
+    child.stdin.take().context("sha256sum has no input")?.write_all(content)?;
+    let output = child.wait_with_output()?;
+    ensure!(output.status.success(), "sha256sum failed ({})", output.status);
+    Ok(String::from_utf8_lossy(&output.stdout).chars().take(64).collect())
 }
 
 fn append(archive: &mut Builder<impl Write>, path: &Path, entry: &Entry) -> Result<()> {
@@ -134,6 +144,8 @@ pub fn libraries(program: &Path) -> Result<Vec<PathBuf>> {
 
 #[cfg(test)]
 mod tests {
+    use sha2::{Digest, Sha256};
+
     use super::*;
 
     #[test]
