@@ -10,7 +10,7 @@ use super::api::Api;
 use super::objects::BUSYBOX;
 use super::pki::Pki;
 use super::{CLUSTER_PATIENCE, Daemon, Host, POD_RANGES, kubernetes};
-use crate::lab::{Family, Launch, Node, wait_within};
+use crate::lab::{Family, Launch, Netns, Node, wait_within};
 
 const PROXY_PORT: u16 = 8001;
 const SERVICE_RANGES: &str = "10.96.0.0/16,fd00:96::/112";
@@ -55,11 +55,7 @@ impl ControlPlane {
     }
 
     pub(super) fn spawn(node: Node) -> Self {
-        // Like a real network, the router must not make up for routes that nodes lack.
-        node.outside.sh(&format!(
-            "ip rule add iif lan to {} blackhole; ip -6 rule add iif lan to {} blackhole",
-            POD_RANGES[0], POD_RANGES[1]
-        ));
+        drop_pod_ranges(&node.outside);
         let host = Host::boot("control-plane", node);
         let address = host.ip(Family::V4).to_string();
         let pki = Pki::new(format!("https://{address}:6443"));
@@ -215,4 +211,10 @@ impl Deref for ControlPlane {
     fn deref(&self) -> &Api {
         &self.api
     }
+}
+
+/// Like a real network, the router must not make up for routes that nodes lack.
+pub(super) fn drop_pod_ranges(router: &Netns) {
+    let [v4, v6] = POD_RANGES;
+    router.sh(&format!("ip rule add iif lan to {v4} blackhole; ip -6 rule add iif lan to {v6} blackhole"));
 }

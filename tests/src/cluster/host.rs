@@ -100,6 +100,15 @@ impl Host {
         }
     }
 
+    /// Gives the host a `/lib/modules` if the machine has none. The runtime would make it on the machine's disk.
+    pub(super) fn provide_modules_folder(&self) {
+        if !Path::new("/lib/modules").exists() {
+            let upper = self.dir.join("lib");
+            fs::create_dir_all(upper.join("modules")).expect("the node's folder is writable");
+            self.inside(|| overlay(Path::new("/lib"), &upper));
+        }
+    }
+
     /// Where the machine finds a path of the host.
     pub fn file(&self, path: &str) -> PathBuf {
         format!("/proc/{}/root{path}", self.init).into()
@@ -230,10 +239,17 @@ fn mount_private_folders(scratch: &Path) {
     for folder in ["/opt", "/var/lib", "/var/log"] {
         bind(private(folder), folder);
     }
-    let (upper, work) = (private("etc"), private("etc.work"));
-    fresh("overlay", "/etc", &format!("lowerdir=/etc,upperdir={},workdir={}", upper.display(), work.display()));
+    overlay(Path::new("/etc"), &scratch.join("etc"));
     // The machine's own network plugins are not the host's.
     fresh("tmpfs", "/etc/cni", "mode=755");
+}
+
+/// Keeps changes to `folder` in `upper`.
+fn overlay(folder: &Path, upper: &Path) {
+    let work = upper.with_extension("work");
+    fs::create_dir_all(upper).and_then(|()| fs::create_dir_all(&work)).expect("the node's folder is writable");
+    let [lower, upper, work] = [folder, upper, &work].map(Path::display);
+    fresh("overlay", folder, &format!("lowerdir={lower},upperdir={upper},workdir={work}"));
 }
 
 fn identify(name: &str, node: &Node) {

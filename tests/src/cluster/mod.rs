@@ -2,7 +2,8 @@
 //!
 //! A [`Cluster`] runs etcd, the API server, the controller manager and the scheduler on one host, and
 //! a kubelet, containerd and kube-proxy on each worker. A [`ControlPlane`] alone starts sooner, and
-//! suits made-up objects and agents started by the lab. Both end on drop, or with this process.
+//! suits made-up objects and agents started by the lab. A [`Kubeadm`] cluster is made by kubeadm itself.
+//! All end on drop, or with this process.
 //!
 //! ```no_run
 //! use berth_tests::cluster::{Cluster, Proxy, pod_on};
@@ -21,6 +22,7 @@ mod control_plane;
 mod fixed;
 mod host;
 mod kernel_writes;
+mod kubeadm;
 mod objects;
 mod pki;
 mod pod;
@@ -37,9 +39,9 @@ pub use control_plane::{ControlPlane, Request};
 pub use fixed::{claim_path, claiming, partition, wait_cut_off};
 pub use host::{Daemon, Host};
 pub use kernel_writes::KernelWrites;
+pub use kubeadm::Kubeadm;
 pub use objects::{MASQUERADE_CONFIG, MadeUpNode, node_path, pod_on, pod_path};
 pub use pod::Pod;
-use serde_json::Value;
 pub use together::{Check, run_together};
 pub use worker::{Proxy, Worker};
 
@@ -123,20 +125,6 @@ impl Cluster {
             set["status"]["observedGeneration"] == set["metadata"]["generation"]
                 && counts.iter().all(|count| **count == self.workers.len())
         });
-    }
-
-    /// Creates a pod, such as one from [`pod_on`], and waits until it runs.
-    #[track_caller]
-    pub fn run_pod(&self, pod: &Value) -> Pod {
-        let [pod] = self.run_pods([pod]);
-        pod
-    }
-
-    /// [`Cluster::run_pod`] for several pods, which start side by side.
-    #[track_caller]
-    pub fn run_pods<const N: usize>(&self, pods: [&Value; N]) -> [Pod; N] {
-        let created = pods.map(|pod| self.create_pod(pod));
-        created.map(|path| Pod::of(&self.wait("the pod to run", &path, |pod| pod["status"]["phase"] == "Running")))
     }
 }
 

@@ -8,7 +8,7 @@ use std::process::Command;
 use serde_json::Value;
 
 use super::host::processes;
-use super::pod_path;
+use super::{Api, pod_path};
 use crate::lab::{Family, Netns, Run, Status, wait_some};
 
 /// A pod and its network namespace, where the lab's servers and clients can run. Dropping it deletes nothing.
@@ -55,6 +55,22 @@ impl Pod {
     pub fn attachment<'a>(&self, status: &'a Status) -> &'a Value {
         let name = format!("default/{}", self.name);
         status.attachments().iter().find(|attachment| attachment["pod"] == *name).unwrap_or(&Value::Null)
+    }
+}
+
+impl Api {
+    /// Creates a pod, such as one from [`pod_on`](super::pod_on), and waits until it runs.
+    #[track_caller]
+    pub fn run_pod(&self, pod: &Value) -> Pod {
+        let [pod] = self.run_pods([pod]);
+        pod
+    }
+
+    /// [`Api::run_pod`] for several pods, which start side by side.
+    #[track_caller]
+    pub fn run_pods<const N: usize>(&self, pods: [&Value; N]) -> [Pod; N] {
+        let created = pods.map(|pod| self.create_pod(pod));
+        created.map(|path| Pod::of(&self.wait("the pod to run", &path, |pod| pod["status"]["phase"] == "Running")))
     }
 }
 

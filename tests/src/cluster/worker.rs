@@ -66,25 +66,10 @@ impl Worker {
 
         let addresses = Family::BOTH.map(|family| self.ip(family).to_string());
         let kubeconfig = pki.issue(name, &format!("/O=system:nodes/CN=system:node:{name}"), &addresses);
-        let config = json!({
-            "apiVersion": "kubelet.config.k8s.io/v1beta1",
-            "kind": "KubeletConfiguration",
-            "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
-            "authentication": {"x509": {"clientCAFile": pki.folder().join("ca.crt")}},
-            "tlsCertFile": kubeconfig.with_extension("crt"),
-            "tlsPrivateKeyFile": kubeconfig.with_extension("key"),
-            "cgroupDriver": "cgroupfs",
-            "failSwapOn": false,
-            "oomScoreAdj": 0,
-            "volumePluginDir": "/var/lib/kubelet/volume-plugins",
-            // Naming one signal drops those for the disk, which is the machine's and may be nearly full.
-            "evictionHard": {"memory.available": "100Mi"},
-            "imageGCHighThresholdPercent": 100,
-            // By default readiness takes ten seconds to show, and a ConfigMap volume a minute.
-            "nodeStatusUpdateFrequency": "2s",
-            "nodeStatusReportFrequency": "5m",
-            "syncFrequency": "3s",
-        });
+        let mut config = kubelet_config();
+        config["authentication"] = json!({"x509": {"clientCAFile": pki.folder().join("ca.crt")}});
+        config["tlsCertFile"] = json!(kubeconfig.with_extension("crt"));
+        config["tlsPrivateKeyFile"] = json!(kubeconfig.with_extension("key"));
         self.write("/etc/kubelet.json", config.to_string());
         let kubelet = format!(
             "--config /etc/kubelet.json --kubeconfig {} --node-ip {}",
@@ -98,8 +83,13 @@ impl Worker {
             format!("{proxy:?}").to_lowercase(),
             POD_RANGES.join(",")
         );
-        self.kubelet = Mutex::new(Some((self.host.daemon(kubernetes("kubelet"), &kubelet), kubelet)));
+        self.start_kubelet(kubelet);
         self.daemons.push(self.host.daemon(kubernetes("kube-proxy"), &kube_proxy));
+    }
+
+    pub(super) fn start_kubelet(&self, arguments: String) {
+        let daemon = self.host.daemon(kubernetes("kubelet"), &arguments);
+        *self.kubelet.lock().unwrap_or_else(PoisonError::into_inner) = Some((daemon, arguments));
     }
 
     /// Kills the kubelet and starts it again. Its pods keep running.
@@ -151,6 +141,26 @@ impl Deref for Worker {
     fn deref(&self) -> &Host {
         &self.host
     }
+}
+
+/// What a kubelet needs in order to run on a [`Host`], and to answer soon.
+pub(super) fn kubelet_config() -> Value {
+    json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
+        "cgroupDriver": "cgroupfs",
+        "failSwapOn": false,
+        "oomScoreAdj": 0,
+        "volumePluginDir": "/var/lib/kubelet/volume-plugins",
+        // Naming one signal drops those for the disk, which is the machine's and may be nearly full.
+        "evictionHard": {"memory.available": "100Mi"},
+        "imageGCHighThresholdPercent": 100,
+        // By default readiness takes ten seconds to show, and a ConfigMap volume a minute.
+        "nodeStatusUpdateFrequency": "2s",
+        "nodeStatusReportFrequency": "5m",
+        "syncFrequency": "3s",
+    })
 }
 
 /// Serves as sandbox and as workload. It idles, and ends at once on SIGTERM, which a process 1 must ask for.

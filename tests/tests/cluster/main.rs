@@ -1,7 +1,9 @@
 //! berth on real Kubernetes. A cluster is slow to start, so each test runs many named checks on one.
 
 mod api_faults;
+mod cloud_provider;
 mod install;
+mod kubeadm;
 mod kubectl;
 mod masquerade_only;
 mod nodes;

@@ -1,0 +1,80 @@
+//! The README's install, on a cluster that real kubeadm has made.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::os::unix::fs::symlink;
+
+use berth_tests::cluster::{Kubeadm, Worker, manifest, node_path, pod_on};
+use berth_tests::lab::{Echo, Family, Run, binary, condition, reach, wait_reached};
+use berth_tests::together;
+use serde_json::json;
+
+use crate::cloud_provider;
+
+const README: &str = include_str!("../../../README.md");
+
+#[test]
+fn the_readmes_commands_network_a_kubeadm_cluster() {
+    // The third node joins later, under a cloud provider.
+    let cluster = Kubeadm::init::<3>();
+    cluster.join(&cluster.nodes[1], &[]);
+    for node in &cluster.nodes[..2] {
+        cluster.wait("the node to ask for a network plugin", &node_path(&node.name), |node| {
+            node["status"]["conditions"].to_string().contains("cni plugin not initialized")
+        });
+    }
+    follow_the_readme(&cluster);
+    together!(
+        &cluster,
+        [pods_are_masqueraded_and_reach_a_service, cloud_provider::berth_starts_on_a_node_that_has_no_address_yet]
+    );
+}
+
+pub fn wait_ready(cluster: &Kubeadm, node: &Worker) {
+    cluster
+        .wait("the node to be ready", &node_path(&node.name), |node| condition(&node["status"], "Ready").0 == "True");
+}
+
+fn follow_the_readme(cluster: &Kubeadm) {
+    let first = &cluster.nodes[0];
+    let checkout = first.dir.join("checkout");
+    fs::create_dir_all(checkout.join("target/dist")).unwrap();
+    symlink(manifest(""), checkout.join("deploy")).unwrap();
+    let (_, section) = README.split_once("## Install it\n").expect("the README has the heading");
+    let commands = section.split("```").nth(1).and_then(|block| block.strip_prefix("sh\n")).expect("it has commands");
+    let mut shown = String::new();
+    for line in commands.lines() {
+        if line.starts_with("cargo xtask dist") {
+            symlink(binary("berth-image.tar"), checkout.join("target/dist/berth-image.tar")).unwrap();
+        } else if line.contains("on each node") {
+            cluster.nodes.iter().for_each(|node| _ = cluster.shell(node, &checkout, line));
+        } else {
+            shown = cluster.shell(first, &checkout, line);
+        }
+        if line.contains("the nodes turn Ready") {
+            cluster.nodes[..2].iter().for_each(|node| wait_ready(cluster, node));
+            cluster
+                .kubectl("-n kube-system wait --for condition=Ready --timeout 180s pod -l app.kubernetes.io/name=berth")
+                .run();
+        }
+    }
+    assert!(shown.contains("Healthy"), "{shown}");
+}
+
+fn pods_are_masqueraded_and_reach_a_service(cluster: &Kubeadm) {
+    let mut objects = [pod_on("one", "node1"), pod_on("two", "node2")];
+    objects[0]["spec"]["tolerations"] = json!([{"key": "node-role.kubernetes.io/control-plane"}]);
+    let pods = cluster.run_pods(objects.each_ref());
+    for (pod, node) in pods.iter().zip(&cluster.nodes) {
+        assert_eq!(reach(pod, &node.outside, Family::V4.masqueraded()), node.ip(Family::V4));
+    }
+    let [client, backend] = &pods;
+    let server = Echo::start(backend, backend.ip(Family::V4));
+    let target = server.address.port();
+    let port = |protocol: &str| json!({"name": protocol.to_lowercase(), "protocol": protocol, "port": 80, "targetPort": target});
+    let spec = json!({"selector": {"name": backend.name}, "ports": [port("TCP"), port("UDP")]});
+    let service =
+        cluster.create("/api/v1/namespaces/default/services", &json!({"metadata": {"name": "two"}, "spec": spec}));
+    let address = SocketAddr::new(serde_json::from_value(service["spec"]["clusterIP"].clone()).unwrap(), 80);
+    assert_eq!(wait_reached(client, address), client.ip(Family::V4));
+}
