@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::{IpAddr, TcpStream};
 
 use berth_tests::cluster::{CLUSTER_PATIENCE, Kubeadm, items, node_path, pod_on};
-use berth_tests::lab::{Family, Netns, PATIENCE, reach, wait_within};
+use berth_tests::lab::{Family, Netns, Node, PATIENCE, reach, wait_within};
 use serde_json::{Value, json};
 
 use crate::kubeadm::wait_ready;
@@ -38,6 +38,13 @@ pub fn berth_starts_on_a_node_that_has_no_address_yet(cluster: &Kubeadm) {
     let pods = cluster.run_pods([&pod_on("late", &node.name), &pod_on("peer", &cluster.nodes[1].name)]);
     assert_eq!(reach(&pods[0], &pods[1], pods[1].ip(Family::V4)), pods[0].ip(Family::V4));
     assert_eq!(reach(&pods[0], &node.outside, Family::V4.masqueraded()), address);
+}
+
+#[test]
+fn an_agent_that_only_masquerades_starts_too_and_says_why_it_serves_no_metrics() {
+    let node = Node::new();
+    let agent = node.agent().masquerade_only().env("BERTH_METRICS_LISTEN", "[]:9743").start();
+    agent.wait_status("the notice", |status| status["notices"].to_string().contains("this agent reads no Node"));
 }
 
 fn scrape(client: &Netns, node: IpAddr) -> Option<String> {
