@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     cli::compat::DEFAULT_CHAIN,
-    cni::install::{Installer, USUAL_CONF_DIR},
+    cni::install::{USUAL_CONF_DIR, others::is_rival_notice},
     dataplane::{
         foreign::{self, Chains, Packet},
         inspect::{self, Network, sets},
@@ -154,7 +154,9 @@ pub fn gather(args: &Args) -> Result<Facts> {
     let agents = settings.as_ref().and_then(|it| it.cni_conf_dir.clone());
     if let Some(folder) = args.cni_conf_dir.clone().or(agents).or(usual).filter(|_| !facts.masquerade_only) {
         facts.cni_configs = files::cni_configs(&folder);
-        facts.covered.extend(Installer::new(None, Some(folder), PathBuf::new()).rival());
+        // The doctor judges the folder as it is now, and the agent's notice can be one poll behind.
+        let notices = facts.agent.iter().flat_map(|status| &status.notices);
+        facts.covered.extend(notices.filter(|notice| is_rival_notice(notice, &folder)).cloned());
     }
     let beside = |path: &Path| (path.display().to_string(), files::lookalikes(path));
     facts.lookalikes = settings.as_ref().and_then(|it| it.masq_config.as_deref()).map(beside);

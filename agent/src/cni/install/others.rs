@@ -55,8 +55,14 @@ pub fn rival(folder: &Path) -> Option<String> {
     let first = names.filter(|name| is_config(name)).min().filter(|first| first.as_str() < CONFLIST)?;
     let summary = Some(Summary::read(&folder.join(&first))).filter(|it| !it.calls_berth)?;
     let cure = if summary.plugins.iter().any(|it| is_multus(it)) { MULTUS_CURE } else { "remove it" };
-    Some(format!(
-        "the runtime uses {first} in {} before {CONFLIST}, and it does not call berth; {cure}",
-        folder.display()
-    ))
+    Some(format!("the runtime uses {first} {}, and it does not call berth; {cure}", precedence(folder)))
+}
+
+/// Whether [`rival`] wrote this notice about `folder`.
+pub fn is_rival_notice(notice: &str, folder: &Path) -> bool {
+    notice.contains(&precedence(folder))
+}
+
+fn precedence(folder: &Path) -> String {
+    format!("in {} before {CONFLIST}", folder.display())
 }
