@@ -196,7 +196,7 @@ fn load_images(nodes: &[Worker]) {
 fn pack(name: &str, program: &str, folder: &Path) -> PathBuf {
     let (mut image, archive) = (Image::new(name, &[]), folder.join("image.tar"));
     image.program(&format!("/usr/bin/{program}"), &kubernetes(program)).expect("the program is installed");
-    // conda-forge's builds need the dynamic loader, though ldd does not say so. Any of the machine's programs brings it.
+    // conda-forge's builds need the dynamic loader, though ldd does not say so. `env` brings it along.
     image.program("/usr/bin/env", Path::new("/usr/bin/env")).expect("coreutils is installed");
     if program == "kube-proxy" {
         image.link("/usr/local/bin/kube-proxy", "/usr/bin/kube-proxy");

@@ -71,8 +71,8 @@ fn pods_are_masqueraded_and_reach_a_service(cluster: &Kubeadm) {
     let [client, backend] = &pods;
     let server = Echo::start(backend, backend.ip(Family::V4));
     let target = server.address.port();
-    let port = |protocol: &str| json!({"name": protocol.to_lowercase(), "protocol": protocol, "port": 80, "targetPort": target});
-    let spec = json!({"selector": {"name": backend.name}, "ports": [port("TCP"), port("UDP")]});
+    let port = |name: &str| json!({"name": name, "protocol": name.to_uppercase(), "port": 80, "targetPort": target});
+    let spec = json!({"selector": {"name": backend.name}, "ports": [port("tcp"), port("udp")]});
     let service =
         cluster.create("/api/v1/namespaces/default/services", &json!({"metadata": {"name": "two"}, "spec": spec}));
     let address = SocketAddr::new(serde_json::from_value(service["spec"]["clusterIP"].clone()).unwrap(), 80);
