@@ -50,7 +50,7 @@ impl Ledger {
         let mut doubled = Journal::default();
         for record in records {
             if let Record::Attachment(attachment) = record
-                && ledger.attach(attachment.clone()).is_err()
+                && ledger.attach(Attachment::clone(attachment)).is_err()
             {
                 doubled.delete(record.id());
             }
@@ -227,7 +227,7 @@ impl Ledger {
                 block.take(*address, &mut self.journal);
             }
         }
-        self.journal.put(Record::Attachment(attachment.clone()));
+        self.journal.put(Record::Attachment(attachment.clone().into()));
         self.attachments.insert(attachment.key.clone(), attachment);
         Ok(())
     }

@@ -11,7 +11,7 @@ use crate::model::attachment::{Attachment, Key};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "camelCase")]
 pub enum Record {
-    Attachment(Attachment),
+    Attachment(Box<Attachment>),
     /// `order` rises with each block that the node gets. The cursors count from the start of each band.
     Block {
         cidr: IpNet,

@@ -124,7 +124,7 @@ pub struct Owner {
     /// Whether the fast path will need a clsact qdisc on new veths.
     pub(super) uses_clsact: bool,
     /// Another plugin's new pod gets its address after its veth, and no notification says so.
-    pub(super) resurvey_until: Option<Instant>,
+    pub(super) resurvey_until: Instant,
     store_failure: Option<String>,
 }
 
@@ -156,7 +156,7 @@ impl Owner {
             flushing: Vec::new(),
             has_rules: false,
             uses_clsact: false,
-            resurvey_until: None,
+            resurvey_until: Instant::now(),
             store_failure: None,
         })
     }
@@ -254,7 +254,7 @@ impl Owner {
                 self.obey_tombstones();
                 self.routing.keep_sysctls();
                 self.routing.watch_tunnel(&mut self.host);
-                if self.resurvey_until.take_if(|until| *until < Instant::now()).or(self.resurvey_until).is_some() {
+                if Instant::now() < self.resurvey_until {
                     self.agenda.soon(Task::Host);
                 }
                 self.settle_holds();

@@ -84,8 +84,11 @@ impl Owner {
 
     /// Takes over what an agent of another release or `--route-protocol` made. None of it counts as a repair.
     pub(super) fn adopt(&mut self) -> Result<()> {
-        if let adopted @ 1.. = self.host.adopt()? {
-            tracing::info!("gave {adopted} routes, rules and entries the present route protocol");
+        for (item, outcome) in self.host.adopt()? {
+            match outcome {
+                Ok(()) => tracing::debug!("adopted {item}"),
+                Err(error) => tracing::warn!("cannot give {item} the present route protocol: {error}"),
+            }
         }
         for attachment in self.ledger.attachments() {
             // What fails here shows as drift in a moment.
@@ -208,7 +211,7 @@ impl Owner {
             }
             Change::Link { index, .. } => {
                 if !self.routing.knows(index) {
-                    self.resurvey_until = Some(Instant::now() + FOREIGN_SETUP);
+                    self.resurvey_until = Instant::now() + FOREIGN_SETUP;
                 }
                 self.notice_device(index, true);
             }

@@ -103,17 +103,14 @@ impl Netlink {
     }
 
     /// Gives this connection's protocol to all that berth made under another. Each item is replaced in one step, or
-    /// added before its twin goes, so no packet is lost. Returns how many there were.
-    pub fn adopt(&mut self) -> Result<usize> {
+    /// added before its twin goes, so no packet is lost. Returns each one's outcome.
+    pub fn adopt(&mut self) -> Result<Vec<(Item, Result<()>)>> {
         let mut items = self.items_of_any_protocol()?;
         items.retain(|(_, protocol)| *protocol != self.protocol);
-        for (item, protocol) in &items {
-            // A device may have gone meanwhile, with its routes.
-            found(self.put(item))?;
-            if matches!(item, Item::Rule(_)) {
-                Self::open()?.with_protocol(*protocol).remove(item)?;
-            }
-        }
-        Ok(items.len())
+        let mut adopt = |item: &Item, former| {
+            self.put(item)?;
+            if matches!(item, Item::Rule(_)) { Self::open()?.with_protocol(former).remove(item) } else { Ok(()) }
+        };
+        Ok(items.into_iter().map(|(item, former)| (item, adopt(&item, former))).collect())
     }
 }

@@ -6,13 +6,11 @@
 use serde_json::{Value, json};
 
 use super::syntax::{
-    Chain, Rule, base, ct, ct_state, field, goto, has_bits, has_flag, is_protocol, meta, rule, set, stop, test,
+    Chain, FIN, RST, Rule, SYN, base, ct, ct_state, field, goto, has_bits, has_flag, is_protocol, meta, rule, set,
+    stop, test,
 };
 use crate::model::kernel::BERTH_ID;
 
-const FIN: u32 = 0x01;
-const SYN: u32 = 0x02;
-const RST: u32 = 0x04;
 const AFTER_MANGLE: i32 = -100;
 const AFTER_CONNTRACK: i32 = -199;
 

@@ -83,7 +83,7 @@ impl Rules {
             let mut input = Vec::new();
             if let Some(tunnel) = tunnel {
                 forward.push(tunnel.guard_forwarding());
-                input.extend(tunnel.guard_input());
+                input.extend(tunnel.guard_input().into_iter().chain(transport::limit_segments()));
                 chains.extend(transport::chains(tunnel, &self.own_addresses));
             }
             if let Some(mark) = offload {

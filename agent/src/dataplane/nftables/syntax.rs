@@ -6,6 +6,10 @@ use serde_json::{Value, json};
 
 use crate::model::{attachment::VETH_PREFIX, digest, hex, kernel::Set, net::Family};
 
+pub(super) const FIN: u32 = 0x01;
+pub(super) const SYN: u32 = 0x02;
+pub(super) const RST: u32 = 0x04;
+
 pub(super) struct Chain {
     pub name: &'static str,
     /// A base chain's type, hook and priority.

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use serde_json::{Value, json};
 
 use super::syntax::{
-    Chain, Rule, base, change, counter, ct, ct_state, discard, fib, field, has_bits, in_set, is_protocol, meta, pod,
-    rule, set, set_name, snat, test,
+    Chain, Rule, SYN, base, change, counter, ct, ct_state, discard, fib, field, has_bits, has_flag, in_set, is_family,
+    meta, pod, rule, set, set_name, snat, test,
 };
 use crate::model::{
     attachment::VETH_PREFIX,
@@ -55,44 +55,47 @@ impl TunnelRules {
     }
 }
 
-pub(super) fn chains(tunnel: TunnelRules, own_addresses: &[IpAddr]) -> [Chain; 4] {
+pub(super) fn chains(tunnel: TunnelRules, own_addresses: &[IpAddr]) -> [Chain; 3] {
     let routed = tunnel.mark_translated(tunnel.mark, 0).into_iter().chain(pass_transit()).collect();
     [
         base("unrouted", ("filter", "prerouting", 1000), tunnel.mark_translated(0, tunnel.mark)),
         base("routed", ("filter", "forward", -1000), routed),
-        base("to_own_ports", ("filter", "output", -150), allow_fragments()),
         // Ahead of kube-proxy.
         base("to_pods", ("nat", "postrouting", 90), use_node_address(own_addresses)),
     ]
 }
 
-fn to_other_nodes_pods(family: Family) -> [[Value; 2]; 2] {
-    let not_here = test("!=", meta("oifname"), format!("{VETH_PREFIX}*"));
-    [Set::Pods, Set::Claims].map(|pods| [in_set("==", "daddr", pods, family), not_here.clone()])
+/// The two tests for a packet to a pod of another node, or to a claimed address.
+fn to_pods(family: Family) -> [Value; 2] {
+    [Set::Pods, Set::Claims].map(|pods| in_set("==", "daddr", pods, family))
 }
 
 /// A pod answers the outside from its own node, so the node where the request entered sees half a connection.
 /// conntrack calls that invalid, and kube-proxy drops invalid packets.
 fn pass_transit() -> impl Iterator<Item = Rule> {
-    Family::BOTH.into_iter().flat_map(to_other_nodes_pods).map(|to_pods| {
-        let passing = [ct_state("invalid"), test("!=", meta("iifname"), format!("{VETH_PREFIX}*"))];
-        rule("only passes through", passing.into_iter().chain(to_pods).chain([json!({"notrack": null})]))
+    let no_pod = |end| test("!=", meta(end), format!("{VETH_PREFIX}*"));
+    Family::BOTH.into_iter().flat_map(to_pods).map(move |to_pods| {
+        let passing = [ct_state("invalid"), no_pod("iifname"), no_pod("oifname"), to_pods];
+        rule("only passes through", passing.into_iter().chain([json!({"notrack": null})]))
     })
 }
 
-/// An IPv4 socket that calls a NodePort of its own node never learns a path MTU, because its route is the loopback's.
-/// It would stall on the tunnel with a pod that is older than the tunnel, so its packets may be split instead.
-fn allow_fragments() -> Vec<Rule> {
-    let to = |backends| {
-        let leads_there = test(
-            "==",
-            json!({"ct": {"key": "ip saddr", "dir": "reply"}}),
-            format!("@{}", set_name(backends, Family::V4)),
-        );
-        let is_own_port = [test("in", ct("status"), "dnat"), test("==", meta("oifname"), "lo"), is_protocol("tcp")];
-        rule("cannot learn a path MTU", is_own_port.into_iter().chain([leads_there, set(field("ip", "frag-off"), 0)]))
-    };
-    [Set::Pods, Set::Claims, Set::Nodes].map(to).into()
+/// An IPv4 socket that calls a NodePort of its own node never learns a path MTU, so it would stall if its way to the
+/// backend were narrow, or became so. The backend's SYN tells it a segment size that fits any tunnel instead.
+pub(super) fn limit_segments() -> [Rule; 3] {
+    /// An MTU of 1280, less the tunnel's 70 bytes and the headers' 40.
+    const SEGMENT: u32 = 1170;
+    [Set::Pods, Set::Claims, Set::Nodes].map(|backends| {
+        let backend = json!({"ct": {"key": "ip saddr", "dir": "reply"}});
+        let statements = [
+            test("in", ct("status"), "dnat"),
+            has_flag(SYN),
+            test("==", backend, format!("@{}", set_name(backends, Family::V4))),
+            test("==", fib("type", &["saddr"]), "local"),
+            set(json!({"tcp option": {"name": "maxseg", "field": "size"}}), SEGMENT),
+        ];
+        rule("cannot learn a path MTU", statements)
+    })
 }
 
 /// Other nodes route answers back only to the addresses of this Node.
@@ -101,22 +104,24 @@ fn use_node_address(own_addresses: &[IpAddr]) -> Vec<Rule> {
     for family in Family::BOTH {
         let own = || own_addresses.iter().copied().filter(move |address| family.has(*address));
         let Some(address) = own().next() else { continue };
+        let tunnelled = test("==", meta("oifname"), TUNNEL);
+        let next_hop = json!({"rt": {"key": "nexthop", "family": family.pick("ip", "ip6")}});
+        let direct = test("==", next_hop, format!("@{}", set_name(Set::Nodes, family)));
+        // Another plugin's route may still lead to the pods, through a tunnel with an address of its own.
+        let ways = to_pods(family).map(|to_pods| [to_pods, direct.clone()]);
         // kube-proxy's own masquerade would end the connection when its route moves to or from the tunnel.
-        for to_pods in to_other_nodes_pods(family) {
+        for way in ways.into_iter().chain([[is_family(family), tunnelled.clone()]]) {
             let mut translate = snat(address);
             translate["snat"]["flags"] = "fully-random".into();
-            let wanted = [has_bits(meta("mark"), KUBE_PROXY_MARK)].into_iter().chain(to_pods);
-            rules.push(rule(
-                "masquerade for kube-proxy",
-                wanted.chain([change(meta("mark"), "&", !KUBE_PROXY_MARK), translate]),
-            ));
+            let wanted = [has_bits(meta("mark"), KUBE_PROXY_MARK)].into_iter().chain(way);
+            let unmark = change(meta("mark"), "&", !KUBE_PROXY_MARK);
+            rules.push(rule("masquerade for kube-proxy", wanted.chain([unmark, translate])));
         }
-        let tunnelled = [test("==", meta("oifname"), TUNNEL)].into_iter();
         let is_other = own().map(|address| test("!=", field(family.pick("ip", "ip6"), "saddr"), address.to_string()));
         let is_local = test("==", fib("type", &["saddr"]), "local");
         rules.push(rule(
             "an address that other nodes do not know",
-            tunnelled.chain(is_other).chain([is_local, snat(address)]),
+            [tunnelled].into_iter().chain(is_other).chain([is_local, snat(address)]),
         ));
     }
     rules
