@@ -31,6 +31,10 @@ pub fn binaries() -> Result<PathBuf> {
         .current_dir(&work)
         .env("CARGO_BUILD_BUILD_DIR", target_dir())
         .env("CARGO_TARGET_DIR", work.path().join("out"));
+    // Cargo would take the release's own crates for today's, since it goes by relative paths and file times.
+    for package in ["berth", "berth-ebpf-types"] {
+        build.arg(format!("--config=profile.dev.package.{package}.codegen-units=128"));
+    }
     build.args(["build", "--quiet", "--locked", "--package", "berth", "--bins"]).run()?;
     fs::create_dir_all(&folder)?;
     for program in ["berth", "berth-cni"] {
