@@ -99,7 +99,7 @@ pub struct Args {
     #[arg(value_parser = route_protocol)]
     route_protocol: u8,
 
-    /// Keep only the routes and rules that the previous release knows, so that a rollback leaves nothing behind.
+    /// Keep only the routes and rules that the previous release knows, so that a rollback leaves none behind.
     #[arg(long, env = "BERTH_PREPARE_ROLLBACK", default_value = "false", action = ArgAction::Set, go_switch())]
     prepare_rollback: bool,
 

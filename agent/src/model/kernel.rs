@@ -4,7 +4,7 @@ use std::{fmt, net::IpAddr};
 
 use ipnet::IpNet;
 
-use super::net::Mac;
+use super::net::{Mac, number};
 
 /// berth's routing table, link group, VNI and rule marker.
 pub const BERTH_ID: u32 = 48711;
@@ -58,7 +58,8 @@ impl Route {
             Some(_) => &[POD_METRIC, NODE_METRIC, CLAIM_METRIC],
             None => &[UNREACHABLE_METRIC, UNHELD_METRIC],
         };
-        is_usable_protocol(protocol) && [MAIN_TABLE, BERTH_ID].contains(&self.table) && metrics.contains(&self.metric)
+        is_usable_protocol(protocol)
+            && (self.table == BERTH_ID || self.table == MAIN_TABLE && metrics.contains(&self.metric))
     }
 }
 
@@ -82,8 +83,19 @@ pub struct NextHop {
 }
 
 impl NextHop {
-    /// Far above the IDs that the kernel and routing daemons give out.
-    pub const FIRST_ID: u32 = 0x7000_0000;
+    /// The tunnel's hop to a node. IDs follow from what they stand for, so that every agent finds the same ones, and
+    /// are far above those that the kernel and routing daemons give out.
+    pub fn to_node(tunnel: u32, node: IpAddr) -> Self {
+        Self { id: 0x8000_0000 | number(node) as u32 & 0x3fff_ffff, device: tunnel, via: Some(node) }
+    }
+
+    pub fn on_device(device: u32) -> Self {
+        Self { id: 0x7000_0000 | device, device, via: None }
+    }
+
+    pub fn is_berths(&self) -> bool {
+        *self == self.via.map_or(Self::on_device(self.device), |node| Self::to_node(self.device, node))
+    }
 }
 
 /// Its first member carries every packet. The others are there for the reverse-path filter, which accepts a packet
@@ -96,9 +108,11 @@ pub struct NextHopGroup {
 }
 
 impl NextHopGroup {
-    pub fn new(id: u32, members: impl IntoIterator<Item = u32>) -> Self {
+    /// The group's ID follows from its first member's.
+    pub fn of(members: impl IntoIterator<Item = u32>) -> Self {
         let mut members = members.into_iter();
-        Self { id, members: std::array::from_fn(|_| members.next().unwrap_or(0)) }
+        let members = std::array::from_fn(|_| members.next().unwrap_or(0));
+        Self { id: members[0] | 0xc000_0000, members }
     }
 
     pub fn members(&self) -> impl Iterator<Item = u32> + use<> {

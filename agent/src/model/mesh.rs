@@ -13,7 +13,7 @@ use ipnet::IpNet;
 use super::{
     ip_rules::RulePlan,
     kernel::{Element, Item, Neighbour, Route, Set, UNREACHABLE_METRIC},
-    net::{Mac, overlap},
+    net::{Family, Mac, overlap},
     peers::{NodeFacts, Underlay, plan},
     status::PeerCounts,
 };
@@ -80,7 +80,9 @@ impl Mesh {
         let (peers, claims) = (std::mem::take(&mut self.peers), std::mem::take(&mut self.claims));
         *self = Self { blocks: blocks.into(), underlay, rules, ..Self::default() };
         let tunnel = self.underlay.iter().flat_map(|underlay| &underlay.tunnel);
-        let addresses = tunnel.flat_map(|end| end.addresses.iter().map(|address| Item::Address(end.device, *address)));
+        // A device with no IPv4 address filters sources strictly, whatever its rp_filter. The node's own address will
+        // not do: programs that name an interface by its address, as for multicast, would then get the tunnel.
+        let addresses = tunnel.map(|end| Item::Address(end.device, Family::V4.gateway()));
         for item in blocks.iter().flat_map(|block| own_block_items(*block, &self.rules)).chain(addresses) {
             tally(&mut self.items, &mut BTreeMap::new(), item, true);
         }
@@ -226,12 +228,14 @@ mod tests {
     use super::*;
     use crate::model::{
         ip_rules::ForeignRule,
-        net::Family,
         peers::{TunnelMode, tests::underlay},
     };
 
     fn rules() -> RulePlan {
-        RulePlan::new(&[ForeignRule { priority: 100, to: Family::V4.everything(), mark: 0 }], 0x1000)
+        RulePlan::new(
+            &[ForeignRule { priority: 100, to: Family::V4.everything(), mark: 0, is_for_main: false }],
+            0x1000,
+        )
     }
 
     pub(super) fn mesh() -> Mesh {

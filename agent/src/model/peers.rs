@@ -13,7 +13,7 @@ use super::{
     digest,
     kernel::{BERTH_ID, Item, NODE_METRIC, Neighbour, NextHop, NextHopGroup, Route},
     list,
-    net::{Family, Mac, check_block, number},
+    net::{Family, Mac, check_block},
 };
 
 /// What berth needs to know of a Node.
@@ -100,8 +100,6 @@ pub struct Underlay {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TunnelEnd {
     pub device: u32,
-    /// The device's addresses.
-    pub addresses: Vec<IpAddr>,
     /// Why it cannot carry IPv6.
     pub lacks_ipv6: Option<String>,
 }
@@ -126,16 +124,14 @@ impl Underlay {
     }
 
     /// Lets a tunnelled node's packets in by the network too, where a strict filter would drop them. They come that
-    /// way for a NodePort, and from a node with another `--tunnel`. The IDs follow from the node's address.
+    /// way for a NodePort, and from a node with another `--tunnel`.
     fn next_hop_group(&self, peer: IpAddr, tunnel: u32) -> Option<(u32, Vec<Item>)> {
         let devices = self.ways_to(peer).filter_map(|route| route.device).chain(self.home);
         let strict: BTreeSet<u32> = devices.filter(|device| peer.is_ipv4() && self.strict.contains(device)).collect();
         strict.first()?;
-        let serial = number(peer) as u32 & 0x3fff_ffff;
-        let carrier = NextHop { id: 0x8000_0000 | serial, device: tunnel, via: Some(peer) };
-        let others = strict.into_iter().map(|device| NextHop { id: NextHop::FIRST_ID | device, device, via: None });
-        let hops: Vec<NextHop> = std::iter::once(carrier).chain(others).collect();
-        let group = NextHopGroup::new(0xc000_0000 | serial, hops.iter().map(|hop| hop.id));
+        let hops: Vec<_> =
+            [NextHop::to_node(tunnel, peer)].into_iter().chain(strict.into_iter().map(NextHop::on_device)).collect();
+        let group = NextHopGroup::of(hops.iter().map(|hop| hop.id));
         Some((group.id, hops.into_iter().map(Item::NextHop).chain([Item::Group(group)]).collect()))
     }
 }
@@ -248,7 +244,7 @@ pub(super) mod tests {
             routes,
             point_to_point: BTreeSet::new(),
             strict: BTreeSet::new(),
-            tunnel: Ok(TunnelEnd { device: 9, addresses: Vec::new(), lacks_ipv6: None }),
+            tunnel: Ok(TunnelEnd { device: 9, lacks_ipv6: None }),
             pooled: Vec::new(),
         }
     }

@@ -61,6 +61,8 @@ pub struct Routing {
     /// Whether the kernel routes to some node through the tunnel.
     uses_tunnel: bool,
     sysctls: Sysctls,
+    /// Why the device cannot be made.
+    tunnel_failure: Option<String>,
     tunnel_health: TunnelHealth,
     tunnel_damper: Damper,
     route_damper: Damper,
@@ -87,6 +89,7 @@ impl Routing {
             is_settled: false,
             uses_tunnel: false,
             sysctls: Sysctls::default(),
+            tunnel_failure: None,
             tunnel_health: TunnelHealth::default(),
             tunnel_damper: Damper::default(),
             route_damper: Damper::default(),
@@ -244,10 +247,7 @@ impl Routing {
         let (board, mesh, is_complete) = (&self.board, &self.mesh, self.is_complete);
         let tunnel = self.tunnel.map(|(_, index)| index);
         let extras = |present: &BTreeSet<Item>| -> Vec<Item> {
-            let is_known = |item: &Item| match item {
-                Item::Address(..) => true,
-                _ => is_complete && (self.knows_claims || !is_for_a_claim(item, present)),
-            };
+            let is_known = |item| is_complete && (self.knows_claims || !is_for_a_claim(item, present));
             present.iter().rev().filter(|item| !mesh.wants(item) && is_known(item)).copied().collect()
         };
         let present = read_items(host, tunnel);

@@ -57,7 +57,7 @@ pub const DRIFTS: [Drift; 28] = {
         drift(Routes, "route", "stray route of berth's added", "ip route add 10.244.9.0/24 via 192.0.2.1 proto 98"),
         drift(Routes, "neighbour", "tunnel's neighbour entry deleted", "ip neigh del 192.0.2.12 dev vx-berth"),
         drift(Routes, "neighbour", "tunnel's remote deleted", "bridge fdb del $(remote) dev vx-berth"),
-        drift(Routes, "address", "tunnel's address deleted", "ip address del 2001:db8::11/128 dev vx-berth"),
+        drift(Routes, "address", "tunnel's address deleted", "ip address del 169.254.1.1/32 dev vx-berth"),
         drift(Tunnel, "link", "tunnel down", "ip link set vx-berth down"),
         drift(Tunnel, "link", "tunnel's MTU changed", "ip link set vx-berth mtu 1300"),
         drift(Tunnel, "link", "tunnel deleted", "ip link del vx-berth"),

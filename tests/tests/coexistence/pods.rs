@@ -85,17 +85,20 @@ fn an_address_that_is_taken_off_stays_off_and_its_packets_still_arrive() {
     assert!(world.explain().contains("gVisor") && world.warnings().contains("off eth0"));
     let World { node, pod, .. } = &world;
     for family in Family::BOTH {
-        // An ordinary entry fails after three unanswered probes, and this hurries them.
-        node.set_sysctl(
-            &format!("{}/neigh/{}/retrans_time_ms", family.pick("ipv4", "ipv6"), pod.host_interface()),
-            "10",
-        );
+        let neighbours = format!("{}/neigh/{}", family.pick("ipv4", "ipv6"), pod.host_interface());
+        // This hurries the probes, which nothing answers.
+        node.set_sysctl(&format!("{neighbours}/retrans_time_ms"), "10");
         let socket = node.outside.enter(|| UdpSocket::bind((family.unspecified(), 0))).unwrap();
         let send = |payload: &[u8]| socket.send_to(payload, (pod.ip(family), 9)).unwrap();
-        wait_for("many probes to go unanswered", || {
+        let arrived = || pod.json("ip -s -j link show eth0")[0]["stats64"]["rx"]["packets"].as_u64().unwrap();
+        let mut without_probes = arrived();
+        wait_for("the node to give up on its entry several times", || {
             send(b"early");
-            node.json(&format!("ip -s -j neighbour show {}", pod.ip(family)))[0]["probes"].as_u64() > Some(20)
+            without_probes += 1;
+            arrived() > without_probes + 100
         });
+        node.set_sysctl(&format!("{neighbours}/retrans_time_ms"), "1000");
+        wait_for("an entry", || node.sh(&format!("ip neighbour show {}", pod.ip(family))).contains("lladdr"));
         let mut arrivals = Capture::start(pod, "eth0");
         send(b"late");
         arrivals.wait_packet("the packet", |packet| packet.bytes.ends_with(b"late"));
@@ -105,8 +108,8 @@ fn an_address_that_is_taken_off_stays_off_and_its_packets_still_arrive() {
 #[test]
 fn a_guest_behind_a_bridge_finds_the_gateway_and_is_found() {
     let (mut world, guest) = (World::new(), Netns::new());
-    // As kube-proxy's strictARP sets them.
-    world.node.sh("cd /proc/sys/net/ipv4/conf/all; echo 1 > arp_ignore; echo 2 > arp_announce");
+    // Stricter than kube-proxy's strictARP.
+    world.node.sh("cd /proc/sys/net/ipv4/conf/all; echo 2 > arp_ignore; echo 2 > arp_announce");
     guest.set_sysctl("ipv6/conf/default/accept_dad", "0");
     world.pod.set_sysctl("ipv6/conf/default/disable_ipv6", "1");
     world.leaves_alone(&format!(
@@ -189,6 +192,21 @@ fn the_agent_hears_nothing_of_a_pods_routes() {
     let status = world.agent.wait_status("the repair", |status| repairs(status, "route") > 0);
     assert_eq!(status["repairs"], json!({"route": 1}));
     assert_connected(&world.node, &world.node.add_pod());
+}
+
+#[test]
+fn a_pod_cannot_pin_entries_in_the_nodes_neighbour_table() {
+    let World { node, pod, agent: _agent } = World::new();
+    node.set_sysctl(&format!("ipv6/neigh/{}/retrans_time_ms", pod.host_interface()), "10");
+    pod.sh(
+        "for n in $(seq 40); do
+           ip address add fe80::a:$n/64 dev eth0 nodad; ip neighbour replace fe80::1 dev eth0 lladdr 2:0:0:0:0:0 nud none
+           ip neighbour replace fe80::1 dev eth0 use; ip address del fe80::a:$n/64 dev eth0
+         done",
+    );
+    let entries = || node.sh("ip -6 neighbour show nud all to fe80::a:0/112");
+    assert!(!entries().is_empty(), "no solicitation arrived");
+    wait_for("the entries to be free for eviction", || !entries().contains("PROBE") && !entries().contains("DELAY"));
 }
 
 #[test]

@@ -77,7 +77,9 @@ fn a_new_protocol_adopts_berths_routes_and_no_others_and_loses_no_packet() {
     let flows = servers.each_ref().map(|server| Flow::start(&pod, Protocol::Udp, server.address));
     agent.terminate();
     let theirs = "route add 2001:db8:77::/64 via 2001:db8::1 proto 190 metric 20
-                  route add 198.51.100.0/24 via 192.0.2.1 proto 77 metric 2048";
+                  route add 198.51.100.0/24 via 192.0.2.1 proto 77 metric 2048
+                  route add blackhole 198.18.0.0/16 proto 77 metric 4096
+                  nexthop add id 4000000000 dev eth0 proto 77";
     node.ip_batch(theirs);
 
     let mut last = 190;
@@ -96,8 +98,17 @@ fn a_new_protocol_adopts_berths_routes_and_no_others_and_loses_no_packet() {
     let mut cleanup = berth(&node, "cleanup --yes");
     cleanup.env("BERTH_STATE_DIR", node.state_dir()).env("BERTH_BPFFS", node.bpffs());
     cleanup.env("BERTH_CNI_BIN_DIR", node.dir.join("bin")).run();
-    assert_eq!([152, 190, 77].map(|protocol| with_protocol(&node, protocol).len()), [0, 1, 1]);
-    assert_eq!(node.sh("ip nexthop"), "");
+    assert_eq!([152, 190, 77].map(|protocol| with_protocol(&node, protocol).len()), [0, 1, 2]);
+    assert_eq!(node.sh("ip nexthop | cut -d' ' -f2"), "4000000000\n");
+}
+
+#[test]
+fn a_node_with_no_pod_and_no_tunnel_remembers_an_unusual_protocol() {
+    let [node, peer] = Node::several();
+    drop(node.agent().peered(&node, &peer).args(["--route-protocol=150"]).start());
+    let _agent = node.agent().start();
+    assert_eq!(with_protocol(&node, 150), [""; 0]);
+    assert_eq!(node.sh("ip route show table all | grep -c -e 10.244.2 -e 48711 || true").trim(), "0");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, UdpSocket};
 
-use berth_tests::lab::{Agent, Connection, Echo, Family, Netns, Node, Pod, Protocol, reach, wait_for};
+use berth_tests::lab::{Agent, Connection, Echo, Family, Netns, Node, Pod, Protocol, reach, wait_for, wait_reached};
 
 use crate::vpn::Vpn;
 
@@ -118,5 +118,52 @@ fn nodes_behind_nat_are_reported() {
 
     let told = agents(&nodes, public, public);
     assert!(told[0].wait_condition("Programmed", "False", "PeerUnreachable").message("Programmed").contains("NAT"));
-    assert_eq!(nodes[0].sh("ip -o address show dev vx-berth"), "", "it answers for no address that it may have lost");
+}
+
+#[test]
+fn a_vpn_for_the_default_route_leaves_pods_their_way_to_tunnelled_nodes() {
+    let nodes: [Node; 2] = Node::several();
+    nodes[0].outside.nft(
+        "table bridge cloud { chain ports { type filter hook forward priority 0; ip saddr 10.244.0.0/16 drop; }; }",
+    );
+    let _agents =
+        [0, 1].map(|at| nodes[at].agent().peered(&nodes[at], &nodes[1 - at]).args(["--tunnel=always"]).start());
+    // As wg-quick adds them, and then one that leaves no room ahead of it.
+    nodes[0].ip_batch(
+        "route add blackhole default table 51820
+         rule add not fwmark 51820 table 51820
+         rule add table main suppress_prefixlength 0",
+    );
+    nodes[1].ip_batch("route add blackhole 10.0.0.0/8 table 125\nrule add pref 1 lookup 125");
+    assert_pods_and_nodes_meet(&nodes, ["192.0.2.11", "192.0.2.12"]);
+}
+
+#[test]
+fn any_masquerade_into_the_tunnel_gets_the_nodes_address_and_multicast_keeps_its_interface() {
+    let nodes: [Node; 2] = Node::several();
+    let [node, peer] = &nodes;
+    // The kernel's own choice would be the first interface's.
+    node.ip_batch("address add 10.0.2.15/32 dev lo");
+    let _agents = [(node, peer), (peer, node)]
+        .map(|(own, other)| own.agent().peered(own, other).args(["--tunnel=always"]).start());
+    let backend = peer.add_pod();
+    let server = Echo::start(&backend, backend.ip(Family::V4));
+    node.nft(&format!(
+        "table ip proxy {{
+           chain in {{ type nat hook prerouting priority dstnat; meta l4proto {{ tcp, udp }} th dport 30080 dnat to {}; }}
+           chain out {{ type nat hook postrouting priority srcnat; ct status dnat masquerade; }}
+         }}",
+        server.address
+    ));
+    let own = node.ip(Family::V4);
+    assert_eq!(wait_reached(&node.outside, (own, 30080).into()), own);
+    assert_eq!(node.json(&format!("ip -j route get 239.1.1.1 from {own}"))[0]["dev"], "eth0");
+}
+
+#[test]
+fn a_node_that_cannot_receive_through_the_tunnel_says_so() {
+    let [node, peer] = Node::several();
+    let _rival = node.enter(|| UdpSocket::bind("0.0.0.0:4789")).unwrap();
+    let agent = node.agent().peered(&node, &peer).start();
+    agent.wait_status("the notice", |status| status["notices"].to_string().contains("--vxlan-port"));
 }

@@ -15,12 +15,15 @@ use crate::{
     dataplane::socket::{Result, found},
     model::{
         attachment::is_host_interface,
-        kernel::{
-            BERTH_ID, DEFAULT_PROTOCOL, FIRST_RELEASE_PROTOCOL, Item, POD_METRIC, UNHELD_METRIC, UNREACHABLE_METRIC,
-        },
+        kernel::{BERTH_ID, DEFAULT_PROTOCOL, FIRST_RELEASE_PROTOCOL, Item, POD_METRIC, Route},
         net::Family,
     },
 };
+
+/// A route that no packet takes, by which a later agent or a cleanup learns of an unusual `--route-protocol`.
+fn marker() -> Route {
+    Route { table: BERTH_ID, ..Route::new(Family::V4.address(0).into(), POD_METRIC) }
+}
 
 impl Netlink {
     /// Adds the item, or replaces the one in its slot.
@@ -30,10 +33,7 @@ impl Netlink {
             Item::Neighbour(neighbour) => Rtm::NewNeighbour(neighbours::permanent(neighbour)),
             Item::Remote(remote) => Rtm::NewNeighbour(neighbours::remote(remote)),
             Item::Proxy(device, address) => Rtm::NewNeighbour(neighbours::proxy(*device, *address, self.protocol)),
-            Item::Address(device, address) => {
-                let is_gateway = *address == Family::of(*address).gateway();
-                return self.add_address(*device, *address, if is_gateway { Role::Gateway } else { Role::Primary });
-            }
+            Item::Address(device, address) => return self.add_address(*device, *address, Role::Gateway),
             Item::NextHop(hop) => return self.put_next_hop(hop),
             Item::Group(group) => return self.put_group(group),
             Item::Rule(rule) => return self.create(Rtm::NewRule(rules::message(rule, self.protocol)), NLM_F_EXCL),
@@ -82,12 +82,11 @@ impl Netlink {
         let veths: BTreeSet<u32> = links.iter().filter(|it| is_host_interface(&it.name)).map(|it| it.index).collect();
         let is_to_a_pod = |found: &FoundRoute| found.route.device.is_some_and(|device| veths.contains(&device));
         let mut routes = self.routes(|it| {
-            it.route.has_berths_shape(it.protocol) && (it.route.metric != POD_METRIC || is_to_a_pod(it))
+            it.route.has_berths_shape(it.protocol)
+                && (it.route.metric != POD_METRIC || it.route == marker() || is_to_a_pod(it))
         })?;
-        // Routes to other nodes have too common a shape to show which protocol is berth's.
-        let is_telling = |it: &&FoundRoute| {
-            it.route.table == BERTH_ID || [POD_METRIC, UNREACHABLE_METRIC, UNHELD_METRIC].contains(&it.route.metric)
-        };
+        // Other routes could be another program's.
+        let is_telling = |it: &&FoundRoute| it.route.table == BERTH_ID || it.route.metric == POD_METRIC;
         let mut protocols = BTreeSet::from([FIRST_RELEASE_PROTOCOL, DEFAULT_PROTOCOL, self.protocol]);
         protocols.extend(routes.iter().filter(is_telling).map(|found| found.protocol));
         // Those that tell go last, so that work which is cut short can be taken up again.
@@ -111,6 +110,11 @@ impl Netlink {
             self.put(item)?;
             if matches!(item, Item::Rule(_)) { Self::open()?.with_protocol(former).remove(item) } else { Ok(()) }
         };
-        Ok(items.into_iter().map(|(item, former)| (item, adopt(&item, former))).collect())
+        let outcomes = items.into_iter().map(|(item, former)| (item, adopt(&item, former))).collect();
+        match self.protocol {
+            DEFAULT_PROTOCOL | FIRST_RELEASE_PROTOCOL => self.remove(&Item::Route(marker()))?,
+            _ => self.put(&Item::Route(marker()))?,
+        }
+        Ok(outcomes)
     }
 }

@@ -84,10 +84,9 @@ pub(super) fn proxy(device: u32, address: IpAddr, protocol: u8) -> NeighbourMess
 }
 
 impl Netlink {
-    /// Makes an entry that follows a pod's MAC by ARP or NDP, and keeps the last one while the pod gives no answer.
+    /// Makes an entry that follows a pod's MAC by ARP or NDP, and keeps the last one for a while if no answer comes.
     ///
-    /// The node gets no event when a pod changes its MAC, so a permanent entry would cut that pod off. An ordinary
-    /// one would cut off a pod whose kernel no longer has the address, as under gVisor.
+    /// The node gets no event when a pod changes its MAC, so a permanent entry would cut that pod off.
     pub(super) fn follow_neighbour(&mut self, neighbour: &Neighbour) -> Result<()> {
         let family = Family::of(neighbour.address);
         let mut table = NeighbourTableMessage::default();
@@ -99,9 +98,10 @@ impl Netlink {
                 Parameter::BaseReachableTime(5000),
                 Parameter::DelayProbeTime(100),
                 Parameter::GcStaletime(WEEK_MS),
-                // Only a broadcast reaches a new MAC. The entry stays in use for as long as the probes go on.
+                // Only a broadcast reaches a new MAC. The entry stays in use while the probes go on, and cannot be
+                // evicted, so they must end: a pod can make the node keep entries for addresses of its own choosing.
                 Parameter::UcastProbes(0),
-                Parameter::McastReprobes(1 << 30),
+                Parameter::McastReprobes(30),
             ]),
         ];
         self.change(Rtm::SetNeighbourTable(table), 0)?;

@@ -9,7 +9,7 @@ use crate::{
         socket::{Message, Result, attribute, word},
     },
     model::{
-        kernel::{Item, NextHop, NextHopGroup, is_usable_protocol},
+        kernel::{Item, NextHop, NextHopGroup},
         net::{from_bytes, octets},
     },
 };
@@ -28,15 +28,14 @@ const RESILIENCE: u16 = 12;
 
 /// One of berth's, which its ID shows. Its protocol cannot change, so it may be from another `--route-protocol`.
 pub(super) fn read(message: Message) -> Option<Item> {
-    message.payload().get(2).filter(|protocol| is_usable_protocol(**protocol))?;
     let value = |kind| attribute(message.attributes(HEADER), kind);
-    let id = word(value(ID)?, 0).filter(|id| *id >= NextHop::FIRST_ID)?;
-    Some(match value(GROUP) {
-        Some(members) => Item::Group(NextHopGroup::new(id, members.chunks(8).filter_map(|member| word(member, 0)))),
-        None => {
-            Item::NextHop(NextHop { id, device: word(value(DEVICE)?, 0)?, via: value(GATEWAY).and_then(from_bytes) })
-        }
-    })
+    let id = word(value(ID)?, 0)?;
+    let Some(members) = value(GROUP) else {
+        let hop = NextHop { id, device: word(value(DEVICE)?, 0)?, via: value(GATEWAY).and_then(from_bytes) };
+        return hop.is_berths().then_some(Item::NextHop(hop));
+    };
+    let group = NextHopGroup::of(members.chunks(8).filter_map(|member| word(member, 0)));
+    (group.id == id && value(RESILIENCE).is_some()).then_some(Item::Group(group))
 }
 
 fn body(family: i32, protocol: u8, flags: u32, attributes: &[(u16, &[u8])]) -> Vec<u8> {

@@ -21,7 +21,7 @@ pub(super) enum FoundRule {
     Foreign(ForeignRule),
 }
 
-/// None for a rule that cannot take packets away from the main table.
+/// None for a rule that cannot take packets away from berth's routes.
 pub(super) fn read(message: Message, own_protocol: u8) -> Option<FoundRule> {
     let (Rtm::NewRule(message) | Rtm::DelRule(message)) = parse(message)? else { return None };
     let header = &message.header;
@@ -43,15 +43,15 @@ pub(super) fn read(message: Message, own_protocol: u8) -> Option<FoundRule> {
         }
     }
     let own = |net, min_prefix| Some(FoundRule::Own(Rule { priority, net, min_prefix, unless_marked: mask }));
+    let foreign =
+        |to, mark| Some(FoundRule::Foreign(ForeignRule { priority, to, mark, is_for_main: table == MAIN_TABLE }));
     match (table, suppressed) {
         (BERTH_ID, _) => own(from, None).filter(|_| protocol == own_protocol),
         (MAIN_TABLE, Some(len)) if protocol == own_protocol => own(to, Some(len.saturating_add(1))),
-        // A VRF's rule names no table.
-        (0 | MAIN_TABLE | 255, _) => None,
-        _ if header.flags.contains(RuleFlags::Invert) => {
-            Some(FoundRule::Foreign(ForeignRule { priority, to: family.everything(), mark: 0 }))
-        }
-        _ => Some(FoundRule::Foreign(ForeignRule { priority, to, mark: mark & mask })),
+        // A VRF's rule names no table, and the local one has no route to pods.
+        (0 | 255, _) => None,
+        _ if header.flags.contains(RuleFlags::Invert) => foreign(family.everything(), 0),
+        _ => foreign(to, mark & mask),
     }
 }
 

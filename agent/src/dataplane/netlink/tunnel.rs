@@ -16,7 +16,7 @@ use crate::{
         sysctl,
     },
     model::{
-        kernel::{BERTH_ID, Item, TUNNEL},
+        kernel::{BERTH_ID, TUNNEL},
         net::{Family, IPV6_MIN_MTU, from_bytes},
         peers::tunnel_mac,
         tunnel_health::TunnelCounts,
@@ -62,13 +62,6 @@ impl Tunnel {
             Some(TunnelCounts { received: count(0), sent: count(1), misaddressed: count(OTHERHOST_DROPPED) })
         });
         Ok(found(counts)?.flatten())
-    }
-
-    /// For a tunnel whose node has lost its address, which the node must stop answering for.
-    pub fn clear_addresses(host: &mut Netlink) -> Result<()> {
-        let Some(link) = host.link(TUNNEL)? else { return Ok(()) };
-        let addresses = host.addresses_of(link.index, None)?;
-        Ok(addresses.into_iter().try_for_each(|address| host.remove(&Item::Address(link.index, address)))?)
     }
 
     /// Whether `link` agrees in all that cannot change without making it anew.

@@ -34,6 +34,9 @@ use crate::{
     },
 };
 
+/// The kernel goes by the higher of a device's `arp_ignore` and the node's, and answers for any value above 8.
+const ALWAYS_ANSWER: u32 = 9;
+
 #[derive(Clone, Copy)]
 enum Step {
     Sysctl(Setting, u32),
@@ -197,7 +200,7 @@ impl<'a> Veth<'a> {
         let mut steps = vec![Step::Sysctl(Setting::ACCEPT_RA, 0), Step::Link];
         for family in families {
             let settings: &[_] = family.pick(
-                &[(Setting::FORWARDING, 1), (Setting::ARP_IGNORE, 0), (Setting::ARP_EVICT_NOCARRIER, 0)],
+                &[(Setting::FORWARDING, 1), (Setting::ARP_IGNORE, ALWAYS_ANSWER), (Setting::ARP_EVICT_NOCARRIER, 0)],
                 &[(Setting::DISABLE_IPV6, 0), (Setting::NDISC_EVICT_NOCARRIER, 0)],
             );
             steps.extend(settings.iter().map(|(setting, value)| Step::Sysctl(*setting, *value)));

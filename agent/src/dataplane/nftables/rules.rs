@@ -168,7 +168,9 @@ fn check_sources() -> Vec<Rule> {
     // A guest in the pod asks for the gateway from a link-local address, to which the node has no route.
     let discovery = ["nd-neighbor-solicit", "nd-neighbor-advert"].map(|kind| {
         let from_the_link = test("==", field("ip6", "saddr"), json!({"prefix": {"addr": "fe80::", "len": 10}}));
-        rule("neighbour discovery", [test("==", field("icmpv6", "type"), kind), from_the_link, stop()])
+        // Each such source takes an entry in the neighbour table, which all pods share.
+        let limit = json!({"limit": {"rate": 5, "per": "second", "burst": 20}});
+        rule("neighbour discovery", [test("==", field("icmpv6", "type"), kind), from_the_link, limit, stop()])
     });
     let no_route_back = test("==", fib("oif", &["saddr", "iif"]), false);
     let forged = rule("a pod's source is forged", [pod("iifname"), no_route_back, counter(), discard()]);

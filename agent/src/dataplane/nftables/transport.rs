@@ -117,6 +117,11 @@ fn use_node_address(own_addresses: &[IpAddr]) -> Vec<Rule> {
             let unmark = change(meta("mark"), "&", !KUBE_PROXY_MARK);
             rules.push(rule("masquerade for kube-proxy", wanted.chain([unmark, translate])));
         }
+        // Any other masquerade would pick the first interface's address, since the tunnel has none of its own.
+        let from_afar =
+            [test("!=", meta("iifname"), format!("{VETH_PREFIX}*")), in_set("!=", "saddr", Set::Local, family)];
+        let is_proxied = [tunnelled.clone(), test("in", ct("status"), "dnat")].into_iter().chain(from_afar);
+        rules.push(rule("its answers must return through this node", is_proxied.chain([snat(address)])));
         let is_other = own().map(|address| test("!=", field(family.pick("ip", "ip6"), "saddr"), address.to_string()));
         let is_local = test("==", fib("type", &["saddr"]), "local");
         rules.push(rule(

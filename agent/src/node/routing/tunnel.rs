@@ -1,6 +1,6 @@
 //! Keeps the tunnel's device, says when its traffic shows a fault, and sizes pods' MTU to fit it.
 
-use std::{net::IpAddr, time::Instant};
+use std::time::Instant;
 
 use anyhow::Result;
 
@@ -36,12 +36,12 @@ impl Routing {
         retry: &mut Vec<(Task, Instant)>,
     ) -> Result<Result<TunnelEnd, String>> {
         let had = self.tunnel.take();
+        self.tunnel_failure = None;
         let Some(underlay) = underlay else {
             host.delete_link(TUNNEL)?;
             return Ok(Err("routing between nodes is off".into()));
         };
         let Some(endpoint) = underlay.endpoint() else {
-            Tunnel::clear_addresses(host)?;
             let nat = if self.local.addresses.is_empty() { String::new() } else { format!("; {NAT_CURE}") };
             return Ok(Err(format!("it is not on-link, and no device here has this Node's address for a tunnel{nat}")));
         };
@@ -68,18 +68,9 @@ impl Routing {
             self.board.set_part(Part::Tunnel, State::in_sync());
         }
         self.tunnel = index.map(|index| (tunnel, index)).or(had.filter(|had| had.0 == tunnel));
-        Ok(index.map(|index| self.tunnel_end(&tunnel, index, underlay)).ok_or(state.message))
-    }
-
-    /// Without an IPv4 address the device would filter sources strictly, whatever its `rp_filter`. The node's own
-    /// addresses are also what another program's masquerade should pick there.
-    fn tunnel_end(&self, tunnel: &Tunnel, device: u32, underlay: &Underlay) -> TunnelEnd {
+        self.tunnel_failure = index.is_none().then(|| state.message.clone());
         let lacks_ipv6 = tunnel.shortfall().filter(|_| tunnel.mtu() < IPV6_MIN_MTU);
-        let own = |family: Family| underlay.addresses.iter().copied().find(|address| family.has(*address));
-        let ipv6: Option<IpAddr> =
-            own(Family::V6).filter(|_| lacks_ipv6.is_none() && self.families.contains(&Family::V6));
-        let addresses = [own(Family::V4).unwrap_or(Family::V4.gateway())].into_iter().chain(ipv6).collect();
-        TunnelEnd { device, addresses, lacks_ipv6 }
+        Ok(index.map(|device| TunnelEnd { device, lacks_ipv6 }).ok_or(state.message))
     }
 
     /// Reports what the device's counts give away. Nothing else shows that nodes disagree on an address.
@@ -95,11 +86,13 @@ impl Routing {
                 state = State::no("PeerUnreachable", format!("{cause}, as behind 1:1 NAT; {NAT_CURE}"));
             }
             (Some(Symptom::Unanswered), Some(Tunnel { port, .. })) if self.mesh.off_link > 0 => notices.push(format!(
-                "the tunnel has sent packets and received none; open UDP port {port} between the nodes. If they are \
-                 behind NAT: {NAT_CURE}"
+                "the tunnel has sent packets and received none. If pods do not reach other nodes' pods, open UDP port \
+                 {port} between the nodes, and check for NAT: {NAT_CURE}"
             )),
             _ => {}
         }
+        let failure = self.tunnel_failure.as_ref().filter(|_| self.mesh.counts.direct > 0);
+        notices.extend(failure.map(|why| format!("nodes that send through the tunnel cannot reach this one: {why}")));
         let splits = tunnel.filter(|it| it.mtu() >= IPV6_MIN_MTU && self.families.contains(&Family::V6));
         notices.extend(
             splits
