@@ -135,6 +135,7 @@ fn a_vpn_for_the_default_route_leaves_pods_their_way_to_tunnelled_nodes() {
          rule add table main suppress_prefixlength 0",
     );
     nodes[1].ip_batch("route add blackhole 10.0.0.0/8 table 125\nrule add pref 1 lookup 125");
+    wait_for("berth's rule to move ahead", || nodes[1].sh("ip route get 10.244.1.1 || true").contains("vx-berth"));
     assert_pods_and_nodes_meet(&nodes, ["192.0.2.11", "192.0.2.12"]);
 }
 
