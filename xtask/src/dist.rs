@@ -56,13 +56,36 @@ pub fn binaries() -> Result<PathBuf> {
     }
 }
 
+/// The same for `cargo xtask test`, where `$BERTH_QUICK_BUILD` spares a second build of every dependency.
+pub fn binaries_for_tests() -> Result<PathBuf> {
+    if !is_quick() || std::env::var_os("BERTH_BIN_DIR").is_some() {
+        return binaries();
+    }
+    say("building the binaries on the tests' dependencies");
+    let settings = ["opt-level='s'", "strip=true"].map(|it| format!("--config=profile.dev.package.berth.{it}"));
+    build_beside_tests().args(settings).run()?;
+    run(Args { bin_dir: Some(target_dir().join("debug")) })
+}
+
+fn is_quick() -> bool {
+    std::env::var_os("BERTH_QUICK_BUILD").is_some_and(|value| !value.is_empty())
+}
+
+/// A debug build of the two programs that reuses the dependencies of the tests' build.
+pub fn build_beside_tests() -> Command {
+    let mut command = cargo();
+    // With the workspace and its examples selected, dependencies get the same features as for tests.
+    command.args(["build", "--locked", "--workspace", "--examples"]).args(PROGRAMS.map(|name| format!("--bin={name}")));
+    command
+}
+
 /// A release build in the background, which ends when this is dropped.
 pub struct HeadStart(Child);
 
 /// Most of a release build uses one core, so it shares the machine well. [`binaries`] waits for it on cargo's
 /// lock, and reports its errors by building again.
 pub fn head_start() -> Result<Option<HeadStart>> {
-    if std::env::var_os("BERTH_BIN_DIR").is_some() {
+    if is_quick() || std::env::var_os("BERTH_BIN_DIR").is_some() {
         return Ok(None);
     }
     say("starting the release build in the background");

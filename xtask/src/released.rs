@@ -6,8 +6,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::shell::{Run, cargo, say, target_dir, workspace};
-use crate::tools;
+use crate::shell::{Run, say, target_dir, workspace};
+use crate::{dist, tools};
 
 const COMMIT: &str = "c50b050";
 
@@ -26,7 +26,7 @@ pub fn binaries() -> Result<PathBuf> {
     archived.context("the upgrade tests need the repository's history; run `git fetch --unshallow`")?;
     Command::new("tar").current_dir(&work).arg("-xf").arg(&archive).run()?;
     // The dependencies that the two share are compiled once, and the binaries in target/debug stay.
-    let mut build = cargo();
+    let mut build = dist::build_beside_tests();
     build
         .current_dir(&work)
         .env("CARGO_BUILD_BUILD_DIR", target_dir())
@@ -35,7 +35,7 @@ pub fn binaries() -> Result<PathBuf> {
     for package in ["berth", "berth-ebpf-types"] {
         build.arg(format!("--config=profile.dev.package.{package}.codegen-units=128"));
     }
-    build.args(["build", "--quiet", "--locked", "--package", "berth", "--bins"]).run()?;
+    build.run()?;
     fs::create_dir_all(&folder)?;
     for program in ["berth", "berth-cni"] {
         fs::copy(work.path().join("out/debug").join(program), folder.join(program))?;

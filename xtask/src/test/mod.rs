@@ -63,10 +63,14 @@ fn lint() -> Result<()> {
     Command::new("shellcheck").current_dir(workspace()).args([".ci/run", "xtask/src/kernel-init.sh"]).run()?;
     chart::check()?;
     say("running cargo check and clippy");
-    let everything = ["--workspace", "--all-targets", "--locked"];
-    cargo().arg("check").args(everything).run()?;
-    cargo().arg("clippy").args(everything).args(["--", "-D", "warnings"]).run()?;
-    ebpf::cargo_bpf("clippy")?.args(["--locked", "--", "-D", "warnings"]).run()
+    // Each of the two often leaves a core idle.
+    std::thread::scope(|scope| {
+        let ebpf = scope.spawn(|| ebpf::cargo_bpf("clippy")?.args(["--locked", "--", "-D", "warnings"]).run());
+        // Clippy checks the tests. The examples are named so that both commands use the same dependencies.
+        cargo().args(["check", "--workspace", "--locked", "--lib", "--bins", "--examples"]).run()?;
+        cargo().args(["clippy", "--workspace", "--locked", "--all-targets", "--", "-D", "warnings"]).run()?;
+        ebpf.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }
 
 fn stage_of(suite: &Suite) -> &'static str {
@@ -86,7 +90,7 @@ fn run_suites(args: &Args) -> Result<()> {
     for suite in &suites {
         if suite.black_box && binaries.is_none() {
             tools::for_namespace_tests()?;
-            binaries = Some(dist::binaries()?);
+            binaries = Some(dist::binaries_for_tests()?);
         }
         let mut command = match &binaries {
             None => Command::new(&suite.program),
