@@ -60,21 +60,22 @@ impl Mender<'_> {
 /// Keeps settings under `/proc/sys/net`. Most send no notification, so callers poll.
 #[derive(Default)]
 pub struct Sysctls {
-    /// Those that have been right once, so that a wrong value is drift.
-    settled: BTreeSet<String>,
+    /// The values that have been right once. Losing one is drift, and being asked for a new one is not.
+    settled: BTreeSet<(String, String)>,
     damper: Damper,
 }
 
 impl Sysctls {
-    pub fn ensure(&mut self, board: &Board, wanted: &[(String, impl AsRef<str>)], show: &mut dyn FnMut(State)) {
+    pub fn ensure<V: AsRef<str>>(&mut self, board: &Board, wanted: &[(String, V)], show: &mut dyn FnMut(State)) {
         let is_wrong = |path: &str, value: &str| !sysctl::read(path).is_ok_and(|now| now == value);
         let wrong: Vec<_> = wanted.iter().filter(|(path, value)| is_wrong(path, value.as_ref())).collect();
         let drift = |path: &str| Drift { kind: "sysctl", what: format!("the sysctl net/{path}") };
-        let drifted = wrong.iter().find(|(path, _)| self.settled.contains(path)).map(|(path, _)| drift(path));
+        let owned = |(path, value): &(String, V)| (path.clone(), value.as_ref().to_owned());
+        let drifted = wrong.iter().find(|it| self.settled.contains(&owned(it))).map(|(path, _)| drift(path));
         let fix =
             || wrong.iter().map(|(path, value)| sysctl::write(path, value.as_ref()).map(|()| drift(path))).collect();
         if (Mender { board, damper: &mut self.damper, pod: None, show }).mend(drifted.as_ref(), fix).is_ok() {
-            self.settled = wanted.iter().map(|(path, _)| path.clone()).collect();
+            self.settled = wanted.iter().map(owned).collect();
         }
     }
 }

@@ -104,6 +104,18 @@ fn a_connection_may_idle_for_long_after_a_download() {
     );
 }
 
+#[test]
+fn following_kube_proxys_timeout_is_no_repair() {
+    let node = Node::new();
+    let agent = node.agent().start();
+    let timeout = || node.sh("cat /proc/sys/net/netfilter/nf_conntrack_tcp_timeout_unacknowledged");
+    for seconds in ["86400", "7200"] {
+        node.set_sysctl("netfilter/nf_conntrack_tcp_timeout_established", seconds);
+        wait_for("berth to follow", || timeout().trim() == seconds);
+    }
+    assert_eq!(agent.status()["repairs"], serde_json::json!({}));
+}
+
 /// Resets the connection from one end, and returns the client's port.
 fn reset(pair: Pair, from_client: bool) -> u16 {
     let port = pair.local().port();
