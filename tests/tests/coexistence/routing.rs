@@ -36,10 +36,14 @@ fn berth_and_frr_ignore_each_other() {
     let before = host.sh("ip route show table all root 10.244.0.0/16; ip -6 route show table all root fd00:244::/32");
 
     let libraries = frr.join(format!("usr/lib/{}-linux-gnu/frr", std::env::consts::ARCH));
-    let daemons = ["zebra", "staticd"].map(|name| {
+    // Without a time for graceful restart, zebra's copies of routes are gone too soon to be seen.
+    let daemons = [("zebra", "-K 600"), ("staticd", "")].map(|(name, options)| {
         let program = frr.join("usr/lib/frr").join(name);
-        let words =
-            format!("LD_LIBRARY_PATH={} {} -u root -g root -P 0 --log stdout", libraries.display(), program.display());
+        let words = format!(
+            "LD_LIBRARY_PATH={} {} -u root -g root -P 0 --log stdout {options}",
+            libraries.display(),
+            program.display()
+        );
         let daemon = host.daemon("env", &words);
         wait_for("zebra to listen", || host.file("/run/frr/zserv.api").exists());
         daemon
