@@ -166,14 +166,14 @@ fn a_pod_that_keeps_taking_its_link_down_affects_itself_alone() {
     let mut world = World::new();
     let bystander = world.node.add_pod();
     world.agent.wait_hooked(&bystander);
-    world.node.sh("cd /proc/sys/net; echo 1 | tee ipv[46]/conf/all/ignore_routes_with_linkdown");
+    world.node.sh("cd /proc/sys/net; printf 1 | tee ipv[46]/conf/all/ignore_routes_with_linkdown");
     let before = world.nodes_side();
     for state in ["down", "up"].repeat(14) {
         world.pod.ip_batch(&format!("link set eth0 {state}"));
         world.node.cni("CHECK", &world.pod).run().ok();
     }
     assert_eq!(world.nodes_side(), before);
-    world.node.sh("cd /proc/sys/net; echo 0 | tee ipv[46]/conf/all/ignore_routes_with_linkdown");
+    world.node.sh("cd /proc/sys/net; printf 0 | tee ipv[46]/conf/all/ignore_routes_with_linkdown");
     world.leaves_alone("ip link set eth0 down");
     assert!(world.explain().contains("eth0 is down inside") && world.warnings().contains("eth0 is down inside"));
     assert_connected(&world.node, &bystander);
