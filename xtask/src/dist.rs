@@ -13,6 +13,9 @@ use crate::tools;
 
 const IMAGE: &str = concat!("berth.dev/berth:", env!("CARGO_PKG_VERSION"));
 const PROGRAMS: [&str; 2] = ["berth", "berth-cni"];
+/// The agent's crates whose speed matters to the tests.
+const CRATES: [&str; 7] =
+    ["berth-api", "berth-controller", "berth-dataplane", "berth-ipam", "berth-node", "berth-policy", "berth-proto"];
 
 #[derive(clap::Args, Default)]
 pub struct Args {
@@ -62,8 +65,8 @@ pub fn binaries_for_tests() -> Result<PathBuf> {
         return binaries();
     }
     say("building the binaries on the tests' dependencies");
-    let settings = ["opt-level='s'", "strip=true"].map(|it| format!("--config=profile.dev.package.berth.{it}"));
-    build_beside_tests().args(settings).run()?;
+    let optimised = CRATES.map(|name| format!("--config=profile.dev.package.{name}.opt-level='s'"));
+    build_beside_tests().args(optimised).arg("--config=profile.dev.package.berth.strip=true").run()?;
     run(Args { bin_dir: Some(target_dir().join("debug")) })
 }
 

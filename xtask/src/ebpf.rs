@@ -10,8 +10,8 @@ use sha2::{Digest, Sha256};
 use crate::shell::{self, Run, cargo, files_below, say, target_dir, workspace};
 use crate::tools;
 
-const OBJECT: &str = "agent/src/dataplane/fastpath/berth.bpf.o";
-const DIGEST: &str = "agent/src/dataplane/fastpath/berth.bpf.sha256";
+const OBJECT: &str = "agent/dataplane/src/fastpath/berth.bpf.o";
+const DIGEST: &str = "agent/dataplane/src/fastpath/berth.bpf.sha256";
 const TARGET: &str = "bpfel-unknown-none";
 
 pub fn run() -> Result<()> {

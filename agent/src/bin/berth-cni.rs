@@ -4,5 +4,5 @@
 #[cfg(not(test))]
 #[unsafe(no_mangle)]
 extern "C" fn main() -> std::ffi::c_int {
-    (!berth::cni::main()).into()
+    (!berth_cni::main()).into()
 }

@@ -83,7 +83,7 @@ pub struct Rig {
 
 impl Rig {
     pub fn new() -> Self {
-        let shipped = concat!(env!("CARGO_MANIFEST_DIR"), "/../agent/src/dataplane/fastpath/berth.bpf.o");
+        let shipped = concat!(env!("CARGO_MANIFEST_DIR"), "/../agent/dataplane/src/fastpath/berth.bpf.o");
         let object = std::env::var_os("BERTH_EBPF_OBJECT").map_or(shipped.into(), PathBuf::from);
         let ebpf = EbpfLoader::new()
             .btf(None)

@@ -62,7 +62,7 @@ fn a_later_format_is_refused_untouched_and_the_advice_works() {
     let mut agent = node.agent().start();
     let pod = node.add_pod();
     agent.terminate();
-    let mut later = include_bytes!("../../../agent/src/store/format-1.db").to_vec();
+    let mut later = include_bytes!("../../../agent/node/src/store/format-1.db").to_vec();
     later[FORMAT_AT] = 99;
     fs::remove_dir_all(node.state_dir()).and_then(|()| fs::create_dir(node.state_dir())).unwrap();
     fs::write(file(&node), &later).unwrap();

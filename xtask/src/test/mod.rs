@@ -1,6 +1,5 @@
 //! Every check, in the order that finds faults soonest.
 
-mod layers;
 mod links;
 
 use std::path::Path;
@@ -54,8 +53,6 @@ fn lint() -> Result<()> {
     cargo().args(["fmt", "--check"]).current_dir(workspace().join("ebpf")).run()?;
     say("checking the digest of the eBPF sources");
     ebpf::check_digest()?;
-    say("checking the direction of imports");
-    layers::check()?;
     say("checking the manual's links");
     links::check()?;
     say("running shellcheck");

@@ -1,0 +1,154 @@
+//! IPClaim: the identity of a lasting address.
+
+use berth_ipam::scope::Scope;
+use berth_proto::{
+    condition::{Conditions, PROGRAMMED, State},
+    reason::Reason,
+};
+use jiff::Timestamp;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::values::{self, Address, IpFamily, ReclaimPolicy, immutable, rule};
+use crate::names::{NODE_BLOCK, NODE_BLOCK_NAMESPACE};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
+#[kube(group = "berth.dev", version = "v1alpha1", kind = "IPClaim", namespaced, status = "IPClaimStatus")]
+#[kube(category = "berth", derive = "PartialEq", doc = "An address or prefix that a workload keeps.")]
+#[kube(selectable = ".status.shared", selectable = ".status.holder.nodeName")]
+#[kube(
+    printcolumn = r#"{"name": "Class", "type": "string", "jsonPath": ".status.className"}"#,
+    printcolumn = r#"{"name": "Address", "type": "string", "jsonPath": ".status.address"}"#,
+    printcolumn = r#"{"name": "Allocated", "type": "string", "jsonPath": ".status.conditions[?(@.type=='Allocated')].status"}"#,
+    printcolumn = r#"{"name": "Programmed", "type": "string", "jsonPath": ".status.conditions[?(@.type=='Programmed')].status"}"#,
+    printcolumn = r#"{"name": "Pod", "type": "string", "jsonPath": ".status.holder.podName"}"#,
+    printcolumn = r#"{"name": "Node", "type": "string", "jsonPath": ".status.holder.nodeName"}"#,
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
+)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [
+    rule("has(self.className) || has(self.ipFamily)", "name a className or an ipFamily"),
+    immutable("className"), immutable("ipFamily"), immutable("address"), immutable("scope"),
+]))]
+pub struct IPClaimSpec {
+    /// The IPClass to draw on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 253))]
+    pub class_name: Option<String>,
+    /// Without a className, this family's default class applies.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ip_family: Option<IpFamily>,
+    /// A particular address, or prefix, to ask for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<Address>,
+    /// Values for the roles that the class and its pools need.
+    #[serde(default)]
+    #[schemars(schema_with = "values::scope")]
+    pub scope: Scope,
+    /// Overrides the class's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reclaim_policy: Option<ReclaimPolicy>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [
+    rule("!has(oldSelf.address) || (has(self.address) && self.address == oldSelf.address)", "address is immutable"),
+    rule("!has(self.holder) || has(self.address)", "only a bound claim can have a holder"),
+]))]
+pub struct IPClaimStatus {
+    /// The address or prefix, once the claim is bound.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<Address>,
+    /// The name of its IPAllocation.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allocation: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub class_name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pool: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pool_prefix_length: Option<u8>,
+    /// The claim's scope, with the roles that came from a node.
+    #[serde(default, skip_serializing_if = "Scope::is_empty")]
+    pub scope: Scope,
+    /// The labels that a node needs to carry the address.
+    #[serde(default, skip_serializing_if = "Scope::is_empty")]
+    pub node_selector: Scope,
+    /// Whether a claim in another scope may have the same address. Only one of them can be held at a time.
+    #[serde(default)]
+    pub shared: bool,
+    /// The class's setting.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub masquerade: Option<bool>,
+    /// The class's setting.
+    #[serde(default)]
+    pub announce: bool,
+    /// Who carries the address now.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub holder: Option<Holder>,
+    #[serde(default)]
+    #[schemars(schema_with = "values::conditions")]
+    pub conditions: Conditions,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Holder {
+    pub node_name: String,
+    #[serde(rename = "nodeUID")]
+    pub node_uid: String,
+    #[serde(rename = "containerID")]
+    pub container_id: String,
+    pub ifname: String,
+    pub pod_name: String,
+    #[serde(rename = "podUID")]
+    pub pod_uid: String,
+}
+
+impl IPClaim {
+    /// None until it is bound.
+    pub fn address(&self) -> Option<Address> {
+        self.status.as_ref()?.address
+    }
+
+    pub fn holder(&self) -> Option<&Holder> {
+        self.status.as_ref()?.holder.as_ref()
+    }
+
+    /// The UID of the Node whose block this is. None for any other claim.
+    ///
+    /// The label says so. A block that a node holds stays one even if someone removes the label.
+    pub fn block_of(&self) -> Option<&str> {
+        self.metadata.namespace.as_deref().filter(|namespace| *namespace == NODE_BLOCK_NAMESPACE)?;
+        let held = self.holder().filter(|holder| holder.is_node()).map(|holder| &holder.node_uid);
+        held.or_else(|| self.metadata.labels.as_ref()?.get(NODE_BLOCK)).map(String::as_str)
+    }
+
+    /// Whether this is a block that a Node of this name holds or has asked for.
+    pub fn is_block_of(&self, node_name: &str) -> bool {
+        let is_held = self.holder().is_some_and(|holder| holder.is_node() && holder.node_name == node_name);
+        let mut owners = self.metadata.owner_references.iter().flatten();
+        self.block_of().is_some() && (is_held || owners.any(|owner| owner.kind == "Node" && owner.name == node_name))
+    }
+}
+
+impl Holder {
+    /// Whether the node itself holds the claim, as one of its blocks, and not a pod on it.
+    pub fn is_node(&self) -> bool {
+        self.container_id.is_empty()
+    }
+}
+
+impl IPClaimStatus {
+    pub fn masquerades(&self) -> bool {
+        self.masquerade != Some(false)
+    }
+
+    /// Ends the hold, and says why in `Programmed`.
+    pub fn clear_holder(&mut self, reason: Reason, message: impl Into<String>, now: Timestamp) {
+        self.holder = None;
+        self.conditions.set(PROGRAMMED, &State::no(reason, message), now);
+    }
+}

@@ -1,0 +1,125 @@
+//! IPClass: a kind of address, which workloads name.
+
+use berth_ipam::scope::{self, Scope};
+use berth_proto::condition::Conditions;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::values::{self, IpFamily, ReclaimPolicy, Reservations, immutable, rule};
+use crate::names::IS_NODE_BLOCK_CLASS;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
+#[kube(group = "berth.dev", version = "v1alpha1", kind = "IPClass", plural = "ipclasses", status = "IPClassStatus")]
+#[kube(category = "berth", derive = "PartialEq", doc = "A kind of address that workloads can ask for.")]
+#[kube(
+    printcolumn = r#"{"name": "Family", "type": "string", "jsonPath": ".spec.ipFamily"}"#,
+    printcolumn = r#"{"name": "Reclaim", "type": "string", "jsonPath": ".spec.reclaimPolicy"}"#,
+    printcolumn = r#"{"name": "Ready", "type": "string", "jsonPath": ".status.conditions[?(@.type=='Ready')].status"}"#,
+    printcolumn = r#"{"name": "Pools", "type": "integer", "jsonPath": ".status.pools"}"#,
+    printcolumn = r#"{"name": "Used", "type": "string", "jsonPath": ".status.used"}"#,
+    printcolumn = r#"{"name": "Capacity", "type": "string", "jsonPath": ".status.capacity"}"#,
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
+)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [
+    rule("self.ipFamily == 'IPv6' || self.?prefixLength.orValue(32) <= 32", "an IPv4 prefixLength is at most 32"),
+    rule("size(self.poolPer) == 0 || has(self.parentClassName)", "poolPer needs a parentClassName to carve from"),
+    immutable("ipFamily"), immutable("prefixLength"), immutable("parentClassName"), immutable("poolPer"),
+    immutable("uniqueWithin"),
+]))]
+pub struct IPClassSpec {
+    pub ip_family: IpFamily,
+    /// Claims get a prefix of this length. Without it they get one address.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 128))]
+    pub prefix_length: Option<u8>,
+    /// What becomes of the address when its claim is deleted.
+    #[serde(default)]
+    pub reclaim_policy: ReclaimPolicy,
+    /// How long a retained address is kept, such as 72h. Without it, until it is released.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 32), pattern(r"^([0-9]{1,6}(\.[0-9]+)?(ms|s|m|h))+$"))]
+    pub retention_lease: Option<String>,
+    /// The class whose prefixes become this class's pools.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 253))]
+    pub parent_class_name: Option<String>,
+    /// One pool is carved for each combination of these roles' values.
+    #[serde(default)]
+    #[schemars(schema_with = "values::roles")]
+    pub pool_per: Vec<String>,
+    /// Claims that differ in one of these roles may have the same address.
+    #[serde(default)]
+    #[schemars(schema_with = "values::roles")]
+    pub unique_within: Vec<String>,
+    /// Kept back in every pool of the class.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reservations: Option<Reservations>,
+    /// The namespaces that may use the class. Without it, all may.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub namespace_selector: Option<Selector>,
+    /// With false, the address is the source of all its pod's outbound traffic. The default is true.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub masquerade: Option<bool>,
+    /// Whether the holder's node answers ARP and NDP for the address on its uplink.
+    #[serde(default)]
+    pub announce: bool,
+    /// IPAMClaims for these networks use this class.
+    #[serde(default)]
+    #[schemars(length(max = 256), inner(length(max = 253)))]
+    pub networks: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct IPClassStatus {
+    /// How many pools give out its addresses.
+    pub pools: u32,
+    /// The scope that used and capacity describe.
+    pub fullest_scope: Scope,
+    pub used: String,
+    pub capacity: String,
+    #[schemars(schema_with = "values::conditions")]
+    pub conditions: Conditions,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Selector {
+    pub match_labels: Scope,
+    pub match_expressions: Vec<Requirement>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Requirement {
+    pub key: String,
+    #[schemars(extend("enum" = ["In", "NotIn", "Exists", "DoesNotExist"]))]
+    pub operator: String,
+    #[serde(default)]
+    pub values: Vec<String>,
+}
+
+impl IPClass {
+    pub fn is_for_node_blocks(&self) -> bool {
+        self.metadata.annotations.as_ref().and_then(|all| all.get(IS_NODE_BLOCK_CLASS)).is_some_and(|it| it == "true")
+    }
+}
+
+impl Selector {
+    /// A malformed requirement matches nothing.
+    pub fn matches(&self, labels: &Scope) -> bool {
+        let holds = |it: &Requirement| {
+            let value = labels.get(&it.key);
+            let is_listed = value.is_some_and(|value| it.values.contains(value));
+            match (it.operator.as_str(), it.values.is_empty()) {
+                ("In", false) => is_listed,
+                ("NotIn", false) => !is_listed,
+                ("Exists", true) => value.is_some(),
+                ("DoesNotExist", true) => value.is_none(),
+                _ => false,
+            }
+        };
+        scope::includes(labels, &self.match_labels) && self.match_expressions.iter().all(holds)
+    }
+}

@@ -1,0 +1,133 @@
+//! Serves IPAMClaims by way of IPClaims, one per family.
+
+use berth_api::{
+    crd::{Address, IPAMClaim, IPAMClaimStatus, IPClaim, IPClaimSpec, IPClass, IpFamily, OwnerPod, ReclaimPolicy},
+    names,
+};
+use berth_proto::{
+    condition::{ALLOCATED, State},
+    net::Family,
+    reason::Reason,
+};
+
+use super::{
+    made,
+    view::{View, no_default_class},
+};
+use crate::step::{Expect, Kind, Meta, Step};
+
+pub const IPS_ALLOCATED: &str = "IPsAllocated";
+/// The role under which an IPAMClaim's network appears in a scope.
+const NETWORK_ROLE: &str = "network";
+
+pub fn plan(view: &View, steps: &mut Vec<Step>) {
+    for ipam in view.world.ipam_claims.all() {
+        let metadata = &ipam.metadata;
+        let names = Family::BOTH.map(|family| names::backing_claim(metadata.name(), family));
+        let present = names.iter().filter_map(|name| view.world.claims.get(metadata.namespace(), name));
+        let own: Vec<_> = present.filter(|it| made::owner(it).is_some_and(|it| it.uid == metadata.uid())).collect();
+        // One that no pod has named may be meant for another network's plugin.
+        let is_named = view.users(metadata.namespace(), &names[0]).iter().any(|user| user.is_indirect);
+        match (metadata.is_deleting(), metadata.is_protected()) {
+            (true, true) if own.is_empty() => steps.push(Step::protect(Kind::IpamClaim, metadata, false)),
+            (false, false) if is_named => steps.push(Step::protect(Kind::IpamClaim, metadata, true)),
+            (false, true) => serve(view, ipam, &own, steps),
+            _ => {}
+        }
+    }
+}
+
+/// The names and specs of the claims that it needs. Once it has addresses, it keeps exactly those.
+pub fn backing(view: &View, ipam: &IPAMClaim) -> Vec<(String, IPClaimSpec)> {
+    let network = &ipam.spec.network;
+    let listed = Family::BOTH.map(|family| view.newest_class(family, |class| class.spec.networks.contains(network)));
+    let classes = if listed == [None, None] { Family::BOTH.map(|family| view.default_class(family)) } else { listed };
+    let has_addresses = ipam.ips().next().is_some();
+    let claim = |(family, class): (Family, Option<&IPClass>)| {
+        let address = ipam.ips().map(|ip| ip.addr()).find(|address| family.has(*address));
+        let spec = IPClaimSpec {
+            class_name: class.and_then(|class| class.metadata.name.clone()),
+            ip_family: Some(family.pick(IpFamily::IPv4, IpFamily::IPv6)),
+            address: address.map(|address| Address(address.into())),
+            scope: (!network.is_empty()).then(|| (NETWORK_ROLE.into(), network.clone())).into_iter().collect(),
+            reclaim_policy: Some(ReclaimPolicy::Delete),
+        };
+        let is_needed = if has_addresses { address.is_some() } else { class.is_some() };
+        is_needed.then(|| (names::backing_claim(ipam.metadata.name(), family), spec))
+    };
+    Family::BOTH.into_iter().zip(classes).filter_map(claim).collect()
+}
+
+fn serve(view: &View, ipam: &IPAMClaim, own: &[&IPClaim], steps: &mut Vec<Step>) {
+    let (metadata, wanted) = (&ipam.metadata, backing(view, ipam));
+    let (namespace, key) = (metadata.namespace(), Kind::IpamClaim.key_of(metadata));
+    let mut is_whole = true;
+    for (name, spec) in wanted.iter().filter(|(name, _)| !own.iter().any(|claim| claim.metadata.name() == name)) {
+        is_whole = false;
+        if view.world.claims.get(namespace, name).is_none() {
+            let claim = made::metadata(namespace, name, Kind::IpamClaim, metadata.name(), metadata.uid());
+            steps.push(
+                Step::create(Kind::Claim, &claim, spec).only_if(key.clone(), Expect::Live(metadata.uid().into())),
+            );
+        }
+    }
+    // A claim's class is immutable, so one that is still unbound is replaced when the classes change.
+    let is_wanted =
+        |claim: &IPClaim| wanted.iter().any(|(name, spec)| name == claim.metadata.name() && *spec == claim.spec);
+    for claim in own.iter().filter(|it| it.address().is_none() && !it.metadata.is_deleting() && !is_wanted(it)) {
+        is_whole = false;
+        steps.push(Step::delete(Kind::Claim, &claim.metadata));
+    }
+    if is_whole {
+        steps.extend(status(view, ipam, own));
+    }
+}
+
+/// None while its claims are on their way.
+fn state(own: &[&IPClaim]) -> Option<State> {
+    if own.is_empty() {
+        let why = no_default_class("either family").message;
+        return Some(State::no(Reason::InternalError, format!("no class lists its network, and {why}")));
+    }
+    if own.iter().all(|claim| claim.address().is_some()) {
+        return Some(State::yes(Reason::SuccessfulAllocation, "its addresses are allocated"));
+    }
+    let mut conditions = own.iter().filter_map(|claim| claim.status.as_ref()?.conditions.get(ALLOCATED));
+    let refusal = conditions.find(|condition| !condition.holds() && condition.reason != Reason::SiblingRefused)?;
+    let reason = match refusal.reason() {
+        Some(Reason::PoolExhausted) => Reason::SubnetExhausted,
+        Some(Reason::AddressTaken) => Reason::IPAddressConflict,
+        _ => Reason::InternalError,
+    };
+    Some(State::no(reason, &refusal.message))
+}
+
+fn status(view: &View, ipam: &IPAMClaim, own: &[&IPClaim]) -> Option<Step> {
+    let (metadata, state) = (&ipam.metadata, state(own)?);
+    let mut status: IPAMClaimStatus = ipam.status.clone().unwrap_or_default();
+    if state.holds {
+        let with_length = |claim: &&IPClaim| {
+            let (address, length) = (claim.address()?.0, claim.status.as_ref()?.pool_prefix_length);
+            Some(format!("{}/{}", address.addr(), length.unwrap_or(address.prefix_len())))
+        };
+        status.ips = own.iter().filter_map(with_length).collect();
+    }
+    status.owner_pod = own.iter().find_map(|claim| claim.holder()).map(|it| OwnerPod { name: it.pod_name.clone() });
+    status.conditions.0.retain(|condition| condition.kind == IPS_ALLOCATED);
+    status.conditions.set(IPS_ALLOCATED, &state, view.now);
+    if ipam.status.as_ref() == Some(&status) {
+        return None;
+    }
+    let mut step = Step::status(Kind::IpamClaim, metadata, status);
+    // With no claim behind it, nothing else says why.
+    if own.is_empty() {
+        step = step.warn(Kind::IpamClaim.key_of(metadata), metadata.uid(), Reason::NoDefaultClass, &state.message);
+        for user in view.users(metadata.namespace(), &names::backing_claim(metadata.name(), Family::V4)).iter().take(8)
+        {
+            let pod = Kind::Pod.key(metadata.namespace(), &user.pod.identity.name);
+            let message = format!("the IPAMClaim {} has no address: {}", metadata.name(), state.message);
+            step = step.warn(pod, &user.pod.uid, Reason::ErrorAllocatingPod, &message);
+        }
+    }
+    Some(step)
+}

@@ -1,0 +1,63 @@
+//! The commands that `berth` and `kubectl berth` both have.
+
+use crate::{check_config, doctor, explain, inventory, plan, release, status, uninstall};
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Shared {
+    /// List the cluster's allocations.
+    #[command(after_help = INVENTORY)]
+    Inventory(inventory::Args),
+    /// End the hold of a node that is off, or free a retained address.
+    Release(release::Args),
+    /// Print berth's CustomResourceDefinitions.
+    #[command(after_help = CRDS)]
+    Crds,
+    /// Show this node's faults, conditions, blocks and pods on one screen.
+    #[command(after_help = STATUS)]
+    Status(status::Args),
+    /// Say what happens to a pod's traffic to a destination, and why.
+    Explain(explain::Args),
+    /// Check this node for faults, and give the cure for each.
+    Doctor(doctor::Args),
+    /// Size a cluster's ranges offline.
+    Plan(Box<plan::Args>),
+    /// Remove berth from the cluster or from one node, in an order that strands no pod.
+    Uninstall(uninstall::command::Args),
+    /// Validate a masquerade config offline, and print the effective policy.
+    #[command(after_help = CHECK_CONFIG)]
+    CheckConfig(check_config::Args),
+    /// Print a shell's completion script.
+    #[command(after_help = COMPLETIONS)]
+    Completions { shell: clap_complete::Shell },
+}
+
+const INVENTORY: &str = "\
+Examples:
+  berth inventory --address 10.40.0.7  # who has this address?
+  berth inventory --node node2         # what does this node hold?
+  berth inventory -n shop --state retained -o json";
+
+const CRDS: &str = "\
+Examples:
+  berth crds | kubectl apply --server-side -f -";
+
+const STATUS: &str = "\
+Examples:
+  berth status                  # one screen, faults first
+  berth status --watch
+  berth status 10.244.1.17      # who has this address?
+  berth status -n shop web      # pods in shop with web in their name
+  berth status --faulty --all   # every faulty pod, with its whole message
+  berth status -n shop -o json";
+
+const CHECK_CONFIG: &str = "\
+Examples:
+  berth check-config ip-masq-agent.yaml
+  berth check-config /etc/config --destination 100.64.0.1  # is it masqueraded?
+  kubectl -n kube-system get configmap ip-masq-agent -o yaml | berth check-config -";
+
+const COMPLETIONS: &str = "\
+Examples:
+  berth completions bash > /etc/bash_completion.d/berth
+  berth completions zsh > ~/.zfunc/_berth
+  berth completions fish > ~/.config/fish/completions/berth.fish";

@@ -1,0 +1,73 @@
+//! Reads what the doctor's checks of the whole cluster need.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use berth_api::names::{ADDRESS_POLICY, CONFIG, NAMESPACE};
+use serde_json::Value;
+
+use super::{
+    autoscalers::{self, STATUS},
+    checks::Facts,
+    objects::Object,
+    tool::Kubectl,
+};
+
+/// Anyone may give a ConfigMap the name of cluster-autoscaler's, and each costs two requests.
+const MAX_AUTOSCALERS: usize = 8;
+
+pub fn gather(kubectl: &Kubectl, nodes: Vec<Object>) -> Facts {
+    let mut facts = Facts { nodes, ..Facts::default() };
+    let mut read = || -> [Result<()>; 6] {
+        // As a table, the server sends names alone, and none of the ConfigMaps' data.
+        let maps = kubectl.text(&["get", "configmaps", "--all-namespaces", "--no-headers"]).map(|table| {
+            let row = |line: &str| {
+                line.split_once(' ').and_then(|(a, b)| Some((a.into(), b.split_whitespace().next()?.into())))
+            };
+            facts.config_maps = table.lines().filter_map(row).collect();
+        });
+        let services = kubectl.list(&["servicecidrs.networking.k8s.io"]).map(|list| facts.services = list);
+        let pools = kubectl.list(&["ippools.berth.dev"]).map(|list| facts.pools = list);
+        let name = format!("metadata.name={CONFIG}");
+        let named = |kind, namespace, name| [kind, "--namespace", namespace, "--field-selector", name];
+        let controllers =
+            kubectl.list(&named("deployments", kubectl.agent_namespace(), "metadata.name=berth-controller"));
+        let keys = kubectl.list::<Value>(&named("configmaps", NAMESPACE, &name)).map(|maps| {
+            let data = maps.iter().flat_map(|map| [&map["data"], &map["binaryData"]]).filter_map(Value::as_object);
+            facts.config_keys = data.flat_map(|data| data.keys().cloned()).collect();
+        });
+        [
+            maps.context("cannot list configmaps"),
+            keys,
+            services,
+            pools,
+            controllers.map(|list| facts.controllers = list),
+            gather_autoscalers(kubectl, &facts.config_maps).map(|found| facts.autoscalers = found),
+        ]
+    };
+    facts.gaps = read().into_iter().filter_map(|outcome| Some(format!("{:#}", outcome.err()?))).collect();
+    facts
+}
+
+fn gather_autoscalers(kubectl: &Kubectl, config_maps: &[(String, String)]) -> Result<autoscalers::Facts> {
+    let mut facts = autoscalers::Facts { node_pools: kubectl.list(&["nodepools.karpenter.sh"])?, ..Default::default() };
+    let reporting = config_maps.iter().filter(|(_, name)| name == STATUS).map(|(namespace, _)| namespace.as_str());
+    let named = |name| format!("--field-selector=metadata.name={name}");
+    for namespace in reporting.take(MAX_AUTOSCALERS).chain([NAMESPACE]).collect::<BTreeSet<_>>() {
+        let maps: Vec<Value> = kubectl.list(&["configmaps", "--namespace", namespace, &named(STATUS)])?;
+        let texts = maps.iter().map(|map| map["data"]["status"].as_str().unwrap_or_default());
+        facts.statuses.extend(texts.map(|text| (namespace.into(), text.into())));
+        facts.deployments.extend(kubectl.list(&["deployments", "--namespace", namespace])?);
+    }
+    // Without an autoscaler the rest does not matter, and the user needs no right to read it.
+    if !facts.has_autoscaler() {
+        return Ok(facts);
+    }
+    facts.overlays = kubectl.list(&["nodeoverlays.karpenter.sh"])?;
+    let policy = |kind| {
+        let kind = format!("{kind}.admissionregistration.k8s.io");
+        kubectl.list::<Object>(&[&kind, &named(ADDRESS_POLICY)]).map(|mut found| found.pop())
+    };
+    facts.policy = policy("mutatingadmissionpolicybindings")?.and(policy("mutatingadmissionpolicies")?);
+    Ok(facts)
+}

@@ -1,0 +1,18 @@
+//! The commands for a workstation, and how every command prints. Nothing here is particular to Linux.
+
+pub mod check_config;
+pub mod cluster;
+pub mod command;
+pub mod crds;
+pub mod doctor;
+pub mod explain;
+pub mod inventory;
+pub mod ip_masq_agent;
+pub mod kubectl;
+pub mod location;
+pub mod plan;
+pub mod release;
+pub mod status;
+pub mod table;
+pub mod terminal;
+pub mod uninstall;

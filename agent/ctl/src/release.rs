@@ -1,0 +1,90 @@
+//! `berth release`.
+
+use anyhow::{Result, bail, ensure};
+use berth_api::crd::Address;
+use berth_controller::{
+    Api,
+    admin::{self, Entry, Use},
+};
+use berth_proto::{clip, list};
+
+use crate::{cluster::with_api, inventory::print, terminal::Output};
+
+/// A node that comes back serves its blocks before it has heard from the API, so they cannot be taken from it.
+const BLOCK_CURE: &str = "a block stays with its node until the agent returns it, the Node is deleted, or `berth uninstall --node` takes the node out";
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  berth release default/web
+  berth release 10.200.0.17
+  berth release --node worker-3")]
+#[command(group = clap::ArgGroup::new("what").required(true).multiple(true).args(["target", "node"]))]
+pub struct Args {
+    /// A claim, as NAME or NAMESPACE/NAME, or an address. Its hold ends; if it is retained, the address is freed.
+    target: Option<String>,
+    /// The namespace of NAME. The default is the kubeconfig's.
+    #[arg(short, long)]
+    namespace: Option<String>,
+    /// End only this node's holds: with no claim, all of them. Its blocks stay until its Node is deleted.
+    #[arg(long)]
+    node: Option<String>,
+    /// Either shows what was released, as it was before.
+    #[arg(short, long, default_value = "table")]
+    output: Output,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let released = with_api(async |api| {
+        let entries = select(args, api.default_namespace(), admin::inventory(api).await?)?;
+        for entry in &entries {
+            release(api, entry).await?;
+        }
+        Ok(entries)
+    })?;
+    print(&released, args.output)
+}
+
+fn select(args: &Args, default_namespace: &str, mut entries: Vec<Entry>) -> Result<Vec<Entry>> {
+    if let Some(target) = &args.target {
+        let address = target.parse::<Address>().ok();
+        let namespace = args.namespace.as_deref().unwrap_or(default_namespace);
+        let named = target.split_once('/').unwrap_or((namespace, target));
+        entries.retain(|Entry { spec, .. }| match address {
+            Some(address) => spec.address == address,
+            None => spec.claim.as_ref().is_some_and(|claim| (&*claim.namespace, &*claim.name) == named),
+        });
+        let shown = address.map_or_else(|| format!("the claim {}/{}", named.0, named.1), |it| it.to_string());
+        ensure!(!entries.is_empty(), "{} has no allocation; see `berth inventory`", clip(&shown, 600));
+        // An address may stand for claims in several scopes, and a name for a claim and what an earlier one left.
+        if address.is_none() && entries.iter().any(|entry| matches!(entry.state, Use::Held | Use::Bound)) {
+            entries.retain(|entry| entry.state != Use::Retained);
+        }
+        let owners = list(entries.iter().map(|entry| entry.spec.owner()));
+        ensure!(address.is_none() || entries.len() == 1, "{shown} belongs to {owners}; name the claim");
+        if let [Entry { state: Use::Reserved | Use::Carved, .. }] = entries[..] {
+            bail!("{shown} belongs to {owners}; edit or delete the pool instead");
+        }
+        ensure!(!entries.iter().any(|entry| entry.is_block), "{shown} is a node block: {BLOCK_CURE}");
+    }
+    entries.retain(|entry| match &args.node {
+        Some(node) => entry.holder.as_ref().is_some_and(|holder| holder.node_name == *node),
+        None => matches!(entry.state, Use::Held | Use::Retained),
+    });
+    let blocks = list(entries.extract_if(.., |entry| entry.is_block).map(|entry| entry.spec.address));
+    if !blocks.is_empty() {
+        eprintln!("kept {blocks}: {BLOCK_CURE}");
+    } else if entries.is_empty() {
+        eprintln!("nothing that matches is held or retained");
+    }
+    Ok(entries)
+}
+
+async fn release(api: &Api, entry: &Entry) -> Result<()> {
+    let (Some(holder), Some(claim)) = (&entry.holder, &entry.spec.claim) else {
+        return admin::release_retained(api, entry).await;
+    };
+    if !admin::release_hold(api, &claim.namespace, &claim.name, holder).await? {
+        eprintln!("{}/{} had changed hands meanwhile, and was left alone", claim.namespace, claim.name);
+    }
+    Ok(())
+}

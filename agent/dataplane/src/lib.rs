@@ -1,0 +1,18 @@
+//! The only code that touches the kernel.
+
+pub mod announce;
+pub mod cleanup;
+pub mod config_watch;
+pub mod conntrack;
+pub mod drops;
+pub mod fastpath;
+pub mod host_firewall;
+pub mod inspect;
+mod netfilter;
+pub mod netlink;
+mod nfnetlink;
+pub mod nft;
+mod nft_attributes;
+pub mod process;
+pub mod socket;
+pub mod sysctl;

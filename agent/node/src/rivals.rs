@@ -1,0 +1,49 @@
+//! Other programs' rules, and what they leave behind.
+
+use std::net::IpAddr;
+
+use berth_dataplane::{conntrack, host_firewall, netlink::Netlink};
+use berth_proto::{condition::State, reason::Reason};
+
+use crate::{Board, Part};
+
+/// Shows an old masquerade chain, and forward chains that drop by default.
+pub fn report(board: &Board, old_chain: &str, exempt: impl FnOnce() -> Vec<(IpAddr, IpAddr)>) {
+    let mut notices = host_firewall::dropping_chains().unwrap_or_else(|error| vec![format!("{error:#}")]);
+    match host_firewall::old_chains(old_chain) {
+        Ok(chains) => {
+            let exempt = if chains.is_empty() { Vec::new() } else { exempt() };
+            let conflict = chains.iter().find_map(|chain| {
+                let address = chain.disagrees(&exempt)?;
+                Some(State::no(Reason::OldChain, format!("{address} is exempt but is still masqueraded: {chain}")))
+            });
+            board.set_part(Part::OldChain, conflict.unwrap_or_else(State::in_sync));
+            notices.extend(chains.iter().map(ToString::to_string));
+        }
+        Err(error) => notices.push(format!("{error:#}")),
+    }
+    board.set_notices("rivals", notices);
+}
+
+/// A flow that began while the rules were away is tracked as untranslated, and would stay so for
+/// as long as it kept trying. Those that were answered are working, and are left alone.
+pub fn restart_untranslated_flows(board: &Board, exempt: &[(IpAddr, IpAddr)]) {
+    let own = Netlink::open().and_then(|mut host| host.addresses(None)).unwrap_or_default();
+    let is_own = |address: IpAddr| own.iter().any(|(_, own)| *own == address);
+    let is_exempt = |address| exempt.get(exempt.partition_point(|it| it.1 < address)).is_some_and(|it| it.0 <= address);
+    let deleted = conntrack::delete_where(|entry| {
+        let ([source, _], [destination, _]) = (entry.original, entry.reply);
+        !entry.answered
+            && !entry.source_translated
+            && !is_exempt(destination)
+            && !is_own(source)
+            && !is_own(destination)
+    });
+    if let Err(error) = deleted {
+        board.warn(
+            None,
+            Reason::FlushFailed,
+            &format!("cannot delete the conntrack entries of untranslated flows: {error}"),
+        );
+    }
+}

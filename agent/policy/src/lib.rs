@@ -1,0 +1,4 @@
+//! Policies, and their verdicts for a flow. Pure.
+
+pub mod explain;
+pub mod masquerade;

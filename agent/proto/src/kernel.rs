@@ -1,0 +1,252 @@
+//! Routes, neighbours and set members as values, so that what is wanted compares with what is there.
+
+use std::{fmt, net::IpAddr};
+
+use ipnet::IpNet;
+
+use crate::{
+    digest,
+    net::{Mac, number},
+};
+
+/// berth's routing table, link group, VNI and rule marker.
+pub const BERTH_ID: u32 = 48711;
+pub const MAIN_TABLE: u32 = 254;
+pub const TUNNEL: &str = "vx-berth";
+
+/// The number on berth's routes and rules, unless `--route-protocol` gives another.
+pub const DEFAULT_PROTOCOL: u8 = 98;
+/// FRR takes routes with this number for its own.
+pub const FIRST_RELEASE_PROTOCOL: u8 = 190;
+
+/// Whether the number is neither the kernel's nor a routing daemon's.
+pub fn is_usable_protocol(protocol: u8) -> bool {
+    protocol == FIRST_RELEASE_PROTOCOL || !matches!(protocol, 0..=18 | 186..=198)
+}
+
+/// Behind the usual metrics of both families, so that another plugin's routes serve until they go.
+pub const NODE_METRIC: u32 = 2048;
+pub const UNREACHABLE_METRIC: u32 = 4096;
+/// Claimed addresses have metrics of their own, by which their routes are told from the blocks'.
+pub const CLAIM_METRIC: u32 = 2049;
+pub const UNHELD_METRIC: u32 = 4097;
+/// Zero means 1024 to IPv6.
+pub const POD_METRIC: u32 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Route {
+    pub table: u32,
+    pub to: IpNet,
+    pub metric: u32,
+    /// None for a route that forwards nothing, or has several next hops.
+    pub device: Option<u32>,
+    pub via: Option<IpAddr>,
+    pub source: Option<IpAddr>,
+    /// The next-hop group that stands in for `device` and `via`.
+    pub group: Option<u32>,
+}
+
+impl Route {
+    pub fn new(to: IpNet, metric: u32) -> Self {
+        Self { table: MAIN_TABLE, to, metric, device: None, via: None, source: None, group: None }
+    }
+
+    pub fn same_hop(&self, other: &Self) -> bool {
+        (self.device, self.via) == (other.device, other.via)
+    }
+
+    /// Whether berth, with some `--route-protocol`, could have made it.
+    pub fn has_berths_shape(&self, protocol: u8) -> bool {
+        let metrics: &[u32] = match self.device.or(self.group) {
+            Some(_) => &[POD_METRIC, NODE_METRIC, CLAIM_METRIC],
+            None => &[UNREACHABLE_METRIC, UNHELD_METRIC],
+        };
+        is_usable_protocol(protocol)
+            && (self.table == BERTH_ID || self.table == MAIN_TABLE && metrics.contains(&self.metric))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Rule {
+    pub net: IpNet,
+    /// None sends packets from `net` to berth's table. Otherwise packets to `net` go by the main table, where that
+    /// has a route with at least this long a prefix.
+    pub min_prefix: Option<u8>,
+    pub priority: u32,
+    /// The rule passes over packets with any of these mark bits.
+    pub unless_marked: u32,
+}
+
+/// An IPv4 next-hop object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct NextHop {
+    pub id: u32,
+    pub device: u32,
+    pub via: Option<IpAddr>,
+}
+
+impl NextHop {
+    /// The tunnel's hop to a node. IDs follow from what they stand for, so that every agent finds the same ones, and
+    /// are far above those that the kernel and routing daemons give out.
+    pub fn to_node(tunnel: u32, node: IpAddr) -> Self {
+        Self { id: 0x8000_0000 | number(node) as u32 & 0x3fff_ffff, device: tunnel, via: Some(node) }
+    }
+
+    pub fn on_device(device: u32) -> Self {
+        Self { id: 0x7000_0000 | device, device, via: None }
+    }
+
+    pub fn is_berths(&self) -> bool {
+        *self == self.via.map_or(Self::on_device(self.device), |node| Self::to_node(self.device, node))
+    }
+}
+
+/// Its first member carries every packet. The others are there for the reverse-path filter, which accepts a packet
+/// on the device of any member.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct NextHopGroup {
+    pub id: u32,
+    /// Filled up with zeros.
+    members: [u32; 6],
+}
+
+impl NextHopGroup {
+    /// The group's ID follows from its first member's.
+    pub fn of(members: impl IntoIterator<Item = u32>) -> Self {
+        let mut members = members.into_iter();
+        let members = std::array::from_fn(|_| members.next().unwrap_or(0));
+        Self { id: members[0] | 0xc000_0000, members }
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = u32> + use<> {
+        self.members.into_iter().take_while(|id| *id != 0)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Neighbour {
+    pub device: u32,
+    pub address: IpAddr,
+    pub mac: Mac,
+}
+
+/// In the order in which they are best added: a route comes after what it needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Item {
+    /// An address on the tunnel, whose index comes first.
+    Address(u32, IpAddr),
+    /// The tunnel's entry that sends a MAC to a node's address.
+    Remote(Neighbour),
+    Neighbour(Neighbour),
+    NextHop(NextHop),
+    Group(NextHopGroup),
+    Route(Route),
+    Rule(Rule),
+    /// Has the kernel answer ARP or NDP for an address, on a device.
+    Proxy(u32, IpAddr),
+}
+
+impl Item {
+    /// Whether adding one replaces the other.
+    pub fn same_slot(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Remote(a), Self::Remote(b)) => (a.device, a.mac) == (b.device, b.mac),
+            (Self::Neighbour(a), Self::Neighbour(b)) => (a.device, a.address) == (b.device, b.address),
+            (Self::Route(a), Self::Route(b)) => (a.table, a.to, a.metric) == (b.table, b.to, b.metric),
+            (Self::NextHop(a), Self::NextHop(b)) => a.id == b.id,
+            (Self::Group(a), Self::Group(b)) => a.id == b.id,
+            _ => self == other,
+        }
+    }
+
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Address(..) => "address",
+            Self::Remote(_) | Self::Neighbour(_) | Self::Proxy(..) => "neighbour",
+            Self::NextHop(_) | Self::Group(_) | Self::Route(_) | Self::Rule(_) => "route",
+        }
+    }
+}
+
+impl fmt::Display for Item {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Remote(remote) => write!(formatter, "the tunnel's entry for {}", remote.address),
+            Self::Neighbour(neighbour) => write!(formatter, "the neighbour entry for {}", neighbour.address),
+            Self::Route(route) => write!(formatter, "the route to {}", route.to),
+            Self::Rule(rule) => write!(formatter, "the routing rule for {}", rule.net),
+            Self::Address(_, address) => write!(formatter, "the tunnel's address {address}"),
+            Self::NextHop(NextHop { id, .. }) | Self::Group(NextHopGroup { id, .. }) => {
+                write!(formatter, "the next hop {id}")
+            }
+            Self::Proxy(_, address) => write!(formatter, "the proxy entry for {address}"),
+        }
+    }
+}
+
+/// An element of one of the table's sets.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Element {
+    /// Inclusive.
+    Range(IpAddr, IpAddr),
+    Name(Box<str>),
+}
+
+impl From<IpNet> for Element {
+    fn from(net: IpNet) -> Self {
+        Self::Range(net.network(), net.broadcast())
+    }
+}
+
+/// A set of the table, or a pair of them where there is one per family.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Set {
+    /// Destinations that the policy exempts.
+    Exempt,
+    /// This node's blocks.
+    Local,
+    /// Other nodes' blocks.
+    Pods,
+    /// Other nodes' own addresses.
+    Nodes,
+    /// Every claimed address.
+    Claims,
+    /// The claimed addresses held here that are never masqueraded.
+    Stable,
+    /// Devices with the fast path's programs, other than pods' veths.
+    Uplinks,
+}
+
+/// kube-proxy marks with this bit the packets that it wants masqueraded.
+pub const KUBE_PROXY_MARK: u32 = 0x4000;
+
+/// Another program's rule that sends packets to a table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ForeignRule {
+    pub priority: u32,
+    pub to: IpNet,
+    /// The mark that it asks for, or zero if it also takes packets without one.
+    pub mark: u32,
+    pub is_for_main: bool,
+}
+
+/// Every node derives the same MAC for a tunnel's end, so none has to be published.
+pub fn tunnel_mac(endpoint: IpAddr) -> Mac {
+    match endpoint {
+        IpAddr::V4(address) => {
+            let [a, b, c, d] = address.octets();
+            Mac::local(3, [0, a, b, c, d])
+        }
+        IpAddr::V6(address) => Mac::local(4, digest(&[&address.octets()])),
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TunnelCounts {
+    pub sent: u64,
+    pub received: u64,
+    /// Frames for another MAC. A tunnel's MAC follows from its node's address, so the sender has another in mind.
+    pub misaddressed: u64,
+}
+
+pub type Member = (Set, Element);

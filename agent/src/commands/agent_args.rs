@@ -1,0 +1,273 @@
+//! The flags of `berth agent`.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
+};
+
+use anyhow::{Result, ensure};
+use berth_ctl::{
+    ip_masq_agent::{GoSwitch, MasqArgs},
+    location::Location,
+};
+use berth_dataplane::fastpath::{self, Hook};
+use berth_ipam::supply::Settings;
+use berth_node::{
+    FastPathMode, Masquerade, Pods,
+    routing::peers::{NodeFacts, TunnelMode, View},
+};
+use berth_policy::masquerade::{Options, Translation, duration};
+use berth_proto::{
+    kernel::{DEFAULT_PROTOCOL, FIRST_RELEASE_PROTOCOL, is_usable_protocol},
+    names::is_plain,
+    net::{IPV6_MIN_MTU, overlap, parse_block},
+};
+use clap::{ArgAction, ValueEnum};
+use ipnet::IpNet;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Run without Kubernetes, with this block. Repeatable.
+    #[arg(long, env = "BERTH_POD_CIDR", value_name = "CIDR", value_delimiter = ',', value_parser = parse_block)]
+    pod_cidr: Vec<IpNet>,
+
+    /// With --pod-cidr: this node's own address, for the tunnel. Repeatable.
+    #[arg(long, env = "BERTH_NODE_ADDRESS", value_name = "ADDRESS", value_delimiter = ',', requires = "pod_cidr")]
+    node_address: Vec<IpAddr>,
+
+    /// With --pod-cidr: another node's addresses and blocks. Repeatable.
+    #[arg(long, env = "BERTH_PEER", value_name = "ADDRESSES=CIDRS", value_delimiter = ';', requires = "pod_cidr")]
+    peer: Vec<NodeFacts>,
+
+    /// The Node whose podCIDRs are the blocks [default: the host name].
+    #[arg(long, env = "BERTH_NODE_NAME", value_name = "NAME")]
+    node_name: Option<String>,
+
+    #[command(flatten)]
+    pub location: Location,
+
+    /// Where to serve the page, /status, /metrics and the probes.
+    #[arg(long, env = "BERTH_LISTEN", value_name = "ADDRESS:PORT", default_value = "127.0.0.1:9742")]
+    pub listen: SocketAddr,
+
+    /// Where to serve /metrics alone, for Prometheus. []:PORT is the Node's address, once it has one.
+    #[arg(long, env = "BERTH_METRICS_LISTEN", value_name = "ADDRESS:PORT")]
+    #[arg(value_parser = berth_ctl::location::metrics_address)]
+    pub metrics_listen: Option<berth_ctl::location::MetricsAddress>,
+
+    /// The masquerade config to watch. In a cluster the ConfigMap is watched instead.
+    #[arg(long, env = "BERTH_MASQ_CONFIG", value_name = "PATH", default_value = "/etc/config/ip-masq-agent")]
+    masq_config: PathBuf,
+
+    /// Stand in for ip-masq-agent beside another CNI plugin.
+    #[arg(long, env = "BERTH_MASQUERADE_ONLY", default_value = "false", action = ArgAction::Set, go_switch())]
+    pub masquerade_only: bool,
+
+    /// Where the kernel cannot run it, auto carries on with nftables and on exits.
+    #[arg(long, env = "BERTH_FAST_PATH", default_value = "auto")]
+    fast_path: FastPath,
+
+    /// The one bit of the packet mark that berth uses.
+    #[arg(long, env = "BERTH_FAST_PATH_MARK", value_name = "BIT", default_value = "0x1000", value_parser = mark)]
+    fast_path_mark: u32,
+
+    /// Leases per address family, a power of two.
+    #[arg(long, env = "BERTH_FAST_PATH_FLOWS", value_name = "COUNT", default_value = "32768", value_parser = flows)]
+    fast_path_flows: u32,
+
+    /// How the programs attach. auto is TCX from kernel 6.6.
+    #[arg(long, env = "BERTH_FAST_PATH_HOOK", default_value = "auto")]
+    fast_path_hook: FastPathHook,
+
+    /// auto routes directly to an on-link node, and by VXLAN to any other. Every mode accepts both.
+    #[arg(long, env = "BERTH_TUNNEL", default_value = "auto")]
+    tunnel: Tunnel,
+
+    /// The tunnel's UDP port, the same on every node.
+    #[arg(long, env = "BERTH_VXLAN_PORT", value_name = "PORT", default_value = "4789")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+    vxlan_port: u16,
+
+    /// Leave routing between nodes to the cloud.
+    #[arg(long, env = "BERTH_NO_NODE_ROUTES", default_value = "false", action = ArgAction::Set, go_switch())]
+    pub no_node_routes: bool,
+
+    /// The protocol number on berth's routes and rules. The agent adopts those that it made under another.
+    #[arg(long, env = "BERTH_ROUTE_PROTOCOL", value_name = "NUMBER", default_value_t = DEFAULT_PROTOCOL)]
+    #[arg(value_parser = route_protocol)]
+    route_protocol: u8,
+
+    /// Keep only the routes and rules that the previous release knows, so that a rollback leaves none behind.
+    #[arg(long, env = "BERTH_PREPARE_ROLLBACK", default_value = "false", action = ArgAction::Set, go_switch())]
+    prepare_rollback: bool,
+
+    /// New pods' MTU [default: the uplink's, less any tunnel header].
+    #[arg(long, env = "BERTH_MTU", value_parser = clap::value_parser!(u32).range(576..=65535))]
+    mtu: Option<u32>,
+
+    /// With a node-block class: get another block when fewer addresses than this are free and unpromised.
+    #[arg(long, env = "BERTH_SPARE_ADDRESSES", value_name = "COUNT", default_value_t = Settings::default().spare)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=1024))]
+    spare_addresses: u32,
+
+    /// How long a block is empty and surplus before it goes back to its pool.
+    #[arg(long, env = "BERTH_BLOCK_RETURN_DELAY", value_name = "DURATION", default_value = "1m", value_parser = delay)]
+    block_return_delay: Duration,
+
+    /// Install the plugin here.
+    #[arg(long, env = "BERTH_CNI_BIN_DIR", value_name = "DIR")]
+    pub cni_bin_dir: Option<PathBuf>,
+
+    /// Install the plugin's network configuration here.
+    #[arg(long, env = "BERTH_CNI_CONF_DIR", value_name = "DIR")]
+    pub cni_conf_dir: Option<PathBuf>,
+
+    /// Logs go to standard error.
+    #[arg(long, env = "BERTH_LOG_FORMAT", default_value = "text")]
+    pub log_format: LogFormat,
+
+    /// error, warn, info, debug or trace.
+    #[arg(long, env = "BERTH_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
+    pub log_level: tracing::Level,
+
+    #[command(flatten)]
+    masq: MasqArgs,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum FastPath {
+    Auto,
+    On,
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum FastPathHook {
+    Auto,
+    Tcx,
+    Clsact,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Tunnel {
+    Auto,
+    Always,
+    Never,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+fn mark(text: &str) -> Result<u32, String> {
+    let value = text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u32::from_str_radix(digits, 16));
+    match value {
+        Ok(0x4000 | 0x8000) => Err("kube-proxy uses that bit".into()),
+        Ok(bit) if bit.is_power_of_two() => Ok(bit),
+        _ => Err("give one bit, such as 0x1000".into()),
+    }
+}
+
+fn route_protocol(text: &str) -> Result<u8, &'static str> {
+    let usable = text.parse().ok().filter(|protocol| is_usable_protocol(*protocol));
+    usable.ok_or("give a number from 19 to 255 that no other program uses; routing daemons have 186 to 198")
+}
+
+fn flows(text: &str) -> Result<u32, String> {
+    let count = text.parse().ok().filter(|count: &u32| count.is_power_of_two() && (2..=1 << 20).contains(count));
+    count.ok_or("give a power of two from 2 to 1048576".into())
+}
+
+fn delay(text: &str) -> Result<Duration, String> {
+    duration::parse(text)
+        .filter(|it| it.as_secs() >= 1)
+        .ok_or("give a duration of at least 1s, such as 90s or 5m".into())
+}
+
+impl Args {
+    pub fn in_cluster(&self) -> bool {
+        !self.masquerade_only && self.pod_cidr.is_empty()
+    }
+
+    pub fn node_name(&self) -> Result<String> {
+        let name = match &self.node_name {
+            Some(name) => name.clone(),
+            None => std::fs::read_to_string("/proc/sys/kernel/hostname")?.trim().to_lowercase(),
+        };
+        ensure!(is_plain(&name), "{name:?} cannot be a Node's name; give --node-name");
+        Ok(name)
+    }
+
+    pub fn masquerade(&self) -> Masquerade {
+        let masq = &self.masq;
+        Masquerade {
+            file: (!self.in_cluster()).then(|| self.masq_config.clone()),
+            options: Options {
+                all_reserved: masq.nomasq_all_reserved_ranges,
+                ipv6: masq.enable_ipv6 || !self.masquerade_only,
+            },
+            translation: Translation { random_fully: masq.random_fully, to_ports: masq.to_ports.clone() },
+            old_chain: masq.masq_chain.clone(),
+            resync_interval: masq.resync_interval,
+        }
+    }
+
+    /// None with `--masquerade-only`.
+    pub fn pods(&self) -> Result<Option<Pods>> {
+        if self.masquerade_only {
+            let serves_pods = !self.pod_cidr.is_empty() || self.cni_bin_dir.is_some() || self.cni_conf_dir.is_some();
+            ensure!(
+                !serves_pods,
+                "--masquerade-only serves no pods, so it takes no --pod-cidr, --cni-bin-dir or --cni-conf-dir"
+            );
+            return Ok(None);
+        }
+        for (at, block) in self.pod_cidr.iter().enumerate() {
+            if let Some(other) = self.pod_cidr[..at].iter().find(|other| overlap(other, block)) {
+                anyhow::bail!("--pod-cidr {block} overlaps {other}");
+            }
+        }
+        let has_ipv6 = self.pod_cidr.iter().any(|block| block.addr().is_ipv6());
+        ensure!(
+            !has_ipv6 || self.mtu.is_none_or(|mtu| mtu >= IPV6_MIN_MTU),
+            "--mtu must be at least 1280 for an IPv6 block"
+        );
+        let local = NodeFacts { addresses: self.node_address.clone(), blocks: self.pod_cidr.clone() };
+        let peers = self.peer.iter().map(|peer| (berth_proto::list(&peer.addresses), peer.clone())).collect();
+        let tunnel_mode = match self.tunnel {
+            Tunnel::Auto => TunnelMode::Auto,
+            Tunnel::Always => TunnelMode::Always,
+            Tunnel::Never => TunnelMode::Never,
+        };
+        let hook = match self.fast_path_hook {
+            FastPathHook::Auto => None,
+            FastPathHook::Tcx => Some(Hook::Tcx),
+            FastPathHook::Clsact => Some(Hook::Clsact),
+        };
+        Ok(Some(Pods {
+            state_dir: self.location.state_dir.clone(),
+            socket: self.location.socket.clone(),
+            view: if self.in_cluster() { Vec::new() } else { vec![View::Local(local), View::Peers(peers)] },
+            fast_path_mode: match self.fast_path {
+                FastPath::Auto => FastPathMode::Auto,
+                FastPath::On => FastPathMode::On,
+                FastPath::Off => FastPathMode::Off,
+            },
+            fast_path: fastpath::Settings {
+                bpffs: self.location.bpffs.clone(),
+                mark: self.fast_path_mark,
+                flows: self.fast_path_flows,
+                hook,
+            },
+            tunnel_mode: (!self.no_node_routes).then_some(tunnel_mode),
+            tunnel_port: self.vxlan_port,
+            route_protocol: if self.prepare_rollback { FIRST_RELEASE_PROTOCOL } else { self.route_protocol },
+            prepares_rollback: self.prepare_rollback,
+            mtu: self.mtu,
+            growth: Settings { spare: self.spare_addresses, return_delay: self.block_return_delay },
+        }))
+    }
+}

@@ -1,0 +1,74 @@
+//! `berth controller`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use berth_controller::{Api, Election};
+use berth_ctl::cluster::with_api;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{agent::start_logs, agent_args::LogFormat};
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  berth controller
+  berth controller --leader-elect=false --log-level debug")]
+pub struct Args {
+    /// Wait as a stand-by while another controller leads. Without it, several only repeat each other's work.
+    #[arg(long, env = "BERTH_LEADER_ELECT", value_name = "BOOL", default_value_t = true, action = clap::ArgAction::Set)]
+    leader_elect: bool,
+
+    /// The namespace of the Lease.
+    #[arg(long, env = "BERTH_LEASE_NAMESPACE", value_name = "NAME", default_value = "kube-system")]
+    lease_namespace: String,
+
+    /// How long a stand-by waits for a silent leader.
+    #[arg(long, env = "BERTH_LEASE_SECONDS", value_name = "SECONDS", default_value_t = 15)]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=3600))]
+    lease_seconds: u16,
+
+    /// Taint a node while it has no free address, unless the admission policy is in force. With false, the taints are removed.
+    #[arg(long, env = "BERTH_TAINT_FULL_NODES", value_name = "BOOL", default_value_t = true, action = clap::ArgAction::Set)]
+    taint_full_nodes: bool,
+
+    /// Logs go to standard error.
+    #[arg(long, env = "BERTH_LOG_FORMAT", default_value = "text")]
+    log_format: LogFormat,
+
+    /// error, warn, info, debug or trace.
+    #[arg(long, env = "BERTH_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
+    log_level: tracing::Level,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    start_logs(args.log_level, args.log_format);
+    with_api(async |api| {
+        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        tracing::info!(version = env!("CARGO_PKG_VERSION"), "starting");
+        // Two replicas on one node have the same host name and process id.
+        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+        let identity = format!("{}_{:x}", host.trim(), jiff::Timestamp::now().as_nanosecond());
+        let duration = Duration::from_secs(args.lease_seconds.into());
+        let mut election = args.leader_elect.then(|| Election::new(api, &args.lease_namespace, identity, duration));
+        let outcome = tokio::select! {
+            outcome = serve(api, election.as_mut(), args.taint_full_nodes) => outcome,
+            _ = terminate.recv() => Ok(()),
+            _ = interrupt.recv() => Ok(()),
+        };
+        if let Some(election) = election {
+            election.resign().await;
+        }
+        outcome
+    })
+}
+
+async fn serve(api: &Api, election: Option<&mut Election>, may_taint: bool) -> Result<()> {
+    let Some(election) = election else { return berth_controller::run(api, may_taint).await };
+    loop {
+        election.win().await;
+        tokio::select! {
+            outcome = berth_controller::run(api, may_taint) => return outcome,
+            () = election.keep() => {}
+        }
+    }
+}
