@@ -10,7 +10,7 @@ use netlink_packet_route::{
 use nix::errno::Errno;
 use rtnetlink::packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
 
-use super::{Netlink, address_family};
+use super::connection::{Netlink, address_family};
 use crate::socket::{Message, Result, attribute, word};
 
 #[derive(Clone, Copy, PartialEq, Eq)]

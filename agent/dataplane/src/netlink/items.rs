@@ -12,9 +12,11 @@ use nix::errno::Errno;
 use rtnetlink::packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 
 use super::{
-    FoundRoute, Netlink,
     addresses::{self, Role},
-    neighbours, routes, rules,
+    connection::Netlink,
+    neighbours,
+    routes::{self, FoundRoute},
+    rules,
 };
 use crate::socket::{Result, found};
 

@@ -9,7 +9,7 @@ use netlink_packet_route::{
 use nix::errno::Errno;
 use rtnetlink::{LinkMessageBuilder, LinkUnspec, packet_core::NLM_F_CREATE};
 
-use super::Netlink;
+use super::connection::Netlink;
 use crate::socket::{Message, Result, attribute, attributes, found, text, word};
 
 /// One of a device's sysctls, and its place in the list of them that the kernel sends with the link.

@@ -1,6 +1,7 @@
 //! Links, addresses, routes and neighbours, through rtnetlink.
 
 mod addresses;
+mod connection;
 mod items;
 mod link;
 pub mod monitor;
@@ -14,90 +15,7 @@ pub mod survey;
 pub mod tunnel;
 pub mod veth;
 
-use std::time::{Duration, Instant};
-
-use berth_proto::{kernel::DEFAULT_PROTOCOL, net::Family};
+pub use connection::Netlink;
 pub use link::{Filter, Link};
 pub use namespace::Namespace;
-use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
-use nix::errno::Errno;
 pub use routes::FoundRoute;
-use rtnetlink::{
-    packet_core::{NLM_F_CREATE, NetlinkMessage, NetlinkPayload, NetlinkSerializable},
-    sys::protocols::NETLINK_ROUTE,
-};
-
-use crate::socket::{Message, Result, Socket};
-
-/// How long the kernel's workers may take to start a link or an address.
-const SETTLE: Duration = Duration::from_secs(2);
-
-/// A connection to one network namespace.
-pub struct Netlink {
-    socket: Socket,
-    /// Marks the routes, rules and entries that are berth's.
-    protocol: u8,
-}
-
-impl Netlink {
-    pub fn open() -> Result<Self> {
-        Ok(Self { socket: Socket::open(NETLINK_ROUTE)?, protocol: DEFAULT_PROTOCOL })
-    }
-
-    pub fn with_protocol(self, protocol: u8) -> Self {
-        Self { protocol, ..self }
-    }
-
-    /// Succeeds if the same thing is there already.
-    fn create(&mut self, message: RouteNetlinkMessage, flags: u16) -> Result<()> {
-        match self.change(message, NLM_F_CREATE | flags) {
-            Err(error) if error.errno == Errno::EEXIST => Ok(()),
-            result => result,
-        }
-    }
-
-    fn change(&mut self, message: RouteNetlinkMessage, flags: u16) -> Result<()> {
-        self.socket.request(message.message_type(), flags, &body(&message), |_| Some(())).map(drop)
-    }
-
-    fn get<T>(&mut self, message: RouteNetlinkMessage, read: impl FnMut(Message) -> Option<T>) -> Result<Option<T>> {
-        self.socket.request(message.message_type(), 0, &body(&message), read)
-    }
-
-    fn dump<T>(&mut self, message: RouteNetlinkMessage, read: impl FnMut(Message) -> Option<T>) -> Result<Vec<T>> {
-        self.socket.dump(message.message_type(), &body(&message), read)
-    }
-}
-
-fn body(message: &RouteNetlinkMessage) -> Vec<u8> {
-    let mut body = vec![0; message.buffer_len()];
-    message.serialize(&mut body);
-    body
-}
-
-fn parse(message: Message) -> Option<RouteNetlinkMessage> {
-    match NetlinkMessage::deserialize(message.0).ok()?.payload {
-        NetlinkPayload::InnerMessage(inner) => Some(inner),
-        _ => None,
-    }
-}
-
-fn address_family(family: Family) -> AddressFamily {
-    family.pick(AddressFamily::Inet, AddressFamily::Inet6)
-}
-
-/// Polls until `is_done`, and returns whether that came in time.
-fn settle(mut is_done: impl FnMut() -> anyhow::Result<bool>) -> anyhow::Result<bool> {
-    let deadline = Instant::now() + SETTLE;
-    let mut pause = Duration::from_micros(50);
-    // The workers are queued on this CPU, and letting them run now spares a sleep and a second reading.
-    std::thread::yield_now();
-    while !is_done()? {
-        if Instant::now() > deadline {
-            return Ok(false);
-        }
-        std::thread::sleep(pause);
-        pause = (pause * 2).min(Duration::from_millis(20));
-    }
-    Ok(true)
-}

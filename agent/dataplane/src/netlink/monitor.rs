@@ -13,9 +13,10 @@ use nix::{
 use rtnetlink::sys;
 
 use super::{
-    FoundRoute, Link,
+    link::Link,
     neighbours::{self, Tenure},
     nexthops,
+    routes::FoundRoute,
     rules::{self, FoundRule},
 };
 use crate::socket::{BUFFER, Message, Result, Socket, attribute, word};

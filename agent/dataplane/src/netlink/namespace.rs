@@ -19,7 +19,7 @@ use nix::{
     sys::statfs::{NSFS_MAGIC, fstatfs},
 };
 
-use super::{Netlink, parse};
+use super::connection::{Netlink, parse};
 use crate::socket;
 
 /// Holding one keeps the namespace alive, and with it the veth that says the pod is. Drop it soon.

@@ -6,7 +6,7 @@ use berth_proto::{
 };
 use rtnetlink::packet_core::{NLA_F_NESTED, NLM_F_CREATE, NLM_F_REPLACE};
 
-use super::Netlink;
+use super::connection::Netlink;
 use crate::{
     netfilter::nest,
     socket::{Message, Result, attribute, word},

@@ -17,7 +17,12 @@ use netlink_packet_route::{
 use nix::errno::Errno;
 use rtnetlink::LinkUnspec;
 
-use super::{Link, Namespace, Netlink, address_family, addresses::Role, link::no_link_local, settle};
+use super::{
+    addresses::Role,
+    connection::{Netlink, address_family, settle},
+    link::{Link, no_link_local},
+    namespace::Namespace,
+};
 use crate::sysctl;
 
 pub(super) struct PodEnd<'a> {

@@ -11,7 +11,7 @@ use netlink_packet_route::{
 use nix::errno::Errno;
 use rtnetlink::packet_core::NLM_F_APPEND;
 
-use super::{Netlink, address_family, parse};
+use super::connection::{Netlink, address_family, parse};
 use crate::socket::{Message, Result};
 
 /// A route as the kernel has it.

@@ -10,7 +10,7 @@ use netlink_packet_route::{
     rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage},
 };
 
-use super::{Netlink, address_family, parse};
+use super::connection::{Netlink, address_family, parse};
 use crate::socket::{Message, Result};
 
 pub(super) enum FoundRule {

@@ -13,7 +13,10 @@ use berth_proto::{
 use ipnet::IpNet;
 use nix::errno::Errno;
 
-use super::{Link, Netlink, link::Setting};
+use super::{
+    connection::Netlink,
+    link::{Link, Setting},
+};
 use crate::{socket::Result, sysctl};
 
 const DEFAULT_MTU: u32 = 1500;

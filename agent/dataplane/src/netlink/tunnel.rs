@@ -13,7 +13,10 @@ use rtnetlink::{
     packet_core::{NLM_F_CREATE, NLM_F_EXCL},
 };
 
-use super::{Link, Netlink, link::no_link_local};
+use super::{
+    connection::Netlink,
+    link::{Link, no_link_local},
+};
 use crate::{
     socket::{attribute, found, word},
     sysctl,

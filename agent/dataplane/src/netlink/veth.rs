@@ -22,12 +22,12 @@ use rtnetlink::{
 };
 
 use super::{
-    Link, Namespace, Netlink,
     addresses::Role,
-    link::{Setting, no_link_local},
+    connection::{Netlink, settle},
+    link::{Link, Setting, no_link_local},
+    namespace::Namespace,
     neighbours::Tenure,
     pod_end::PodEnd,
-    settle,
 };
 use crate::{socket::found, sysctl};
 
