@@ -1,7 +1,7 @@
 //! From a pod to the names of the claims that it uses. The agent and the controller must agree on these.
 
 use berth_proto::{
-    claim_annotations::PodIdentity,
+    annotations::PodIdentity,
     digest, hex,
     names::{fit, is_name},
     net::Family,

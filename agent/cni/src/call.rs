@@ -3,9 +3,8 @@
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use berth_proto::{
-    annotations::{Annotations, FAST_PATH, IPS, addresses, invalid},
+    annotations::{Annotations, addresses, invalid},
     attachment::{Key, Network, PodRef, Sandbox},
-    claim_annotations::{CLAIM, CLASS, DEFAULT_NETWORK, OVN_IPAM_CLAIM},
     clip,
     wire::{Add, Code, DEFAULT_SOCKET, Failure, Request},
 };
@@ -153,12 +152,7 @@ fn add(environment: &Environment, config: &Value) -> Result<Add, Failure> {
     let sandbox = Sandbox { netns, pod, shaped, network: network(config), ..Sandbox::default() };
     let annotations = field(config, &["runtimeConfig", "io.kubernetes.cri.pod-annotations"]);
     let mut add = Add { key, sandbox, requested, names_claims: false, lacks_annotations: annotations.is_none() };
-    let annotation = |name| annotations?.get(name);
-    let names = |name| annotation(name).and_then(Value::as_str).unwrap_or_default().trim();
-    let names_claims =
-        names(DEFAULT_NETWORK).contains("ipam-claim-reference") || [CLAIM, CLASS, OVN_IPAM_CLAIM].map(names) != [""; 3];
-    Annotations { ips: annotation(IPS).cloned(), fast_path: annotation(FAST_PATH).cloned(), names_claims }
-        .apply(&mut add)?;
+    annotations.map(Annotations::from_json).unwrap_or_default().apply(&mut add)?;
     Ok(add)
 }
 

@@ -1,7 +1,9 @@
 use std::{net::IpAddr, time::Duration};
 
 use berth_proto::{
-    alias, list,
+    alias,
+    annotations::{Annotations, CLAIM, CLASS, DEFAULT_NETWORK, OVN_IPAM_CLAIM, Wants},
+    list,
     wire::{Add, Attached, Code, Failure, Request, Response},
 };
 use proptest::{collection::vec, prelude::*, sample::Index};
@@ -46,6 +48,31 @@ fn annotated(name: &str, value: &str) -> Value {
 
 fn attached() -> Attached {
     serde_json::from_value(serde_json::from_str::<Value>(ANSWER).unwrap()["ok"].take()).unwrap()
+}
+
+#[test]
+fn the_plugin_the_agent_and_the_controller_agree_on_whether_a_pod_names_claims() {
+    for (key, text, names_claims) in [
+        (DEFAULT_NETWORK, r#"[{"name": "n", "ipam-claim-reference": "vm"}]"#, true),
+        (DEFAULT_NETWORK, r#"{"ipam\u002dclaim-reference": "vm"}"#, true),
+        (DEFAULT_NETWORK, r#"[{"name": "n", "ipam-claim-reference": ""}]"#, false),
+        (DEFAULT_NETWORK, r#"{"ipam-claim-reference": null}"#, false),
+        (DEFAULT_NETWORK, r#"{"name": "ipam-claim-reference"}"#, false),
+        (DEFAULT_NETWORK, "kube-system/ipam-claim-reference", false),
+        (CLAIM, "db", true),
+        (CLAIM, " , ", false),
+        (CLAIM, "../db", true),
+        (CLASS, ",", false),
+        (OVN_IPAM_CLAIM, " ", false),
+    ] {
+        let in_the_pod = [(key.to_owned(), text.to_owned())].into();
+        let answers = [
+            add("", annotated(key, text)).unwrap().names_claims,
+            Annotations::read(&in_the_pod).names_claims,
+            Wants::read(&in_the_pod) != Ok(Wants::default()),
+        ];
+        assert_eq!(answers, [names_claims; 3], "{key}: {text}");
+    }
 }
 
 #[test]

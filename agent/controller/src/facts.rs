@@ -8,7 +8,7 @@ use berth_api::{
     names::{FULL_TAINT, RESERVE_FIRST, RETIRED_POD_CIDRS, WAITING_FOR, has_ended, pod_identity},
 };
 use berth_ipam::scope::Scope;
-use berth_proto::claim_annotations::{PodIdentity, Wants};
+use berth_proto::annotations::{PodIdentity, Wants};
 use ipnet::IpNet;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{DynamicObject, ObjectMeta};

@@ -4,7 +4,6 @@
 pub mod alias;
 pub mod annotations;
 pub mod attachment;
-pub mod claim_annotations;
 pub mod client;
 pub mod condition;
 pub mod config_files;

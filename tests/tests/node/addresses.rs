@@ -31,6 +31,19 @@ fn a_pod_gets_one_address_of_each_family_from_above_the_static_band() {
 }
 
 #[test]
+fn a_pod_whose_annotations_name_no_claim_is_an_ordinary_pod() {
+    let node = Node::new();
+    let _agent = node.agent().start();
+    for (key, text) in [
+        ("v1.multus-cni.io/default-network", r#"[{"name": "net", "ipam-claim-reference": ""}]"#),
+        ("berth.dev/claim", " , "),
+    ] {
+        let pod = node.add_pod_with(|call| call.annotation(key, text));
+        assert!(node.block(Family::V4).contains(&pod.ip(Family::V4)), "{key}: {}", pod.result);
+    }
+}
+
+#[test]
 fn the_static_band_fills_last_and_a_full_block_is_named() {
     let node = Node::new();
     let agent = node.agent().blocks(&["10.244.1.0/27", "fd00:244:1::/64"]).start();

@@ -4,7 +4,7 @@ use berth_api::{
     crd::OUT_OF_SERVICE,
     names::{FULL_TAINT, IP_RESOURCE, IS_NODE_BLOCK_CLASS, NODE_BLOCK, NODE_BLOCK_NAMESPACE, RESERVE_FIRST},
 };
-use berth_proto::claim_annotations::CLASS;
+use berth_proto::annotations::CLASS;
 
 use super::*;
 

@@ -5,8 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 use berth_api::names::{DRAIN_POD_CIDRS, MIRROR, RETIRED_POD_CIDRS, has_ended, pod_identity};
 use berth_ipam::{PodName, PodNeed};
 use berth_proto::{
-    annotations::{Annotations, FAST_PATH, IPS},
-    claim_annotations::{ANNOTATIONS, Wants},
+    annotations::{ANNOTATIONS, Annotations},
     list,
     net::parse_block,
 };
@@ -57,9 +56,8 @@ fn slim_metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::E
         annotations: Option<BTreeMap<String, String>>,
     }
     let Slim { name, namespace, uid, resource_version, mut annotations } = Slim::deserialize(input)?;
-    let is_read = |key: &str| {
-        [MIRROR, DRAIN_POD_CIDRS, RETIRED_POD_CIDRS, IPS, FAST_PATH].iter().chain(&ANNOTATIONS).any(|it| *it == key)
-    };
+    let is_read =
+        |key: &str| [MIRROR, DRAIN_POD_CIDRS, RETIRED_POD_CIDRS].iter().chain(&ANNOTATIONS).any(|it| *it == key);
     annotations.iter_mut().for_each(|all| all.retain(|key, _| is_read(key)));
     let annotations = annotations.filter(|all| !all.is_empty());
     Ok(ObjectMeta { name, namespace, uid, resource_version, annotations, ..ObjectMeta::default() })
@@ -167,15 +165,13 @@ impl Pod {
 
     /// None once it has finished, when the scheduler stops counting it.
     pub fn need(&self) -> Option<PodNeed> {
-        let annotations = self.metadata.annotations.as_ref();
-        let names_claims = annotations.is_some_and(|all| !Wants::read(all).is_ok_and(|wants| wants.is_empty()));
-        let value = |key| Some(annotations?.get(key)?.as_str().into());
+        let annotations = self.metadata.annotations.as_ref().map(Annotations::read).unwrap_or_default();
         (!has_ended(&self.status.phase)).then(|| PodNeed {
             uid: pod_identity(&self.metadata).uid,
             request: self.spec.request(),
             address: self.status.pod_ip.parse().ok(),
-            uses_block: !self.spec.host_network && !names_claims,
-            annotations: Annotations { ips: value(IPS), fast_path: value(FAST_PATH), names_claims },
+            uses_block: !self.spec.host_network && !annotations.names_claims,
+            annotations,
         })
     }
 }

@@ -7,8 +7,8 @@ use berth_api::{
     names::pod_identity,
 };
 use berth_proto::{
+    annotations::Wants,
     attachment::{Key, PodRef},
-    claim_annotations::Wants,
     condition::{ALLOCATED, Conditions, PROGRAMMED, State},
     names::is_name,
     reason::Reason,
