@@ -1,4 +1,6 @@
-//! A run of addresses, handed out so that each rests for as long as it can.
+//! A run of addresses, handed out so that a released one is reused as late as possible.
+//!
+//! Peers may still send to a released address, so it is "resting": it waits in a queue until no other is free.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -48,10 +50,11 @@ impl Band {
     }
 
     pub fn next(&self) -> Option<u128> {
-        self.next_rested().or_else(|| self.resting_by_age.first().map(|(_, address)| *address))
+        self.next_fresh().or_else(|| self.resting_by_age.first().map(|(_, address)| *address))
     }
 
-    fn next_rested(&self) -> Option<u128> {
+    /// The next address that is neither used nor resting.
+    fn next_fresh(&self) -> Option<u128> {
         let busy = self.used() + self.resting.len() as u128;
         let steps = if busy < self.len { 0..busy + 1 } else { 0..0 };
         steps
@@ -61,25 +64,26 @@ impl Band {
 
     /// Returns whether the address was resting.
     pub fn take(&mut self, address: u128) -> bool {
-        if self.next_rested() == Some(address) {
+        if self.next_fresh() == Some(address) {
             self.cursor = ((address - self.first + 1) % self.len) as u64;
         }
         self.used.insert(address);
-        self.wake(address)
+        self.dequeue(address)
     }
 
     /// Returns the address that had to be forgotten to make room.
     pub fn release(&mut self, address: u128, order: u64) -> Option<u128> {
         self.used.remove(&address);
-        self.wake(address);
+        self.dequeue(address);
         self.resting.insert(address, order);
         self.resting_by_age.insert((order, address));
         let (_, oldest) = *self.resting_by_age.first().filter(|_| self.resting.len() > MAX_RESTING)?;
-        self.wake(oldest);
+        self.dequeue(oldest);
         Some(oldest)
     }
 
-    fn wake(&mut self, address: u128) -> bool {
+    /// Returns whether the address was resting.
+    fn dequeue(&mut self, address: u128) -> bool {
         self.resting.remove(&address).is_some_and(|order| self.resting_by_age.remove(&(order, address)))
     }
 }

@@ -4,27 +4,15 @@ use std::net::IpAddr;
 
 use berth_proto::net::{Family, number};
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
 
 use crate::{
     band::Band,
-    record::{Journal, Record, RecordId},
+    record::{Journal, Record, RecordId, Usage},
 };
 
 /// How many of the first usable addresses dynamic allocation takes last, in a range of `size`.
 pub fn static_band_len(size: u128) -> u128 {
     if size <= 16 { 0 } else { (size / 16).clamp(16, 256) }
-}
-
-/// Whether a block gives out addresses.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Usage {
-    #[default]
-    Open,
-    /// It counts for no capacity, and serves only a pod that would otherwise go without.
-    Draining,
-    /// It is no longer this node's.
-    Lost,
 }
 
 #[derive(Debug)]

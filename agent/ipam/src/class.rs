@@ -19,7 +19,7 @@ pub struct Shape {
 pub fn resolve(name: &str, declared: &BTreeMap<&str, Shape>) -> Result<Shape, State> {
     let missing = |reason, name: &str| State::no(reason, format!("there is no IPClass named {name}"));
     let mut child = declared.get(name).ok_or_else(|| missing(Reason::ClassNotFound, name))?;
-    let (mut shape, mut chain, mut misfit) = (child.clone(), vec![name], None);
+    let (mut shape, mut chain, mut mismatch) = (child.clone(), vec![name], None);
     while let Some(parent_name) = child.parent.as_deref() {
         let is_cycle = chain.contains(&parent_name);
         chain.push(parent_name);
@@ -31,7 +31,7 @@ pub fn resolve(name: &str, declared: &BTreeMap<&str, Shape>) -> Result<Shape, St
         }
         let parent = declared.get(parent_name).ok_or_else(|| missing(Reason::ParentNotFound, parent_name))?;
         if parent.family != child.family || parent.length >= child.length {
-            misfit.get_or_insert(format!(
+            mismatch.get_or_insert(format!(
                 "the parent class {parent_name} must give {} prefixes shorter than /{}",
                 child.family, child.length
             ));
@@ -40,7 +40,7 @@ pub fn resolve(name: &str, declared: &BTreeMap<&str, Shape>) -> Result<Shape, St
         shape.unique_within.extend(parent.unique_within.iter().cloned());
         child = parent;
     }
-    misfit.map_or(Ok(shape), |why| Err(State::no(Reason::ParentMismatch, why)))
+    mismatch.map_or(Ok(shape), |why| Err(State::no(Reason::ParentMismatch, why)))
 }
 
 #[cfg(test)]

@@ -11,8 +11,8 @@ use berth_proto::{
 use ipnet::IpNet;
 
 use crate::{
-    block::{Block, Usage},
-    record::{Journal, Record, RecordId},
+    block::Block,
+    record::{Journal, Record, RecordId, Usage},
 };
 
 #[derive(Debug, Default)]
@@ -24,7 +24,7 @@ pub struct Ledger {
     /// Addresses that something else on the node uses, with a description of it.
     foreign: BTreeMap<IpAddr, String>,
     releases: u64,
-    /// What the store lacks. The caller clears it after a commit.
+    /// Changes that are not in the store yet. The caller clears it after a commit.
     pub journal: Journal,
 }
 
@@ -47,12 +47,12 @@ impl Ledger {
                 ledger.releases = ledger.releases.max(*order);
             }
         }
-        let mut doubled = Journal::default();
+        let mut duplicates = Journal::default();
         for record in records {
             if let Record::Attachment(attachment) = record
                 && ledger.attach(Attachment::clone(attachment)).is_err()
             {
-                doubled.delete(record.id());
+                duplicates.delete(record.id());
             }
         }
         for record in records {
@@ -62,7 +62,7 @@ impl Ledger {
                 block.set_cursors(*cursors);
             }
         }
-        ledger.journal = doubled;
+        ledger.journal = duplicates;
         ledger
     }
 
@@ -97,7 +97,7 @@ impl Ledger {
         from_blocks.copied().find(|address| !self.blocks.iter().any(|block| block.can_give(*address)))
     }
 
-    /// Of the open blocks.
+    /// How many addresses are free in the open blocks.
     pub fn free(&self, family: Family) -> u128 {
         let open = self.blocks.iter().filter(|block| block.family() == family && block.usage == Usage::Open);
         open.fold(0, |sum, block| sum.saturating_add(block.free()))
@@ -150,7 +150,7 @@ impl Ledger {
         true
     }
 
-    /// Returns the addresses that became free.
+    /// Replaces the addresses that something else on the node uses. Returns those that became free.
     pub fn set_foreign(&mut self, foreign: BTreeMap<IpAddr, String>) -> Vec<IpAddr> {
         let old = std::mem::replace(&mut self.foreign, foreign);
         for address in self.foreign.keys().filter(|address| !old.contains_key(address)) {
@@ -166,8 +166,8 @@ impl Ledger {
         self.pick_without(None, requested)
     }
 
-    /// The same, but an address of `forgone` only on request.
-    pub fn pick_without(&self, forgone: Option<Family>, requested: &[IpAddr]) -> Result<Vec<IpAddr>, Failure> {
+    /// Like [`Self::pick`], but the family `skipped` gets an address only if one is requested.
+    pub fn pick_without(&self, skipped: Option<Family>, requested: &[IpAddr]) -> Result<Vec<IpAddr>, Failure> {
         for (index, address) in requested.iter().enumerate() {
             if let Some(other) = requested[..index].iter().find(|other| Family::of(*address).has(**other)) {
                 let problem = format!("both {other} and {address} are requested; a pod gets one address per family");
@@ -184,7 +184,7 @@ impl Ledger {
         for family in Family::BOTH {
             match requested.iter().find(|address| family.has(**address)) {
                 Some(address) => picked.push(*address),
-                None if forgone == Some(family) => {}
+                None if skipped == Some(family) => {}
                 None => picked.extend(self.next(family)?),
             }
         }
@@ -252,7 +252,7 @@ impl Ledger {
         true
     }
 
-    /// Takes the kernel's word for what is live. Returns the attachments that cannot be kept,
+    /// Replaces the stored attachments with those found in the kernel. Returns the attachments that cannot be kept,
     /// because an earlier one in `live` has their address.
     pub fn recover(&mut self, live: Vec<Attachment>) -> Vec<(Attachment, Failure)> {
         let addresses: BTreeMap<&Key, &Vec<IpAddr>> = live.iter().map(|live| (&live.key, &live.addresses)).collect();

@@ -11,10 +11,9 @@ pub mod pool;
 mod record;
 pub mod scope;
 pub mod sizing;
-
 pub mod supply;
 
-pub use block::{Block, Usage, static_band_len};
+pub use block::{Block, static_band_len};
 pub use ledger::Ledger;
 pub use load::{Load, PodName, PodNeed, Pods};
-pub use record::{Journal, Record, RecordId};
+pub use record::{Journal, Record, RecordId, Usage};

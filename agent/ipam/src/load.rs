@@ -4,19 +4,19 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use berth_proto::annotations::Annotations;
 
-use crate::Ledger;
+use crate::ledger::Ledger;
 
-/// No node runs this many pods, and a figure that stays put costs no writes.
-const MOST_ADVERTISED: u64 = 1_000_000;
+/// Caps the capacity of a huge (IPv6) block, so that the figure stays the same and the Node needs no updates.
+const MAX_ADVERTISED: u64 = 1_000_000;
 /// A pod's request beyond this reserves nothing, so that one pod cannot make its node empty a pool.
-const MOST_PER_POD: u64 = 16;
+const MAX_PER_POD: u64 = 16;
 
 /// A pod that is bound to this node and has not finished.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PodNeed {
-    /// As the runtime knows it.
+    /// The pod's UID as the runtime passes it to ADD.
     pub uid: String,
-    /// Of `berth.dev/ip`, as the scheduler counts it.
+    /// Its request for the resource `berth.dev/ip`, as the scheduler counts it.
     pub request: u64,
     /// Whether it takes an address from the node's blocks.
     pub uses_block: bool,
@@ -33,7 +33,7 @@ pub type Pods = BTreeMap<PodName, PodNeed>;
 pub struct Load {
     /// The sum of the pods' requests.
     pub requested: u64,
-    /// The part of it that is backed by addresses.
+    /// The part of `requested` for which the node sets addresses aside.
     pub backed: u64,
     /// Addresses that pods on the node are owed and have not taken yet.
     pub owed: u64,
@@ -51,7 +51,7 @@ impl Load {
             let attached = uids.filter(|uid| uid.is_empty() || **uid == pod.uid).count() as u64;
             // Another plugin's pod has its address from the block already.
             let taken = attached.max(pod.address.is_some_and(|address| ledger.is_foreign(address)).into());
-            let backed = pod.request.min(MOST_PER_POD);
+            let backed = pod.request.min(MAX_PER_POD);
             load.requested = load.requested.saturating_add(pod.request);
             load.backed += backed;
             load.owed += backed.max(pod.uses_block.into()).saturating_sub(taken);
@@ -65,6 +65,6 @@ impl Load {
     /// It is never below what is requested, or a restarting kubelet would reject pods that are running.
     pub fn capacity(&self, free: u128) -> u64 {
         let total = free.saturating_add(self.backed.into()).saturating_sub(self.owed.into());
-        (total.min(MOST_ADVERTISED.into()) as u64).max(self.requested)
+        (total.min(MAX_ADVERTISED.into()) as u64).max(self.requested)
     }
 }

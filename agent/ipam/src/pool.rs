@@ -1,11 +1,13 @@
-//! A pool as a row of equal units, some of them reserved, and the order in which the rest are given out.
+//! The order in which a pool gives out its addresses or prefixes.
+//!
+//! A pool is a row of equal units, numbered from 0: a /24 that gives out /28s has 16. Some may be reserved.
 
 use std::{collections::BTreeSet, net::IpAddr};
 
 use berth_proto::net::{Family, check_block, is_host, number};
 use ipnet::{IpNet, IpSubnets, Ipv4Subnets, Ipv6Subnets};
 
-use crate::static_band_len;
+use crate::block::static_band_len;
 
 /// A reserved run up to this long is recorded unit by unit, and a longer one as prefixes.
 const SHORT_RUN: u128 = 16;
@@ -132,7 +134,8 @@ impl Layout {
         nets
     }
 
-    /// Never the pool's own prefix, whose name a carved pool's allocation has.
+    /// The prefixes that cover these units. Never the pool's own prefix: if the pool was carved from another, an
+    /// allocation with that name exists already.
     fn cover(&self, first: u128, last: u128) -> IpSubnets {
         let shortest = self.cidr.prefix_len() + 1;
         let (from, to) = (number(self.unit(first).network()), number(self.unit(last).broadcast()));

@@ -6,7 +6,16 @@ use berth_proto::attachment::{Attachment, Key};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::Usage;
+/// Whether a block gives out addresses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Usage {
+    #[default]
+    Open,
+    /// It counts for no capacity, and serves only a pod that would otherwise go without.
+    Draining,
+    /// It is no longer this node's.
+    Lost,
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "camelCase")]

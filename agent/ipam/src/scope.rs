@@ -1,4 +1,4 @@
-//! Scopes: where an address is valid, as opaque values under role names.
+//! Scopes: where an address is valid, as keys ("roles") with opaque values, such as `example.com/rack=r1`.
 
 use std::collections::BTreeMap;
 

@@ -1,7 +1,11 @@
 //! When a node needs another block, and when it can give one back.
 //!
-//! A block goes back in steps: it is surplus for the whole delay, it drains (which lowers the capacity),
-//! the lower capacity shows in the API, and the scheduler has had time to see that. Only then is it ripe.
+//! A block becomes releasable in four steps, so that the scheduler never counts on addresses that have gone:
+//!
+//! 1. It stays empty and surplus for the whole return delay.
+//! 2. It drains, which lowers the node's capacity.
+//! 3. The lower capacity shows in the Node's status.
+//! 4. A grace period passes, in which the scheduler sees that status.
 
 #[cfg(test)]
 mod simulation;
@@ -16,7 +20,7 @@ use std::{
 use berth_proto::net::Family;
 use ipnet::IpNet;
 
-use crate::{Ledger, Load, Usage};
+use crate::{ledger::Ledger, load::Load, record::Usage};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -38,7 +42,7 @@ pub struct Facts<'a> {
     pub families: &'a BTreeSet<Family>,
     /// Blocks that an operator wants back as soon as they are empty.
     pub unwanted: &'a BTreeSet<IpNet>,
-    /// The capacity that the API has.
+    /// The capacity in the Node's status, as last seen.
     pub advertised: Option<u64>,
 }
 
@@ -47,62 +51,68 @@ pub struct Decision {
     pub capacity: u64,
     /// How many more addresses the node should have.
     pub lacking: BTreeMap<Family, u64>,
-    /// The families that have lacked none for the whole delay.
-    pub sated: BTreeSet<Family>,
-    /// Blocks that can go without breaking a promise.
-    pub ripe: Vec<IpNet>,
+    /// The families that have lacked no addresses for the whole return delay.
+    pub has_headroom: BTreeSet<Family>,
+    /// Blocks that the node can give back: no pod has or is owed an address of theirs.
+    pub releasable: Vec<IpNet>,
 }
 
 pub struct Supply {
     settings: Settings,
     /// Since when each block has been empty and surplus.
-    surplus: BTreeMap<IpNet, Instant>,
-    /// Since when the API's capacity has done without each draining, empty block.
-    lowered: BTreeMap<IpNet, Instant>,
-    sated: BTreeMap<Family, Instant>,
+    surplus_since: BTreeMap<IpNet, Instant>,
+    /// Since when the capacity in the Node's status has left out each draining, empty block.
+    lowered_since: BTreeMap<IpNet, Instant>,
+    /// Since when each family has lacked no addresses.
+    headroom_since: BTreeMap<Family, Instant>,
 }
 
 impl Supply {
     pub fn new(settings: Settings) -> Self {
-        Self { settings, surplus: BTreeMap::new(), lowered: BTreeMap::new(), sated: BTreeMap::new() }
+        Self {
+            settings,
+            surplus_since: BTreeMap::new(),
+            lowered_since: BTreeMap::new(),
+            headroom_since: BTreeMap::new(),
+        }
     }
 
-    /// For the scheduler to see a lower capacity, and to bind the pods that it placed before.
+    /// How long the scheduler gets to see a lower capacity, and to bind the pods that it placed before.
     fn grace(&self) -> Duration {
         (self.settings.return_delay / 6).clamp(Duration::from_secs(1), Duration::from_secs(10))
     }
 
-    /// Also opens and drains the ledger's blocks.
+    /// Decides what to ask for and what to give back. Also opens and drains the ledger's blocks.
     pub fn decide(&mut self, ledger: &mut Ledger, facts: &Facts, now: Instant) -> Decision {
         let mut decision = Decision::default();
-        let was_surplus = std::mem::take(&mut self.surplus);
+        let was_surplus = std::mem::take(&mut self.surplus_since);
         for family in Family::BOTH {
-            let lacking = self.sort_blocks(ledger, family, facts, &was_surplus, now);
+            let lacking = self.open_or_drain(ledger, family, facts, &was_surplus, now);
             if lacking > 0 {
-                self.sated.remove(&family);
+                self.headroom_since.remove(&family);
                 decision.lacking.insert(family, lacking);
-            } else if now - *self.sated.entry(family).or_insert(now) >= self.settings.return_delay {
-                decision.sated.insert(family);
+            } else if now - *self.headroom_since.entry(family).or_insert(now) >= self.settings.return_delay {
+                decision.has_headroom.insert(family);
             }
         }
         let scarcest = facts.families.iter().map(|family| ledger.free(*family)).min();
         decision.capacity = facts.load.capacity(scarcest.unwrap_or(0));
 
-        let was_lowered = std::mem::take(&mut self.lowered);
+        let was_lowered = std::mem::take(&mut self.lowered_since);
         let is_lowered = facts.advertised.is_some_and(|advertised| advertised <= decision.capacity);
         for block in ledger.blocks().iter().filter(|it| it.usage() == Usage::Draining && ledger.is_empty(it)) {
             let Some(since) = was_lowered.get(&block.cidr()).copied().or(is_lowered.then_some(now)) else { continue };
-            self.lowered.insert(block.cidr(), since);
+            self.lowered_since.insert(block.cidr(), since);
             let is_covered = ledger.free(block.family()) >= facts.load.owed.into();
             if is_lowered && is_covered && now - since >= self.grace() {
-                decision.ripe.push(block.cidr());
+                decision.releasable.push(block.cidr());
             }
         }
         decision
     }
 
-    /// Drains what the family can do without and opens the rest. Returns how many addresses it lacks.
-    fn sort_blocks(
+    /// Drains the blocks that the family can do without, and opens the rest. Returns how many addresses it lacks.
+    fn open_or_drain(
         &mut self,
         ledger: &mut Ledger,
         family: Family,
@@ -116,7 +126,7 @@ impl Supply {
         let free = wanted.iter().fold(0_u128, |sum, block| sum.saturating_add(block.free()));
         let mut excess = free.saturating_sub(needed);
         let mut usages: Vec<_> = unwanted.iter().map(|block| (block.cidr(), Usage::Draining)).collect();
-        // Those that are on their way already, and then the newest, since the oldest fill first.
+        // Prefer to drain blocks that are draining already, and then the newest, since the oldest fill first.
         wanted.reverse();
         wanted.sort_by_key(|block| block.usage() != Usage::Draining);
         for block in wanted {
@@ -124,7 +134,7 @@ impl Supply {
             if block.is_pooled() && block.used() == 0 && block.capacity() <= excess {
                 excess -= block.capacity();
                 let since = was_surplus.get(&block.cidr()).copied().unwrap_or(now);
-                self.surplus.insert(block.cidr(), since);
+                self.surplus_since.insert(block.cidr(), since);
                 if block.usage() == Usage::Draining || now - since >= self.settings.return_delay {
                     usage = Usage::Draining;
                 }

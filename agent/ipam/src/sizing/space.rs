@@ -5,8 +5,6 @@ use std::net::Ipv4Addr;
 use berth_proto::net::check_block;
 use ipnet::Ipv4Net;
 
-use super::size;
-
 const fn net(a: u8, b: u8, length: u8) -> Ipv4Net {
     Ipv4Net::new_assert(Ipv4Addr::new(a, b, 0, 0), length)
 }
@@ -87,4 +85,14 @@ impl Taken {
             (at + size <= end).then(|| Ipv4Net::new_assert(Ipv4Addr::from(at as u32), length))
         })
     }
+}
+
+/// How many addresses a range of this prefix length has.
+pub fn size(length: u8) -> u64 {
+    1 << (32 - length)
+}
+
+/// The prefix length of the smallest range with this many addresses. None if IPv4 has too few.
+pub fn length_for(addresses: u64) -> Option<u8> {
+    32_u8.checked_sub(addresses.checked_next_power_of_two()?.ilog2() as u8)
 }

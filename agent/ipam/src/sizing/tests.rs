@@ -1,6 +1,7 @@
+use ipnet::Ipv4Net;
 use proptest::{collection::vec, prelude::*};
 
-use super::*;
+use super::{space::Taken, *};
 
 fn request(nodes: u64) -> Request {
     Request {

@@ -64,7 +64,7 @@ impl Node {
         let facts = Facts { load, families: &families, unwanted: &BTreeSet::new(), advertised: self.advertised };
         let decision = self.supply.decide(&mut self.ledger, &facts, now);
         self.advertised = Some(decision.capacity);
-        for cidr in decision.ripe {
+        for cidr in decision.releasable {
             self.ledger.remove_block(cidr);
             pool.free.push(cidr);
         }

@@ -58,7 +58,7 @@ impl Node {
         Load::of(&self.pods, &self.ledger)
     }
 
-    /// Decides, and gives up what is ripe.
+    /// Decides, and gives up what is releasable.
     fn review(&mut self) -> Decision {
         let facts = Facts {
             load: self.load(),
@@ -67,8 +67,8 @@ impl Node {
             advertised: self.advertised,
         };
         let decision = self.supply.decide(&mut self.ledger, &facts, self.now);
-        decision.ripe.iter().for_each(|cidr| self.ledger.remove_block(*cidr));
-        self.returned += decision.ripe.len() as u32;
+        decision.releasable.iter().for_each(|cidr| self.ledger.remove_block(*cidr));
+        self.returned += decision.releasable.len() as u32;
         decision
     }
 
@@ -144,10 +144,10 @@ fn a_block_goes_only_after_the_delay_and_once_the_api_has_the_lower_capacity() {
     assert_eq!(node.advertised, Some(16));
     assert_eq!(node.review().capacity, 8);
     node.now += DELAY * 10;
-    assert_eq!(node.review().ripe, []);
+    assert_eq!(node.review().releasable, []);
     node.run(2, 11);
     assert_eq!(node.returned, 0);
-    assert_eq!(node.review().ripe, [block(Family::V4, 2)]);
+    assert_eq!(node.review().releasable, [block(Family::V4, 2)]);
 }
 
 #[test]

@@ -88,7 +88,7 @@ impl Owner {
                 continue;
             }
             let of_class = classes.iter().find(|(_, class)| class.name == claim.class).map(|(family, _)| *family);
-            let Some(family) = of_class.filter(|it| !claim.is_deleting && !decision.sated.contains(it)) else {
+            let Some(family) = of_class.filter(|it| !claim.is_deleting && !decision.has_headroom.contains(it)) else {
                 unneeded.push(claim.uid.clone());
                 continue;
             };

@@ -56,7 +56,7 @@ pub(super) struct Blocks {
     claims: Option<BTreeMap<String, BlockClaim>>,
     /// Why a family gets no more blocks.
     refusals: BTreeMap<Family, String>,
-    /// The ripe blocks that a recount was ordered for.
+    /// The releasable blocks that a recount was ordered for.
     recount: (u64, Vec<IpNet>),
     /// When an ADD first waited for a block.
     dry_since: Option<Instant>,
@@ -179,10 +179,10 @@ impl Owner {
         };
         let decision = self.decide(&node, load);
         let mut errands = self.claim_errands(&node, &decision);
-        if self.blocks.recount.1 != decision.ripe {
-            self.blocks.recount = (self.blocks.recount.0 + 1, decision.ripe.clone());
+        if self.blocks.recount.1 != decision.releasable {
+            self.blocks.recount = (self.blocks.recount.0 + 1, decision.releasable.clone());
         }
-        errands.extend((!decision.ripe.is_empty()).then_some(Errand::Recount { ticket: self.blocks.recount.0 }));
+        errands.extend((!decision.releasable.is_empty()).then_some(Errand::Recount { ticket: self.blocks.recount.0 }));
         self.order_errands(errands);
         let retired = self.blocks.memory.retired.iter().copied().filter(|_| self.blocks.memory.node == node.uid);
         let offer = Offer { retired: retired.collect(), node_uid: node.uid.clone(), capacity: decision.capacity };
@@ -215,33 +215,33 @@ impl Owner {
         let unwanted = drained.chain(deleted).collect();
         let facts = Facts { load, families: &self.families(), unwanted: &unwanted, advertised: node.advertised() };
         let mut decision = self.blocks.supply.decide(&mut self.ledger, &facts, Instant::now());
-        decision.ripe.retain(|cidr| !self.routing.survey.held.keys().any(|address| cidr.contains(address)));
+        decision.releasable.retain(|cidr| !self.routing.survey.held.keys().any(|address| cidr.contains(address)));
         decision
     }
 
-    /// Gives up the blocks that are still ripe by what the API has just said.
+    /// Gives up the blocks that are still releasable by what the API has just said.
     fn retire(&mut self, ticket: u64, node: &OwnNode, pods: &Pods) {
         if ticket != self.blocks.recount.0 || node.uid != self.blocks.memory.node {
             return;
         }
-        let mut ripe = self.decide(node, Load::of(pods, &self.ledger)).ripe;
-        ripe.retain(|cidr| self.blocks.recount.1.contains(cidr));
+        let mut releasable = self.decide(node, Load::of(pods, &self.ledger)).releasable;
+        releasable.retain(|cidr| self.blocks.recount.1.contains(cidr));
         let claims = self.blocks.claims.iter().flatten().map(|(_, claim)| claim);
         let uids: Vec<_> =
-            claims.filter(|it| it.net.is_some_and(|net| ripe.contains(&net))).map(|it| it.uid.clone()).collect();
+            claims.filter(|it| it.net.is_some_and(|net| releasable.contains(&net))).map(|it| it.uid.clone()).collect();
         let pod_cidrs = self.ledger.blocks().iter().filter(|block| !block.is_pooled()).map(Block::cidr);
-        let pod_cidrs: Vec<_> = pod_cidrs.filter(|cidr| ripe.contains(cidr)).collect();
+        let pod_cidrs: Vec<_> = pod_cidrs.filter(|cidr| releasable.contains(cidr)).collect();
         let note = |memory: &mut Memory| {
             memory.returning.extend(uids);
             memory.retired.extend(pod_cidrs);
         };
-        if ripe.is_empty() {
+        if releasable.is_empty() {
             return;
         }
         // Out of the store before the note lets anyone be told. If either step fails, the blocks are taken up again.
-        ripe.iter().for_each(|cidr| self.ledger.remove_block(*cidr));
+        releasable.iter().for_each(|cidr| self.ledger.remove_block(*cidr));
         if self.commit().is_ok() && self.note_blocks(note) {
-            tracing::info!("gave up {}", list(&ripe));
+            tracing::info!("gave up {}", list(&releasable));
         }
         self.take_pod_cidrs();
         self.follow_blocks_or_retry();

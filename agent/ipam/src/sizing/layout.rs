@@ -6,8 +6,8 @@ use berth_proto::list;
 use ipnet::Ipv4Net;
 
 use super::{
-    Blocks, Purpose, Request, length_for, size,
-    space::{PRIVATE, Space, Taken},
+    request::{Blocks, Purpose, Request},
+    space::{PRIVATE, Space, Taken, length_for, size},
 };
 
 /// Where kubeadm puts the Services, and so where people look for them.
@@ -85,7 +85,7 @@ pub fn place(request: &Request, needs: &[Need; 4]) -> Result<[Ipv4Net; 4], Strin
         let is_apart = purpose == Purpose::Pods && !request.pods_within.is_empty();
         let spaces = if is_apart { &request.pods_within } else { &request.within };
         let usual = Ipv4Net::new_assert(USUAL_SERVICES, length);
-        // Other spaces are too tight to spend on a custom.
+        // Follow kubeadm's habit only in the default spaces: in a narrower one it could split the only large gap.
         let usual = (purpose == Purpose::Services && *spaces == PRIVATE).then(|| taken.first_free(&[usual], length));
         let found = usual.flatten().or_else(|| taken.first_free(spaces, length));
         cidrs[purpose as usize] = Some(found.ok_or_else(|| no_room(request, purpose, length, spaces, &taken))?);
@@ -94,13 +94,13 @@ pub fn place(request: &Request, needs: &[Need; 4]) -> Result<[Ipv4Net; 4], Strin
 }
 
 fn no_room(request: &Request, purpose: Purpose, length: u8, spaces: &[Ipv4Net], taken: &Taken) -> String {
-    let mut cures = vec!["give more space with --within".to_owned()];
+    let mut remedies = vec!["give more space with --within".to_owned()];
     if purpose == Purpose::Pods {
         let roomy = Space::OFFERED.into_iter().filter(|(_, net)| taken.first_free(&[*net], length).is_some());
-        cures = roomy.map(|(_, net)| format!("try --pods-within {net}")).collect();
-        cures.extend((request.blocks == Blocks::Fixed).then(|| "use --blocks growing".into()));
-        cures.push("lower --pods-per-node or --headroom".into());
+        remedies = roomy.map(|(_, net)| format!("try --pods-within {net}")).collect();
+        remedies.extend((request.blocks == Blocks::Fixed).then(|| "use --blocks growing".into()));
+        remedies.push("lower --pods-per-node or --headroom".into());
     }
     let spaces = list(spaces.iter().take(8));
-    format!("no /{length} for the {} range is free in {spaces}; {}", purpose.name(), cures.join(", or "))
+    format!("no /{length} for the {} range is free in {spaces}; {}", purpose.name(), remedies.join(", or "))
 }
