@@ -3,10 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     path::PathBuf,
-    sync::{
-        Arc,
-        mpsc::{Receiver, Sender},
-    },
+    sync::{Arc, mpsc::Receiver},
     time::{Duration, Instant},
 };
 
@@ -30,8 +27,8 @@ use crate::{
     Board, FastPathMode, Pods,
     agenda::Agenda,
     damper::Damper,
-    keeper,
     mender::{Mender, RETRY, Sysctls},
+    rules,
 };
 
 const TICK: Duration = Duration::from_millis(500);
@@ -72,7 +69,7 @@ struct Entry {
 
 pub struct Worker {
     board: Board,
-    keeper: Sender<keeper::Message>,
+    keeper: rules::Handle,
     host: Netlink,
     pins: PathBuf,
     mark: u32,
@@ -89,7 +86,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn load(pods: &Pods, board: Board, keeper: Sender<keeper::Message>) -> Result<Self> {
+    pub fn load(pods: &Pods, board: Board, keeper: rules::Handle) -> Result<Self> {
         let loaded = match (pods.fast_path_mode != FastPathMode::Off).then(|| fastpath::load(&pods.fast_path)) {
             None => Err(State::no(Reason::Disabled, "--fast-path is off")),
             Some(Err(error)) if pods.fast_path_mode == FastPathMode::On => {
@@ -203,7 +200,7 @@ impl Worker {
         uplinks.into_iter().for_each(|index| self.check(index));
         let hooked = self.devices.values().filter_map(|entry| entry.hooked.as_ref().filter(|device| !device.is_pod));
         let names: Vec<String> = hooked.map(|device| device.name.clone()).collect();
-        _ = self.keeper.send(keeper::Message::Replace(
+        self.keeper.send(rules::Command::Replace(
             Set::Uplinks,
             names.iter().map(|it| Element::Name(it.as_str().into())).collect(),
         ));

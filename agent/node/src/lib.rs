@@ -12,23 +12,21 @@ pub mod diagnose;
 mod fast_path;
 pub mod holds;
 pub mod http;
-mod keeper;
 mod mender;
 pub mod meters;
 mod owner;
-mod policy_source;
 mod reconcile;
 pub mod report;
-mod rivals;
 pub mod routing;
+pub mod rules;
 pub mod server;
 pub mod store;
+mod thread;
 
 use std::{
     os::fd::OwnedFd,
     path::PathBuf,
     sync::{Arc, mpsc},
-    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -38,7 +36,7 @@ use berth_dataplane::{
     nft::{Scope, TunnelRules},
     process,
 };
-use berth_policy::masquerade::{Options, Policy, Translation};
+use berth_policy::masquerade::Policy;
 use berth_proto::{
     explain::{Explanation, Question},
     status::Status,
@@ -46,21 +44,13 @@ use berth_proto::{
 };
 pub use board::{Board, Part};
 use futures::future::BoxFuture;
+pub use thread::spawn;
 use tokio::sync::oneshot;
 
 use crate::{
     meters::Meters,
     routing::peers::{TunnelMode, View},
 };
-
-pub struct Masquerade {
-    /// None when the config comes through [`Node::configure`].
-    pub file: Option<PathBuf>,
-    pub options: Options,
-    pub translation: Translation,
-    pub old_chain: String,
-    pub resync_interval: Option<Duration>,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FastPathMode {
@@ -92,7 +82,7 @@ pub struct Pods {
 pub struct Node {
     pub board: Board,
     owner: Option<mpsc::Sender<owner::Message>>,
-    keeper: mpsc::Sender<keeper::Message>,
+    keeper: rules::Handle,
 }
 
 impl Node {
@@ -100,15 +90,15 @@ impl Node {
     /// a thread that an async runtime shares; `runtime` lends threads for slow kernel calls.
     pub fn start(
         board: Board,
-        masquerade: Masquerade,
+        masquerade: rules::Config,
         pods: Option<Pods>,
         runtime: tokio::runtime::Handle,
     ) -> Result<Self> {
-        let (to_keeper, keeper_inbox) = mpsc::channel();
+        let (to_keeper, keeper_inbox) = rules::channel();
         let mut node = Self { board: board.clone(), owner: None, keeper: to_keeper.clone() };
         let Some(pods) = pods else {
             let scope = Scope::Everything { ipv6: masquerade.options.ipv6 };
-            keeper::start(&node, masquerade, scope, None, keeper_inbox)?;
+            rules::start(board, masquerade, scope, None, keeper_inbox, drop)?;
             return Ok(node);
         };
 
@@ -127,7 +117,15 @@ impl Node {
 
         let tunnel = pods.tunnel_mode.map(|_| TunnelRules { port: pods.tunnel_port, mark: pods.fast_path.mark });
         let scope = Scope::Pods { offload: fast_path.mark(), tunnel };
-        keeper::start(&node, masquerade, scope, owner.stored_policy(), keeper_inbox)?;
+        let listener = node.clone();
+        let on_event = move |event| {
+            listener.tell_owner(match event {
+                rules::Event::InForce(in_force) => owner::Message::Rules(in_force),
+                rules::Event::BarrierPassed(ticket) => owner::Message::Fence(ticket),
+                rules::Event::PolicyAccepted(policy) => owner::Message::GoodPolicy(policy),
+            })
+        };
+        rules::start(node.board.clone(), masquerade, scope, owner.stored_policy(), keeper_inbox, on_event)?;
         spawn("owner", move || owner.run(&owner_inbox))?;
         spawn("fast-path", move || fast_path.run(&fast_path_inbox))?;
         spawn("netlink", move || {
@@ -145,7 +143,7 @@ impl Node {
 
     /// The ConfigMap's files, or none if there is no ConfigMap.
     pub fn configure(&self, files: Vec<(String, Vec<u8>)>, version: String) {
-        _ = self.keeper.send(keeper::Message::Config { files, version });
+        self.keeper.send(rules::Command::Config { files, version });
     }
 
     fn tell_owner(&self, message: owner::Message) {
@@ -160,17 +158,6 @@ impl Node {
         let no_owner = |_| -> Failure { Code::UNAVAILABLE.because("this agent only masquerades, and serves no pods") };
         answer.await.map_err(no_owner)?
     }
-}
-
-/// Starts a thread that the agent cannot do without. If it fails, the agent exits, to be restarted.
-pub fn spawn(name: &'static str, work: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
-    let run = move || {
-        if let Err(error) = work() {
-            tracing::error!("the {name} thread failed: {error:#}");
-            std::process::exit(1);
-        }
-    };
-    std::thread::Builder::new().name(name.into()).spawn(run).map(drop).context("cannot start a thread")
 }
 
 impl http::Source for Board {

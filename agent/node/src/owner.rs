@@ -37,12 +37,12 @@ use crate::{
     damper::Damper,
     fast_path,
     holds::Holds,
-    keeper,
     mender::RETRY,
     routing::{
         Routing,
         peers::{NodeFacts, View},
     },
+    rules,
     store::Store,
 };
 
@@ -90,7 +90,7 @@ pub(super) enum Task {
 
 pub struct Outboxes {
     pub owner: Sender<Message>,
-    pub keeper: Sender<keeper::Message>,
+    pub keeper: rules::Handle,
     pub fast_path: Sender<fast_path::Message>,
     pub runtime: tokio::runtime::Handle,
 }

@@ -11,7 +11,6 @@ pub mod tunnel_health;
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
-    sync::mpsc::Sender,
     time::Instant,
 };
 
@@ -32,7 +31,6 @@ use ipnet::IpNet;
 use crate::{
     Board, Part, Pods,
     damper::Damper,
-    keeper,
     mender::{Mended, Mender, Sysctls},
     owner::Task,
     routing::{
@@ -41,11 +39,12 @@ use crate::{
         peers::{NodeFacts, TunnelMode, Underlay},
         tunnel_health::TunnelHealth,
     },
+    rules,
 };
 
 pub struct Routing {
     board: Board,
-    keeper: Sender<keeper::Message>,
+    keeper: rules::Handle,
     mode: Option<TunnelMode>,
     port: u16,
     mark: u32,
@@ -76,7 +75,7 @@ pub struct Routing {
 }
 
 impl Routing {
-    pub fn new(pods: &Pods, board: Board, keeper: Sender<keeper::Message>) -> Self {
+    pub fn new(pods: &Pods, board: Board, keeper: rules::Handle) -> Self {
         Self {
             board,
             keeper,
@@ -125,10 +124,10 @@ impl Routing {
         self.is_surveyed = false;
         self.survey = Survey::take(host, blocks)?;
         self.is_surveyed = true;
-        _ = self.keeper.send(keeper::Message::Replace(Set::Local, blocks.iter().copied().map(Element::from).collect()));
+        self.keeper.send(rules::Command::Replace(Set::Local, blocks.iter().copied().map(Element::from).collect()));
 
         let routed = self.mode.map(|_| self.own_addresses()).unwrap_or_default();
-        _ = self.keeper.send(keeper::Message::OwnAddresses(routed));
+        self.keeper.send(rules::Command::OwnAddresses(routed));
 
         let mut underlay = self.mode.map(|mode| self.underlay(mode, pooled));
         let rules = match self.prepares_rollback {
@@ -213,13 +212,13 @@ impl Routing {
     fn share_members(&self) {
         let of_claims = [Set::Claims, Set::Stable].into_iter().filter(|_| self.knows_claims);
         for set in [Set::Pods, Set::Nodes].into_iter().filter(|_| self.is_complete).chain(of_claims) {
-            _ = self.keeper.send(keeper::Message::Replace(set, self.mesh.members(set).collect()));
+            self.keeper.send(rules::Command::Replace(set, self.mesh.members(set).collect()));
         }
     }
 
     fn apply(&mut self, host: &mut Netlink, Delta { items, members }: Delta) -> Mended {
         if !members.is_empty() {
-            _ = self.keeper.send(keeper::Message::Change(members));
+            self.keeper.send(rules::Command::Change(members));
         }
         let with = |wanted: bool| items.iter().filter(move |(_, add)| **add == wanted).map(|(item, _)| item);
         let mut write = || -> Result<()> {

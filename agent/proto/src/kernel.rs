@@ -250,3 +250,10 @@ pub struct TunnelCounts {
 }
 
 pub type Member = (Set, Element);
+
+/// Notes a change, which cancels an opposite one that is still waiting.
+pub fn note<T: Ord>(changes: &mut std::collections::BTreeMap<T, bool>, thing: T, add: bool) {
+    if changes.remove(&thing).is_none() {
+        changes.insert(thing, add);
+    }
+}

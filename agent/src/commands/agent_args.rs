@@ -14,8 +14,9 @@ use berth_ctl::{
 use berth_dataplane::fastpath::{self, Hook};
 use berth_ipam::supply::Settings;
 use berth_node::{
-    FastPathMode, Masquerade, Pods,
+    FastPathMode, Pods,
     routing::peers::{NodeFacts, TunnelMode, View},
+    rules,
 };
 use berth_policy::masquerade::{Options, Translation, duration};
 use berth_proto::{
@@ -201,9 +202,9 @@ impl Args {
         Ok(name)
     }
 
-    pub fn masquerade(&self) -> Masquerade {
+    pub fn masquerade(&self) -> rules::Config {
         let masq = &self.masq;
-        Masquerade {
+        rules::Config {
             file: (!self.in_cluster()).then(|| self.masq_config.clone()),
             options: Options {
                 all_reserved: masq.nomasq_all_reserved_ranges,

@@ -14,8 +14,8 @@ use super::{
 };
 use crate::{
     attach::{Setback, Waiting},
-    keeper,
     owner::Owner,
+    rules,
 };
 
 #[derive(Default)]
@@ -88,7 +88,7 @@ impl Owner {
         }
         if !is_masqueraded && take.has_rules != Some(true) {
             if take.has_rules.replace(false).is_none() {
-                _ = self.out.keeper.send(keeper::Message::Fence(take.ticket));
+                self.out.keeper.send(rules::Command::Barrier(take.ticket));
             }
             return Err(Setback::NotYet("the rule that exempts the pod from masquerade"));
         }

@@ -19,19 +19,13 @@ use super::{
     ip_rules::RulePlan,
     peers::{NodeFacts, Underlay, plan},
 };
+use berth_proto::kernel::note;
 
 /// What to add (true) and what to remove (false).
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Delta {
     pub items: BTreeMap<Item, bool>,
     pub members: BTreeMap<Member, bool>,
-}
-
-/// Notes a change, which cancels an opposite one that is still waiting.
-pub fn note<T: Ord>(changes: &mut BTreeMap<T, bool>, thing: T, add: bool) {
-    if changes.remove(&thing).is_none() {
-        changes.insert(thing, add);
-    }
 }
 
 /// Counts who needs each thing: two Nodes share an address while one replaces the other.

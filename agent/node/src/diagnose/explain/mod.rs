@@ -29,7 +29,7 @@ use berth_proto::{
 };
 use tokio::{sync::Semaphore, time::timeout};
 
-use crate::{Board, policy_source::policy_in};
+use crate::{Board, rules::policy_in};
 
 const MAX_FLOWS: usize = 1000;
 const PATIENCE: Duration = Duration::from_secs(8);

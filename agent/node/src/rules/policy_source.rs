@@ -13,9 +13,8 @@ use berth_proto::{
 };
 use ipnet::{IpNet, Ipv4Subnets, Ipv6Subnets};
 
-use crate::Board;
-
-pub type Files = Vec<(String, Vec<u8>)>;
+use super::messages::Files;
+use crate::board::Board;
 
 /// Editors truncate a file or move it away before they write it, and neither means "use the defaults".
 pub const GRACE: Duration = Duration::from_millis(250);

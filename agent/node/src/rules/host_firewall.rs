@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use berth_dataplane::{conntrack, host_firewall, netlink::Netlink};
 use berth_proto::{condition::State, reason::Reason};
 
-use crate::{Board, Part};
+use crate::board::{Board, Part};
 
 /// Shows an old masquerade chain, and forward chains that drop by default.
 pub fn report(board: &Board, old_chain: &str, exempt: impl FnOnce() -> Vec<(IpAddr, IpAddr)>) {

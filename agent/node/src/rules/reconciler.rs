@@ -16,21 +16,22 @@ use berth_dataplane::{
 use berth_policy::masquerade::Policy;
 use berth_proto::{
     condition::State,
-    kernel::{Element, Member, Set},
+    kernel::{Element, Member, Set, note},
     reason::Reason,
     status::Drift,
 };
 
+use super::{
+    host_firewall as rivals,
+    messages::{Command, Config, Event, Inbox, Message},
+    policy_source::{GRACE, PolicySource, Reading, policy_in},
+};
 use crate::{
-    Masquerade, Node, Part,
     agenda::Agenda,
+    board::{Board, Part},
     damper::{Damper, contested},
     mender::RETRY,
-    owner,
-    policy_source::{Files, GRACE, PolicySource, Reading, policy_in},
-    rivals,
-    routing::mesh::note,
-    spawn,
+    thread::spawn,
 };
 
 /// A save raises several events.
@@ -39,21 +40,6 @@ const GATHER: Duration = Duration::from_millis(5);
 const WRITER_PATIENCE: Duration = Duration::from_secs(2);
 const RIVALS_DELAY: Duration = Duration::from_millis(200);
 const RIVALS_POLL: Duration = Duration::from_secs(2);
-
-pub enum Message {
-    Config {
-        files: Files,
-        version: String,
-    },
-    File(Touch),
-    Commit(monitor::Commit),
-    /// All the members of a set. Until this comes, the set keeps what the kernel had.
-    Replace(Set, BTreeSet<Element>),
-    Change(BTreeMap<Member, bool>),
-    OwnAddresses(Vec<IpAddr>),
-    /// Asks for word to the owner once all earlier changes are in force.
-    Fence(u64),
-}
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Task {
@@ -64,7 +50,8 @@ enum Task {
 }
 
 struct Keeper {
-    node: Node,
+    board: Board,
+    on_event: Box<dyn Fn(Event) + Send>,
     agenda: Agenda<Task>,
     source: PolicySource,
     watch: Option<ConfigWatch>,
@@ -86,13 +73,15 @@ struct Keeper {
 }
 
 pub fn start(
-    node: &Node,
-    masquerade: Masquerade,
+    board: Board,
+    config: Config,
     scope: Scope,
     stored: Option<Policy>,
-    inbox: Receiver<Message>,
+    inbox: Inbox,
+    on_event: impl Fn(Event) + Send + 'static,
 ) -> Result<()> {
-    let Masquerade { file, options, translation, old_chain, resync_interval } = masquerade;
+    let Inbox { sender, receiver } = inbox;
+    let Config { file, options, translation, old_chain, resync_interval } = config;
     let mut commits = monitor::Monitor::open().context("cannot follow nftables; berth needs NET_ADMIN")?;
     let listing = nft::read().unwrap_or_else(|error| {
         tracing::warn!("cannot read the table that is in force: {error:#}");
@@ -100,16 +89,17 @@ pub fn start(
     });
     let adopt = |set| Some((set, listing.as_ref()?.members(set)?));
     let retained = stored.or_else(|| policy_in(listing.as_ref()?));
-    let to_keeper = node.keeper.clone();
+    let to_keeper = sender.clone();
     let watch = file.as_ref().map(|file| ConfigWatch::new(file, move |touch| _ = to_keeper.send(Message::File(touch))));
     let watch = watch.transpose().unwrap_or_else(|error| {
-        node.board.set_notices("watch", vec![format!("{error:#}, so edits apply only at each resyncInterval")]);
+        board.set_notices("watch", vec![format!("{error:#}, so edits apply only at each resyncInterval")]);
         None
     });
     let keeper = Keeper {
-        node: node.clone(),
+        board: board.clone(),
+        on_event: Box::new(on_event),
         agenda: Agenda::new(),
-        source: PolicySource::new(node.board.clone(), options, file, retained),
+        source: PolicySource::new(board.clone(), options, file, retained),
         watch,
         old_chain,
         resync_interval,
@@ -123,16 +113,15 @@ pub fn start(
         fences: Vec::new(),
         damper: Damper::default(),
     };
-    spawn("rules", move || keeper.run(&inbox))?;
+    spawn("rules", move || keeper.run(&receiver))?;
 
-    let Node { board, keeper, .. } = node.clone();
     spawn("nftables", move || {
         loop {
             for commit in commits.wait()? {
                 // A new firewall rule then holds at once, and not only when the leases end.
                 board.revoke_leases();
                 if commit.touched_ours || commit.touched_rivals {
-                    keeper.send(Message::Commit(commit)).ok().context("the rules thread has stopped")?;
+                    sender.send(Message::Commit(commit)).ok().context("the rules thread has stopped")?;
                 }
             }
         }
@@ -149,7 +138,7 @@ impl Keeper {
             for message in self.agenda.receive(inbox).into_iter().chain(inbox.try_iter().take(1000)) {
                 self.handle(message);
             }
-            self.node.board.beat("rules");
+            self.board.beat("rules");
             match self.agenda.take_due() {
                 Some(Task::Read) => self.read(),
                 Some(Task::Write) => self.write(),
@@ -162,7 +151,7 @@ impl Keeper {
                 None => {}
             }
             if !self.is_stale && self.changes.is_empty() {
-                self.fences.drain(..).for_each(|fence| self.node.tell_owner(owner::Message::Fence(fence)));
+                self.fences.drain(..).for_each(|fence| (self.on_event)(Event::BarrierPassed(fence)));
             }
         }
     }
@@ -174,7 +163,7 @@ impl Keeper {
 
     fn handle(&mut self, message: Message) {
         match message {
-            Message::Config { files, version } => {
+            Message::Command(Command::Config { files, version }) => {
                 if let Reading::Changed = self.source.judge(&files, Some(version)) {
                     self.take_policy();
                 }
@@ -189,11 +178,11 @@ impl Keeper {
                     self.agenda.after(Task::Rivals, RIVALS_DELAY);
                 }
             }
-            Message::Fence(fence) => self.fences.push(fence),
-            Message::Replace(set, elements) => self.replace(set, elements),
-            Message::Change(changes) => self.change(changes),
-            Message::OwnAddresses(addresses) if addresses == self.rules.own_addresses => {}
-            Message::OwnAddresses(addresses) => {
+            Message::Command(Command::Barrier(fence)) => self.fences.push(fence),
+            Message::Command(Command::Replace(set, elements)) => self.replace(set, elements),
+            Message::Command(Command::Change(changes)) => self.change(changes),
+            Message::Command(Command::OwnAddresses(addresses)) if addresses == self.rules.own_addresses => {}
+            Message::Command(Command::OwnAddresses(addresses)) => {
                 (self.rules.own_addresses, self.is_stale) = (addresses, true);
                 self.agenda.soon(Task::Write);
             }
@@ -259,8 +248,8 @@ impl Keeper {
             (self.rules.snat, self.is_stale) = (policy.snat.clone(), true);
         }
         let policy = Arc::new(policy);
-        self.node.board.set_policy(policy.clone());
-        self.node.tell_owner(owner::Message::GoodPolicy(policy));
+        self.board.set_policy(policy.clone());
+        (self.on_event)(Event::PolicyAccepted(policy));
         self.agenda.soon(Task::Write);
         self.agenda.after(Task::Resync, self.resync_interval());
     }
@@ -293,10 +282,10 @@ impl Keeper {
     /// A refused change leaves the table before it in force, and pods may go on starting.
     fn show(&self, state: State) {
         let in_force = state.holds || !self.is_suspect;
-        self.node.tell_owner(owner::Message::Rules(in_force));
+        (self.on_event)(Event::InForce(in_force));
         let why = (!in_force).then(|| state.message.clone());
-        self.node.board.set_part(Part::Rules, state);
-        self.node.board.set_pending("rules", why);
+        self.board.set_part(Part::Rules, state);
+        self.board.set_pending("rules", why);
     }
 
     fn write_changes(&mut self) -> Result<()> {
@@ -319,7 +308,7 @@ impl Keeper {
     }
 
     fn count_write(&self) {
-        self.node.board.edit(|status| status.policy.writes += 1);
+        self.board.edit(|status| status.policy.writes += 1);
     }
 
     /// Returns the condition to show and the time to try again, if a repair is being held back.
@@ -341,7 +330,7 @@ impl Keeper {
                 }
                 self.show(State::no(Reason::RulesMissing, &difference));
             }
-            self.node.board.read_drops();
+            self.board.read_drops();
             nft::write(&self.rules, &self.members, listing.take().as_ref())?;
             self.count_write();
             generation = nft::generation()?;
@@ -355,10 +344,10 @@ impl Keeper {
                 bail!("the table was written, but {left}");
             }
             if self.is_suspect {
-                rivals::restart_untranslated_flows(&self.node.board, &self.exempt());
+                rivals::restart_untranslated_flows(&self.board, &self.exempt());
             }
             if !is_planned {
-                self.node.board.repaired(None, &Drift { kind: "rules", what: format!("the rules: {difference}") });
+                self.board.repaired(None, &Drift { kind: "rules", what: format!("the rules: {difference}") });
             }
         }
         self.trusted = listing.map(|listing| (generation, listing.fingerprint));
@@ -376,7 +365,7 @@ impl Keeper {
 
     fn look_for_rivals(&mut self) {
         let started = Instant::now();
-        rivals::report(&self.node.board, &self.old_chain, || self.exempt());
+        rivals::report(&self.board, &self.old_chain, || self.exempt());
         // Legacy iptables sends no notifications. Large tables are read less often.
         self.agenda.after(Task::Rivals, (started.elapsed() * 500).clamp(RIVALS_POLL, Duration::from_secs(60)));
     }
