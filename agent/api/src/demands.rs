@@ -41,7 +41,7 @@ pub struct Term {
 }
 
 /// A taint, or with an operator a toleration.
-#[derive(Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(default)]
 pub struct Taint {
     key: String,
@@ -53,7 +53,12 @@ pub struct Taint {
 impl Taint {
     /// None unless it keeps pods away.
     pub fn read(taint: &Value) -> Option<Self> {
-        Self::deserialize(taint).ok().filter(|taint| taint.effect != "PreferNoSchedule")
+        Self::deserialize(taint).ok().and_then(|taint| Self::repelling(&taint.key, &taint.value, &taint.effect))
+    }
+
+    pub(crate) fn repelling(key: &str, value: &str, effect: &str) -> Option<Self> {
+        let taint = || Self { key: key.into(), value: value.into(), effect: effect.into(), operator: String::new() };
+        (effect != "PreferNoSchedule").then(taint)
     }
 
     /// Whether Kubernetes sets it for a node's condition, such as not being ready.
@@ -62,7 +67,26 @@ impl Taint {
     }
 }
 
-#[derive(Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+/// A pod's `affinity`, of which only the required node affinity is read.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Affinity {
+    node_affinity: Option<NodeAffinity>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct NodeAffinity {
+    required_during_scheduling_ignored_during_execution: Option<NodeSelector>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct NodeSelector {
+    node_selector_terms: Option<Vec<Term>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Demands {
     pub node_selector: Scope,
     /// Of its required node affinity. A node must match one, if there are any.
@@ -76,12 +100,12 @@ impl Demands {
         fn part<T: DeserializeOwned + Default>(value: &Value) -> T {
             T::deserialize(value).unwrap_or_default()
         }
-        let required = &spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
-        Self {
-            node_selector: part(&spec["nodeSelector"]),
-            terms: part(&required["nodeSelectorTerms"]),
-            tolerations: part(&spec["tolerations"]),
-        }
+        Self::new(part(&spec["nodeSelector"]), part(&spec["affinity"]), part(&spec["tolerations"]))
+    }
+
+    pub(crate) fn new(node_selector: Scope, affinity: Affinity, tolerations: Vec<Taint>) -> Self {
+        let required = affinity.node_affinity.and_then(|it| it.required_during_scheduling_ignored_during_execution);
+        Self { node_selector, terms: required.and_then(|it| it.node_selector_terms).unwrap_or_default(), tolerations }
     }
 
     pub fn selects(&self, node: &str, labels: &Scope) -> bool {

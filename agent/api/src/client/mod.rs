@@ -9,6 +9,7 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
 };
 use proxy::Proxy;
+pub(crate) use transport::IDLE_CONNECTION_LIFETIME;
 
 pub struct Options<'a> {
     /// The kubeconfig's context. Without one, its current context applies, or else the pod's service account.
@@ -34,7 +35,7 @@ pub async fn new(Options { context, retries, cure }: Options<'_>) -> Result<(Cli
     let server = config.cluster_url.to_string();
     let client = match Proxy::choose(&config.cluster_url, proxy_url, |name| std::env::var(name).ok())? {
         Some(proxy) => transport::through(&proxy, &config),
-        None => Client::try_from(config).map_err(Into::into),
+        None => transport::direct(&config),
     };
     Ok((client.context("cannot make a Kubernetes client")?, server))
 }

@@ -2,6 +2,7 @@
 
 use berth_ipam::scope::Scope;
 use berth_proto::{
+    attachment::Key,
     condition::{Conditions, PROGRAMMED, State},
     reason::Reason,
 };
@@ -126,16 +127,40 @@ impl IPClaim {
         held.or_else(|| self.metadata.labels.as_ref()?.get(NODE_BLOCK)).map(String::as_str)
     }
 
+    pub fn is_block(&self) -> bool {
+        self.block_of().is_some()
+    }
+
     /// Whether this is a block that a Node of this name holds or has asked for.
     pub fn is_block_of(&self, node_name: &str) -> bool {
         let is_held = self.holder().is_some_and(|holder| holder.is_node() && holder.node_name == node_name);
         let mut owners = self.metadata.owner_references.iter().flatten();
-        self.block_of().is_some() && (is_held || owners.any(|owner| owner.kind == "Node" && owner.name == node_name))
+        self.is_block() && (is_held || owners.any(|owner| owner.kind == "Node" && owner.name == node_name))
     }
 }
 
+/// What carries a claim's address on the holder's node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum HeldBy {
+    /// One attachment of a pod.
+    Pod(Key),
+    /// The node itself, as one of its blocks.
+    NodeBlock,
+}
+
 impl Holder {
-    /// Whether the node itself holds the claim, as one of its blocks, and not a pod on it.
+    pub fn node_block(node_name: &str, node_uid: &str) -> Self {
+        Self { node_name: node_name.into(), node_uid: node_uid.into(), ..Self::default() }
+    }
+
+    pub fn held_by(&self) -> HeldBy {
+        match self.is_node() {
+            true => HeldBy::NodeBlock,
+            false => HeldBy::Pod(Key { container_id: self.container_id.clone(), ifname: self.ifname.clone() }),
+        }
+    }
+
+    /// Whether it is [`HeldBy::NodeBlock`], which the API stores as a holder without a container.
     pub fn is_node(&self) -> bool {
         self.container_id.is_empty()
     }

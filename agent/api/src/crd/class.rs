@@ -1,8 +1,13 @@
 //! IPClass: a kind of address, which workloads name.
 
+use std::collections::BTreeSet;
+
 use berth_ipam::scope::{self, Scope};
 use berth_proto::condition::Conditions;
-use kube::CustomResource;
+use kube::{
+    CustomResource,
+    core::{Expression, SelectorExt},
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -109,17 +114,17 @@ impl IPClass {
 impl Selector {
     /// A malformed requirement matches nothing.
     pub fn matches(&self, labels: &Scope) -> bool {
-        let holds = |it: &Requirement| {
-            let value = labels.get(&it.key);
-            let is_listed = value.is_some_and(|value| it.values.contains(value));
-            match (it.operator.as_str(), it.values.is_empty()) {
-                ("In", false) => is_listed,
-                ("NotIn", false) => !is_listed,
-                ("Exists", true) => value.is_some(),
-                ("DoesNotExist", true) => value.is_none(),
-                _ => false,
+        let expression = |Requirement { key, operator, values }: &Requirement| {
+            let (key, values) = (key.clone(), BTreeSet::from_iter(values.iter().cloned()));
+            match (operator.as_str(), values.is_empty()) {
+                ("In", false) => Some(Expression::In(key, values)),
+                ("NotIn", false) => Some(Expression::NotIn(key, values)),
+                ("Exists", true) => Some(Expression::Exists(key)),
+                ("DoesNotExist", true) => Some(Expression::DoesNotExist(key)),
+                _ => None,
             }
         };
-        scope::includes(labels, &self.match_labels) && self.match_expressions.iter().all(holds)
+        scope::includes(labels, &self.match_labels)
+            && self.match_expressions.iter().all(|it| expression(it).is_some_and(|it| it.matches(labels)))
     }
 }

@@ -10,7 +10,7 @@ mod pool;
 mod values;
 
 pub use allocation::{ClaimRef, IPAllocation, IPAllocationSpec, Purpose, Retention};
-pub use claim::{Holder, IPClaim, IPClaimSpec, IPClaimStatus};
+pub use claim::{HeldBy, Holder, IPClaim, IPClaimSpec, IPClaimStatus};
 pub use class::{IPClass, IPClassSpec, IPClassStatus, Requirement, Selector};
 pub use ipam_claim::{IPAMClaim, IPAMClaimSpec, IPAMClaimStatus, OwnerPod};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;

@@ -1,0 +1,162 @@
+//! A Pod.
+
+use std::net::IpAddr;
+
+use berth_ipam::{PodName, PodNeed, scope::Scope};
+use berth_proto::annotations::{Annotations, PodIdentity, Wants};
+use kube::api::ObjectMeta;
+use serde::{Deserialize, Serialize};
+
+use super::common::{MetadataExt, ObjectCondition};
+use crate::{
+    demands::{Affinity, Demands, Taint},
+    names::{has_ended, pod_identity},
+    quantity::Amounts,
+};
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Pod {
+    #[serde(deserialize_with = "crate::lenient::metadata")]
+    pub metadata: ObjectMeta,
+    #[serde(default)]
+    spec: Spec,
+    #[serde(default)]
+    status: Status,
+}
+
+crate::slim_resource!(Pod, k8s_openapi::api::core::v1::Pod);
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    node_name: Option<String>,
+    host_network: bool,
+    containers: Vec<Container>,
+    init_containers: Vec<Container>,
+    overhead: Amounts,
+    scheduling_gates: Vec<SchedulingGate>,
+    node_selector: Scope,
+    affinity: Affinity,
+    tolerations: Vec<Taint>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Container {
+    resources: Resources,
+    restart_policy: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Resources {
+    requests: Amounts,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SchedulingGate {
+    pub name: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    #[serde(rename = "podIP")]
+    pod_ip: String,
+    phase: String,
+    conditions: Vec<ObjectCondition>,
+}
+
+impl Pod {
+    pub fn full_name(&self) -> PodName {
+        (self.metadata.namespace().into(), self.metadata.name().into())
+    }
+
+    pub fn identity(&self) -> PodIdentity {
+        pod_identity(&self.metadata)
+    }
+
+    /// None until it is bound.
+    pub fn node_name(&self) -> Option<&str> {
+        self.spec.node_name.as_deref()
+    }
+
+    pub fn address(&self) -> Option<IpAddr> {
+        self.status.pod_ip.parse().ok()
+    }
+
+    pub fn conditions(&self) -> &[ObjectCondition] {
+        &self.status.conditions
+    }
+
+    /// Whether it will never run again.
+    pub fn has_ended(&self) -> bool {
+        has_ended(&self.status.phase)
+    }
+
+    pub fn scheduling_gates(&self) -> &[SchedulingGate] {
+        &self.spec.scheduling_gates
+    }
+
+    pub fn demands(&self) -> Demands {
+        let Spec { node_selector, affinity, tolerations, .. } = &self.spec;
+        Demands::new(node_selector.clone(), affinity.clone(), tolerations.clone())
+    }
+
+    /// The claims that it uses. A pod on the host's network uses none, whatever it names.
+    pub fn wants(&self) -> Result<Wants, String> {
+        let annotations = self.metadata.annotations.as_ref().filter(|_| !self.spec.host_network);
+        annotations.map_or_else(|| Ok(Wants::default()), Wants::read)
+    }
+
+    /// Whether it has, or will ask for, an address of its node's blocks.
+    pub fn uses_block(&self) -> bool {
+        !self.spec.host_network && self.wants().is_ok_and(|wants| wants.is_empty())
+    }
+
+    /// The most `berth.dev/ip` that its containers ask for at one time. A sidecar runs beside all that start after it.
+    pub fn request(&self) -> u64 {
+        let of = |container: &Container| container.resources.requests.ip().unwrap_or(0);
+        let (mut sidecars, mut peak) = (0_u64, 0);
+        for container in &self.spec.init_containers {
+            let together = sidecars.saturating_add(of(container));
+            peak = peak.max(together);
+            sidecars = if container.restart_policy == "Always" { together } else { sidecars };
+        }
+        let running = self.spec.containers.iter().map(of).fold(sidecars, u64::saturating_add);
+        running.max(peak).saturating_add(self.spec.overhead.ip().unwrap_or(0))
+    }
+
+    /// What it needs of its node's blocks. None once it has ended, when the scheduler stops counting it.
+    pub fn need(&self) -> Option<PodNeed> {
+        (!self.has_ended()).then(|| PodNeed {
+            uid: self.identity().uid,
+            request: self.request(),
+            address: self.address(),
+            uses_block: self.uses_block(),
+            annotations: self.metadata.annotations.as_ref().map(Annotations::read).unwrap_or_default(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_pods_request_is_its_peak() {
+        let asks = |count: u8, policy| json!({"resources": {"requests": {"berth.dev/ip": count.to_string()}}, "restartPolicy": policy});
+        for (spec, request) in [
+            (json!({"containers": [{"resources": {"requests": {"cpu": "1"}}}]}), 0),
+            (json!({"containers": [asks(1, ""), asks(1, ""), {}]}), 2),
+            (json!({"initContainers": [asks(1, "")], "containers": [asks(1, "")]}), 1),
+            (json!({"initContainers": [asks(1, "Always")], "containers": [asks(1, "")]}), 2),
+            (json!({"initContainers": [asks(1, "Always"), asks(3, "")], "containers": [asks(1, "")]}), 4),
+            (json!({"overhead": {"berth.dev/ip": "1"}, "containers": [asks(1, "")]}), 2),
+        ] {
+            assert_eq!(Pod::deserialize(json!({"metadata": {}, "spec": spec})).unwrap().request(), request, "{spec}");
+        }
+    }
+}
