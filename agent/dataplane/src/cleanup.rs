@@ -106,10 +106,7 @@ impl Cleaner {
             Thing::Qdisc(link) => self.host.delete_clsact(link.index)?,
             Thing::Item(item, protocol) => Netlink::open()?.with_protocol(*protocol).remove(item)?,
             Thing::Tunnel => self.host.delete_link(TUNNEL)?,
-            Thing::Flows(nets) => {
-                let is_pods = |address| nets.iter().any(|net| net.contains(&address));
-                conntrack::delete_where(|entry| entry.addresses().any(is_pods))?;
-            }
+            Thing::Flows(nets) => _ = conntrack::delete_addresses(nets, |_| false)?,
             Thing::Pins(folder) => fs::remove_dir_all(folder)?,
         }
         Ok(())

@@ -9,7 +9,7 @@ use nix::errno::Errno;
 use rtnetlink::{
     packet_core::{
         NLM_F_ACK, NLM_F_ACK_TLVS, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
-        NlasIterator,
+        NetlinkSerializable, NlaBuffer, NlasIterator, Parseable,
     },
     sys::{self, SocketAddr},
 };
@@ -110,6 +110,37 @@ pub fn attributes(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
 
 pub fn attribute(bytes: &[u8], kind: u16) -> Option<&[u8]> {
     attributes(bytes).find_map(|(this, value)| (this == kind).then_some(value))
+}
+
+/// Parses the attributes of these kinds, each alone, so that one which the crate misreads costs only itself.
+pub fn typed<'a, T>(bytes: &'a [u8], kinds: &[u16]) -> impl Iterator<Item = T>
+where
+    T: Parseable<NlaBuffer<&'a [u8]>>,
+{
+    buffers(bytes).filter(|nla| kinds.contains(&nla.kind())).filter_map(|nla| T::parse(&nla).ok())
+}
+
+/// The attributes, unparsed.
+pub fn buffers(bytes: &[u8]) -> impl Iterator<Item = NlaBuffer<&[u8]>> {
+    NlasIterator::new(bytes).map_while(|nla| nla.ok())
+}
+
+/// A request's bytes, without the netlink header.
+pub fn serialize(message: &impl NetlinkSerializable) -> Vec<u8> {
+    let mut body = vec![0; message.buffer_len()];
+    message.serialize(&mut body);
+    body
+}
+
+/// A whole message, as the kernel would send it.
+#[cfg(test)]
+pub(crate) fn frame(message: &impl NetlinkSerializable) -> Vec<u8> {
+    let mut bytes = [vec![0; HEADER], serialize(message)].concat();
+    let len = bytes.len() as u32;
+    let mut header = NetlinkBuffer::new(&mut bytes);
+    header.set_length(len);
+    header.set_message_type(message.message_type());
+    bytes
 }
 
 /// The 32 bits at `offset`, in the host's order.
