@@ -3,3 +3,4 @@ pub mod cluster;
 pub mod image;
 pub mod lab;
 pub mod masquerade;
+pub mod scenarios;

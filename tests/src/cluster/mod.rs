@@ -1,8 +1,8 @@
 //! Real Kubernetes clusters on the lab's nodes, with no link to the machine's network.
 //!
 //! A [`Cluster`] runs etcd, the API server, the controller manager and the scheduler on one host, and
-//! a kubelet, containerd and kube-proxy on each worker. A [`ControlPlane`] alone starts sooner, and
-//! suits made-up objects and agents started by the lab. A [`Kubeadm`] cluster is made by kubeadm itself.
+//! a kubelet, containerd and kube-proxy on each worker. A [`Rig`] has no kubelets, so it starts
+//! sooner, and suits made-up objects and agents started by the lab. A [`Kubeadm`] cluster is made by kubeadm itself.
 //! All end on drop, or with this process.
 //!
 //! ```no_run
@@ -26,7 +26,7 @@ mod kubeadm;
 mod objects;
 mod pki;
 mod pod;
-mod together;
+mod rig;
 mod worker;
 
 use std::ops::Deref;
@@ -42,7 +42,7 @@ pub use kernel_writes::KernelWrites;
 pub use kubeadm::Kubeadm;
 pub use objects::{MASQUERADE_CONFIG, MadeUpNode, node_path, pod_on, pod_path};
 pub use pod::Pod;
-pub use together::{Check, run_together};
+pub use rig::{Member, Rig};
 pub use worker::{Proxy, Worker};
 
 use crate::lab::{Netns, Node, binary, condition};
@@ -56,6 +56,12 @@ pub const POD_RANGES: [&str; 2] = ["10.244.0.0/16", "fd00:244::/32"];
 pub struct Cluster {
     pub workers: Vec<Worker>,
     pub control_plane: ControlPlane,
+}
+
+/// A cluster with a running pod on each of its `N` workers.
+pub struct ClusterWithPods<const N: usize = 2> {
+    pub pods: [Pod; N],
+    pub cluster: Cluster,
 }
 
 impl Cluster {

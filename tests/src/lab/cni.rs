@@ -116,6 +116,12 @@ impl Call {
     pub fn run(&self) -> Reply {
         Reply::of(self.spawn())
     }
+
+    /// Like a kubelet, runs it again while the answer is "try again later", as on a slow machine it may be.
+    #[track_caller]
+    pub fn run_until_decided(&self) -> Reply {
+        super::wait_some("an answer other than 'try later'", || Some(self.run()).filter(|it| it.json["code"] != 11))
+    }
 }
 
 /// What a plugin answered.

@@ -36,10 +36,16 @@ impl Node {
 
     /// Nodes on one link, which is a bridge in the outside host. Node n hangs on its port `portN`.
     pub fn several<const N: usize>() -> [Self; N] {
+        let outside = Self::shared_link();
+        std::array::from_fn(|index| Self::joining(&outside, u8::try_from(index + 1).expect("few nodes"), |_| {}))
+    }
+
+    /// The outside host of [`Node::several`], with no node on its link yet.
+    pub fn shared_link() -> Netns {
         let outside = router();
         outside.ip_batch("link add lan address 02:00:00:00:00:01 type bridge mcast_snooping 0");
         address_router(&outside);
-        std::array::from_fn(|index| Self::joining(&outside, u8::try_from(index + 1).expect("few nodes"), |_| {}))
+        outside
     }
 
     /// One more node on the link of [`Node::several`]. `prepare` runs before it has an uplink.

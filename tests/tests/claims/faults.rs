@@ -2,16 +2,16 @@
 
 use std::fs;
 
+use berth_tests::cluster::Rig;
 use berth_tests::cluster::{claim_path, partition, wait_cut_off};
 use berth_tests::lab::{Echo, Family, Flow, Protocol, Reply, Run, wait_for};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::rig::Rig;
 use crate::routes::assert_reached;
 use crate::{wait_carried, wait_unheld};
 
-pub fn a_restart_with_neither_store_nor_api_changes_nothing_and_a_release_waits_for_the_api(rig: &Rig) {
+pub fn a_restart_with_neither_store_nor_api_changes_nothing_and_a_release_waits_for_the_api(rig: &Rig<2>) {
     let Rig { api, nodes: [one, two], .. } = rig;
     let [own, far] = ["own", "far"].map(|name| api.add_claim(name, &json!({"className": "four"})).addr());
     let (pod, remote) = (rig.add(one, "own"), rig.add(two, "far"));
@@ -48,7 +48,7 @@ pub fn a_restart_with_neither_store_nor_api_changes_nothing_and_a_release_waits_
     wait_unheld(api, "own");
 }
 
-pub fn a_reboot_frees_the_hold_and_keeps_the_address(rig @ Rig { api, nodes: [one, _], .. }: &Rig) {
+pub fn a_reboot_frees_the_hold_and_keeps_the_address(rig @ Rig { api, nodes: [one, _], .. }: &Rig<2>) {
     let address = api.add_claim("reboot", &json!({"className": "four"})).addr();
     let pod = rig.add(one, "reboot");
     wait_carried(api, "reboot", &pod.name);
@@ -64,7 +64,7 @@ pub fn a_reboot_frees_the_hold_and_keeps_the_address(rig @ Rig { api, nodes: [on
 }
 
 /// The agent dies as soon as its hold shows.
-pub fn a_crash_during_an_add_leaves_no_hold_behind(rig @ Rig { api, nodes: [one, two], .. }: &Rig) {
+pub fn a_crash_during_an_add_leaves_no_hold_behind(rig @ Rig { api, nodes: [one, two], .. }: &Rig<2>) {
     let address = api.add_claim("crash", &json!({"className": "four"})).addr();
     let (pod, call) = rig.prepare(one, "crash");
     let plugin = call.set("waitSeconds", 0).spawn();
@@ -79,7 +79,7 @@ pub fn a_crash_during_an_add_leaves_no_hold_behind(rig @ Rig { api, nodes: [one,
     assert_reached(rig, &rig.add(two, "crash"), address);
 }
 
-pub fn a_dead_node_keeps_its_hold_until_it_is_released_and_gives_it_up_on_return(rig: &Rig) {
+pub fn a_dead_node_keeps_its_hold_until_it_is_released_and_gives_it_up_on_return(rig: &Rig<2>) {
     let Rig { api, nodes: [one, two], .. } = rig;
     let addresses = ["dead", "late"].map(|name| api.add_claim(name, &json!({"className": "four"})).addr());
     let (stranded, deleted) = (rig.add(one, "dead"), rig.add(one, "late"));
@@ -107,7 +107,7 @@ pub fn a_dead_node_keeps_its_hold_until_it_is_released_and_gives_it_up_on_return
     assert_eq!(api.get(&claim_path("late"))["status"], taken["status"], "the late release is refused");
 }
 
-pub fn a_node_that_is_tainted_or_registers_again_loses_its_holds(rig @ Rig { api, nodes: [one, _], .. }: &Rig) {
+pub fn a_node_that_is_tainted_or_registers_again_loses_its_holds(rig @ Rig { api, nodes: [one, _], .. }: &Rig<2>) {
     let address = api.add_claim("lost", &json!({"className": "six"})).addr();
     let pod = rig.add(one, "lost");
     api.kubectl("taint node one node.kubernetes.io/out-of-service=nodeshutdown:NoExecute").run();

@@ -3,11 +3,11 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
+use berth_tests::cluster::Rig;
 use berth_tests::cluster::pod_path;
 use berth_tests::lab::{Call, Pod};
 use serde_json::{Value, json};
 
-use crate::rig::{Rig, insist};
 use crate::{wait_carried, wait_unheld};
 
 const ANNOTATION: &str = "k8s.v1.cni.cncf.io/network-status";
@@ -22,8 +22,8 @@ fn entries(object: &Value) -> Vec<Value> {
 }
 
 /// Runs a sandbox until berth has reported it. Returns its MAC and the Pod object.
-fn run_sandbox(Rig { api, nodes: [one, _], .. }: &Rig, pod: &Pod, add: &Call, claim: &str) -> (Value, Value) {
-    insist(add).ok();
+fn run_sandbox(Rig { api, nodes: [one, _], .. }: &Rig<2>, pod: &Pod, add: &Call, claim: &str) -> (Value, Value) {
+    add.run_until_decided().ok();
     wait_carried(api, claim, &pod.name);
     let outcome = (pod.json("ip -j link show eth0")[0]["address"].clone(), api.get(&pod_path(&pod.name)));
     one.node.del_pod(pod);
@@ -31,7 +31,7 @@ fn run_sandbox(Rig { api, nodes: [one, _], .. }: &Rig, pod: &Pod, add: &Call, cl
     outcome
 }
 
-pub fn berths_entry_joins_the_others(rig @ Rig { api, nodes: [one, _], .. }: &Rig) {
+pub fn berths_entry_joins_the_others(rig @ Rig { api, nodes: [one, _], .. }: &Rig<2>) {
     let address = api.add_claim("shared", &json!({"className": "four"})).addr();
     let (pod, add) = rig.prepare(one, "shared");
     let after = |before: &str| {
@@ -65,7 +65,7 @@ pub fn berths_entry_joins_the_others(rig @ Rig { api, nodes: [one, _], .. }: &Ri
     }
 }
 
-pub fn no_entry_of_a_concurrent_writer_is_lost(rig @ Rig { api, nodes: [one, _], .. }: &Rig) {
+pub fn no_entry_of_a_concurrent_writer_is_lost(rig @ Rig { api, nodes: [one, _], .. }: &Rig<2>) {
     api.add_claim("contended", &json!({"className": "four"}));
     let (pod, add) = rig.prepare(one, "contended");
     let (path, has_ended) = (pod_path(&pod.name), AtomicBool::new(false));

@@ -3,17 +3,17 @@
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::thread;
 
+use berth_tests::cluster::Rig;
 use berth_tests::cluster::claim_path;
 use berth_tests::lab::{Capture, Echo, Family, Node, Pod, Protocol, Reply, source_seen, wait_for};
 use serde_json::json;
 
-use crate::rig::{Rig, insist};
 use crate::{reach, wait_carried, wait_unheld};
 
 #[track_caller]
-pub fn assert_reached(rig: &Rig, pod: &Pod, address: IpAddr) {
+pub fn assert_reached(rig: &Rig<2>, pod: &Pod, address: IpAddr) {
     for member in &rig.nodes {
-        assert_eq!(reach(&member.client, pod, address), member.client.ip(Family::of(address)));
+        assert_eq!(reach(member.client(), pod, address), member.client().ip(Family::of(address)));
     }
 }
 
@@ -21,7 +21,7 @@ fn routes(node: &Node, address: IpAddr) -> String {
     node.sh(&format!("ip {} route show {address}", Family::of(address).pick("-4", "-6")))
 }
 
-pub fn a_move_takes_the_old_route_and_conntrack_entries_with_it(rig @ Rig { api, nodes: [one, two], .. }: &Rig) {
+pub fn a_move_takes_the_old_route_and_conntrack_entries_with_it(rig @ Rig { api, nodes: [one, two], .. }: &Rig<2>) {
     let addresses = [("move4", "four"), ("move6", "six")]
         .map(|(name, class)| api.add_claim(name, &json!({"className": class})).addr());
     for (holder, other) in [(one, two), (two, one)] {
@@ -33,7 +33,7 @@ pub fn a_move_takes_the_old_route_and_conntrack_entries_with_it(rig @ Rig { api,
         for address in addresses {
             // The last move's flush may still be running.
             wait_for("an entry", || {
-                reach(&other.client, &pod, address);
+                reach(other.client(), &pod, address);
                 !tracked(address).is_empty()
             });
         }
@@ -47,12 +47,12 @@ pub fn a_move_takes_the_old_route_and_conntrack_entries_with_it(rig @ Rig { api,
     }
 }
 
-pub fn traffic_for_an_unheld_address_stays_on_the_node(Rig { api, nodes: [one, _], .. }: &Rig) {
+pub fn traffic_for_an_unheld_address_stays_on_the_node(Rig { api, nodes: [one, _], .. }: &Rig<2>) {
     for (class, family) in ["four", "six"].into_iter().zip(Family::BOTH) {
         let address = api.add_claim(&format!("idle-{class}"), &json!({"className": class})).addr();
         wait_for("an unreachable route", || routes(&one.node, address).starts_with("unreachable"));
         let mut wire = Capture::start(&one.node.outside, "port1");
-        let socket = one.client.enter(|| UdpSocket::bind((family.unspecified(), 0))).unwrap();
+        let socket = one.client().enter(|| UdpSocket::bind((family.unspecified(), 0))).unwrap();
         let marker = SocketAddr::new(family.exempt(), 4242);
         for destination in [SocketAddr::new(address, 4242), marker] {
             socket.send_to(b"hello", destination).unwrap();
@@ -63,7 +63,7 @@ pub fn traffic_for_an_unheld_address_stays_on_the_node(Rig { api, nodes: [one, _
 }
 
 pub fn a_pod_gets_prefixes_and_several_addresses_with_the_first_as_primary(
-    rig @ Rig { api, nodes: [one, two], .. }: &Rig,
+    rig @ Rig { api, nodes: [one, two], .. }: &Rig<2>,
 ) {
     api.add_class("wide4", "10.201.0.0/24", json!({"prefixLength": 28}));
     api.add_class("wide6", "fd00:244:ffff::/64", json!({"prefixLength": 80}));
@@ -74,7 +74,7 @@ pub fn a_pod_gets_prefixes_and_several_addresses_with_the_first_as_primary(
     pod.ips().into_iter().for_each(|address| assert_reached(rig, &pod, address));
     // The prefix is closer to the IPv6 destination, which would make it the kernel's choice.
     for (family, primary) in Family::BOTH.into_iter().zip(nets) {
-        assert_eq!(reach(&pod, &two.client, two.client.ip(family)), primary.addr());
+        assert_eq!(reach(&pod, two.client(), two.client().ip(family)), primary.addr());
     }
     for last in [nets[2].broadcast(), nets[3].broadcast()] {
         pod.ip_batch(&format!("address add {last} dev eth0"));
@@ -85,11 +85,11 @@ pub fn a_pod_gets_prefixes_and_several_addresses_with_the_first_as_primary(
     one.node.cni("CHECK", &pod).run().ok();
 }
 
-pub fn a_pod_gets_all_its_claims_or_none(rig @ Rig { api, nodes: [one, two], .. }: &Rig) {
+pub fn a_pod_gets_all_its_claims_or_none(rig @ Rig { api, nodes: [one, two], .. }: &Rig<2>) {
     let [_, busy] = ["a-free", "b-busy"].map(|name| api.add_claim(name, &json!({"className": "four"})).addr());
     let first = rig.add(one, "b-busy");
     let (second, add) = rig.prepare(two, "a-free,b-busy");
-    assert!(insist(&add).error(101).contains(&format!("held by pod {} on node one", first.name)));
+    assert!(add.run_until_decided().error(101).contains(&format!("held by pod {} on node one", first.name)));
     assert!(!second.succeeds("ip link show eth0"));
     assert!(api.get(&claim_path("a-free"))["status"]["holder"].is_null());
 
@@ -100,9 +100,9 @@ pub fn a_pod_gets_all_its_claims_or_none(rig @ Rig { api, nodes: [one, two], .. 
 }
 
 /// Runs two ADDs at once, and returns the pods that got through.
-fn race(rig: &Rig, claims: [&str; 2]) -> Vec<Pod> {
+fn race(rig: &Rig<2>, claims: [&str; 2]) -> Vec<Pod> {
     let prepared = [0, 1].map(|index| rig.prepare(&rig.nodes[index], claims[index]));
-    let started = prepared.map(|(pod, call)| (pod, thread::spawn(move || insist(&call))));
+    let started = prepared.map(|(pod, call)| (pod, thread::spawn(move || call.run_until_decided())));
     let replies = started.map(|(pod, add)| (pod, add.join().unwrap()));
     let winner = |(pod, reply): (Pod, Reply)| match reply.success {
         true => Some(Pod { result: reply.json, ..pod }),
@@ -114,13 +114,13 @@ fn race(rig: &Rig, claims: [&str; 2]) -> Vec<Pod> {
     replies.into_iter().filter_map(winner).collect()
 }
 
-pub fn of_two_pods_that_race_for_the_same_claims_one_wins(rig: &Rig) {
+pub fn of_two_pods_that_race_for_the_same_claims_one_wins(rig: &Rig<2>) {
     let addresses = ["left", "right"].map(|name| rig.api.add_claim(name, &json!({"className": "four"})).addr());
     let [winner] = &race(rig, ["left,right", "right,left"])[..] else { panic!("exactly one pod gets both") };
     addresses.into_iter().for_each(|address| assert_reached(rig, winner, address));
 }
 
-pub fn an_address_in_two_scopes_is_programmed_once(rig @ Rig { api, nodes: [one, two], .. }: &Rig) {
+pub fn an_address_in_two_scopes_is_programmed_once(rig @ Rig { api, nodes: [one, two], .. }: &Rig<2>) {
     api.add_class("tenants", "10.202.0.0/24", json!({"uniqueWithin": ["tenant"]}));
     let claim = |tenant: &str, address: &str| {
         api.add_claim(tenant, &json!({"className": "tenants", "address": address, "scope": {"tenant": tenant}})).addr()
@@ -142,7 +142,7 @@ pub fn an_address_in_two_scopes_is_programmed_once(rig @ Rig { api, nodes: [one,
 }
 
 pub fn a_class_without_masquerade_shows_its_address_from_the_first_packet(
-    rig @ Rig { api, nodes: [one, two], .. }: &Rig,
+    rig @ Rig { api, nodes: [one, two], .. }: &Rig<2>,
 ) {
     api.add_class("stable", "10.203.0.0/24", json!({"masquerade": false}));
     // The network sends the range to the node that does not hold it, which passes it on.
@@ -158,15 +158,22 @@ pub fn a_class_without_masquerade_shows_its_address_from_the_first_packet(
     wait_for("the edit to apply", || source_seen(&pod, Protocol::Udp, server.address).is_ok_and(is_hidden));
 }
 
-pub fn bad_requests_are_refused_with_their_cause(rig @ Rig { nodes: [one, _], .. }: &Rig) {
+pub fn bad_requests_are_refused_with_their_cause(rig @ Rig { nodes: [one, _], .. }: &Rig<2>) {
     assert!(rig.refusal(one, "../x", 7).contains("berth.dev/claim"));
     assert!(rig.prepare(one, "x").1.annotation("berth.dev/ips", "10.244.1.5").run().error(7).contains("spec.address"));
-    assert!(insist(&rig.prepare(one, "x").1.cni_arg("K8S_POD_UID=earlier")).error(7).contains("has been replaced"));
+    assert!(
+        rig.prepare(one, "x")
+            .1
+            .cni_arg("K8S_POD_UID=earlier")
+            .run_until_decided()
+            .error(7)
+            .contains("has been replaced")
+    );
     let (_pod, add) = rig.prepare(one, "nothing");
     wait_for("the missing claim to be named", || add.run().error(11).contains("claim default/nothing does not exist"));
 }
 
-pub fn a_claim_of_one_rack_is_held_only_on_that_racks_nodes(rig @ Rig { api, nodes: [one, two], .. }: &Rig) {
+pub fn a_claim_of_one_rack_is_held_only_on_that_racks_nodes(rig @ Rig { api, nodes: [one, two], .. }: &Rig<2>) {
     const RACK: &str = "example.com/rack";
     api.merge(&one.object.path(), &json!({"metadata": {"labels": {RACK: "a"}}}));
     api.add_class("racks", "10.205.0.0/16", json!({"prefixLength": 24}));
@@ -179,7 +186,7 @@ pub fn a_claim_of_one_rack_is_held_only_on_that_racks_nodes(rig @ Rig { api, nod
     assert_reached(rig, &rig.add(one, "racked"), address);
 }
 
-pub fn a_retained_address_returns_to_a_later_claims_pod(rig @ Rig { api, nodes: [one, two], .. }: &Rig) {
+pub fn a_retained_address_returns_to_a_later_claims_pod(rig @ Rig { api, nodes: [one, two], .. }: &Rig<2>) {
     let spec = json!({"className": "four", "reclaimPolicy": "Retain"});
     let address = api.add_claim("kept", &spec).addr();
     one.node.del_pod(&rig.add(one, "kept"));
@@ -188,7 +195,7 @@ pub fn a_retained_address_returns_to_a_later_claims_pod(rig @ Rig { api, nodes: 
     assert_reached(rig, &rig.add(two, "kept"), address);
 }
 
-pub fn a_later_block_passes_over_live_allocations(rig @ Rig { api, nodes: [one, two], .. }: &Rig) {
+pub fn a_later_block_passes_over_live_allocations(rig @ Rig { api, nodes: [one, two], .. }: &Rig<2>) {
     api.add_class("early", "10.204.0.0/28", json!({}));
     let claim = |name, address: &str| api.add_claim(name, &json!({"className": "early", "address": address})).addr();
     let [held, idle] = [claim("early-held", "10.204.0.1"), claim("early-idle", "10.204.0.2")];
@@ -212,7 +219,11 @@ pub fn a_later_block_passes_over_live_allocations(rig @ Rig { api, nodes: [one, 
     two.object.create(api);
 }
 
-pub fn pods_move_with_the_controller_down_and_through_the_tunnel(rig @ Rig { api, nodes, .. }: &Rig) {
+pub fn pods_move_with_the_controller_down_and_through_the_tunnel(rig: &mut Rig<2>) {
+    rig.add_claim("alone", &json!({"className": "four"}));
+    rig.add_claim("alone6", &json!({"className": "six"}));
+    rig.controller = None;
+    let rig @ Rig { api, nodes, .. } = &*rig;
     // A route through the router puts the other node off-link.
     for (member, other) in nodes.iter().zip(nodes.iter().rev()) {
         for family in Family::BOTH {

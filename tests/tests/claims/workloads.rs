@@ -2,33 +2,19 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use berth_tests::cluster::{Cluster, Pod, Proxy, claim_path, claiming, items, pod_on, pod_path};
+use berth_tests::cluster::{Cluster, ClusterWithPods, Pod, Proxy, claim_path, claiming, items, pod_on, pod_path};
 use berth_tests::lab::{Echo, Family, Flow, Protocol, Run, source_seen, wait_for};
+use berth_tests::scenarios;
 use serde_json::{Value, json};
 
-use crate::{reach, together, wait_carried, wait_unheld};
+use crate::{reach, wait_carried, wait_unheld};
 
 const HOW_TO: &str = include_str!("../../../docs/fixed-addresses.md");
 const IPAM_CLAIMS: &str = "/apis/k8s.cni.cncf.io/v1alpha1/namespaces/default/ipamclaims";
 
-/// With an ordinary pod on each node.
-struct World {
-    clients: [Pod; 2],
-    cluster: Cluster,
-}
-
-#[test]
-fn workloads_keep_their_addresses() {
-    let cluster = Cluster::start(&[Proxy::Nftables, Proxy::Iptables]);
-    cluster.install_berth();
-    apply_example(&cluster, "Set up a class");
-    apply_example(&cluster, "Reach it from outside the cluster");
-    cluster.add_class("lan6", "2001:db8::80:0/112", json!({"announce": true, "masquerade": false}));
-    let clients = cluster.run_pods([&pod_on("client1", "node1"), &pod_on("client2", "node2")]);
-    let world = World { clients, cluster };
-    together!(
-        &world,
-        [
+scenarios! {
+    workloads_keep_their_addresses(set_up) {
+        together {
             a_deployments_address_follows_it_to_another_node,
             a_stateful_sets_slots_keep_their_addresses_until_scaled_away,
             an_ipam_claim_keeps_its_address_through_deletion_and_scaling_to_zero,
@@ -36,8 +22,24 @@ fn workloads_keep_their_addresses() {
             a_claim_in_use_outlasts_its_deletion,
             a_pod_with_several_classes_gets_all_or_none_and_serves_a_service,
             outside_hosts_reach_an_announced_address_wherever_it_moves,
-        ]
-    );
+        }
+        after_all_above {
+            agents_lacked_no_right_and_read_no_ordinary_pod,
+        }
+    }
+}
+
+fn set_up() -> ClusterWithPods {
+    let cluster = Cluster::start(&[Proxy::Nftables, Proxy::Iptables]);
+    cluster.install_berth();
+    apply_example(&cluster, "Set up a class");
+    apply_example(&cluster, "Reach it from outside the cluster");
+    cluster.add_class("lan6", "2001:db8::80:0/112", json!({"announce": true, "masquerade": false}));
+    let pods = cluster.run_pods([&pod_on("client1", "node1"), &pod_on("client2", "node2")]);
+    ClusterWithPods { pods, cluster }
+}
+
+fn agents_lacked_no_right_and_read_no_ordinary_pod(world: &ClusterWithPods) {
     let requests = world.cluster.control_plane.agent_requests();
     let refused: Vec<_> = requests.iter().filter(|request| request.code == 403).collect();
     assert!(refused.is_empty(), "{refused:#?}");
@@ -71,7 +73,7 @@ fn running(cluster: &Cluster, app: &str, wanted: impl Fn(&Value) -> bool) -> (Po
 
 /// Every node's pod reaches `pod`, and neither side's source is hidden.
 #[track_caller]
-fn assert_networked(World { clients, .. }: &World, pod: &Pod, address: IpAddr) {
+fn assert_networked(ClusterWithPods { pods: clients, .. }: &ClusterWithPods, pod: &Pod, address: IpAddr) {
     let family = Family::of(address);
     assert_eq!(pod.ip(family), address);
     for client in clients {
@@ -80,7 +82,7 @@ fn assert_networked(World { clients, .. }: &World, pod: &Pod, address: IpAddr) {
     }
 }
 
-fn a_deployments_address_follows_it_to_another_node(world @ World { cluster, .. }: &World) {
+fn a_deployments_address_follows_it_to_another_node(world @ ClusterWithPods { cluster, .. }: &ClusterWithPods) {
     let address = IpAddr::from([10, 200, 0, 10]);
     apply_example(cluster, "Keep one address");
     let (pod, object) = running(cluster, "web", |_| true);
@@ -98,7 +100,9 @@ fn a_deployments_address_follows_it_to_another_node(world @ World { cluster, .. 
     assert_eq!(reach(&pod, cluster.outside(), Family::V4.masqueraded()), other.ip(Family::V4));
 }
 
-fn a_stateful_sets_slots_keep_their_addresses_until_scaled_away(world @ World { cluster, .. }: &World) {
+fn a_stateful_sets_slots_keep_their_addresses_until_scaled_away(
+    world @ ClusterWithPods { cluster, .. }: &ClusterWithPods,
+) {
     apply_example(cluster, "One address for each replica");
     let mut slots = ["db-0", "db-1"].map(|slot| running(cluster, "db", |pod| pod["metadata"]["name"] == slot));
     assert_ne!(slots[0].0.ip(Family::V4), slots[1].0.ip(Family::V4));
@@ -121,7 +125,9 @@ fn a_stateful_sets_slots_keep_their_addresses_until_scaled_away(world @ World { 
     cluster.wait("the last claim to end", &claim_path("db-0.fixed"), Value::is_null);
 }
 
-fn an_ipam_claim_keeps_its_address_through_deletion_and_scaling_to_zero(world @ World { cluster, .. }: &World) {
+fn an_ipam_claim_keeps_its_address_through_deletion_and_scaling_to_zero(
+    world @ ClusterWithPods { cluster, .. }: &ClusterWithPods,
+) {
     cluster.wait("the controller to install the kind", IPAM_CLAIMS, Value::is_object);
     apply_example(cluster, "Use an IPAMClaim");
     let (first, _) = running(cluster, "vm", |_| true);
@@ -158,7 +164,9 @@ fn an_ipam_claim_keeps_its_address_through_deletion_and_scaling_to_zero(world @ 
     cluster.wait("the address to be given up", &claim_path("vm.ipam-ipv4"), Value::is_null);
 }
 
-fn a_second_pod_waits_for_a_held_claim_and_the_first_is_undisturbed(world @ World { cluster, clients }: &World) {
+fn a_second_pod_waits_for_a_held_claim_and_the_first_is_undisturbed(
+    world @ ClusterWithPods { cluster, pods: clients }: &ClusterWithPods,
+) {
     let address = cluster.add_claim("one", &json!({"className": "fixed"})).addr();
     let first = cluster.run_pod(&claiming(pod_on("first", "node1"), "one"));
     assert_networked(world, &first, address);
@@ -181,7 +189,7 @@ fn a_second_pod_waits_for_a_held_claim_and_the_first_is_undisturbed(world @ Worl
     assert_networked(world, &second, address);
 }
 
-fn a_claim_in_use_outlasts_its_deletion(world @ World { cluster, .. }: &World) {
+fn a_claim_in_use_outlasts_its_deletion(world @ ClusterWithPods { cluster, .. }: &ClusterWithPods) {
     let address = cluster.add_claim("doomed", &json!({"className": "fixed"})).addr();
     let pod = cluster.run_pod(&claiming(pod_on("user", "node2"), "doomed"));
     cluster.kubectl("delete ipclaim doomed --wait=false").run();
@@ -195,7 +203,9 @@ fn a_claim_in_use_outlasts_its_deletion(world @ World { cluster, .. }: &World) {
     }
 }
 
-fn a_pod_with_several_classes_gets_all_or_none_and_serves_a_service(world @ World { cluster, clients }: &World) {
+fn a_pod_with_several_classes_gets_all_or_none_and_serves_a_service(
+    world @ ClusterWithPods { cluster, pods: clients }: &ClusterWithPods,
+) {
     let mut object = pod_on("both", "node1");
     object["metadata"]["annotations"] = json!({"berth.dev/class": "fixed,later"});
     let path = cluster.create_pod(&object);
@@ -221,7 +231,7 @@ fn a_pod_with_several_classes_gets_all_or_none_and_serves_a_service(world @ Worl
     cluster.wait("its claims to end", &claim_path(""), |all| !all.to_string().contains("\"both."));
 }
 
-fn outside_hosts_reach_an_announced_address_wherever_it_moves(World { cluster, .. }: &World) {
+fn outside_hosts_reach_an_announced_address_wherever_it_moves(ClusterWithPods { cluster, .. }: &ClusterWithPods) {
     let outside = cluster.outside();
     let addresses = ["lan", "lan6"].map(|class| cluster.add_claim(class, &json!({"className": class})).addr());
     for (round, worker) in cluster.workers.iter().enumerate() {

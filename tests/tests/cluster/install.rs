@@ -1,24 +1,48 @@
 //! The shipped manifest and image, on two dual-stack nodes that had no network plugin.
 
-use berth_tests::cluster::{Cluster, Pod, Proxy, items, node_path, pod_on};
+use berth_tests::cluster::{Cluster, ClusterWithPods, Proxy, items, node_path, pod_on};
 use berth_tests::lab::{Family, condition};
+use berth_tests::scenarios;
 use serde_json::{Value, json};
 
-use crate::{checks, kubectl, policy, reports, traffic};
+use crate::{kubectl, policy, reports, traffic};
 
 pub const CONDITIONS: [&str; 2] = ["berth.dev/Allocated", "berth.dev/Programmed"];
 /// The port that Services and hostPorts lead to in a pod.
 pub const PORT: u16 = 8080;
 pub const HOST_PORT: u16 = 8081;
 
-/// A pod on each worker, gated on both conditions and with a hostPort.
-pub struct Installed {
-    pub pods: [Pod; 2],
-    pub cluster: Cluster,
+scenarios! {
+    the_shipped_manifest_networks_a_cluster(set_up) {
+        in_turn {
+            pods_get_addresses_from_their_nodes_pod_cidrs,
+            reports::both_conditions_are_true_on_nodes_and_open_pods_readiness_gates,
+            traffic::pods_reach_each_other_directly,
+            traffic::services_work_under_both_proxy_modes,
+            traffic::host_ports_reach_pods,
+        }
+        together {
+            kubectl::explain_finds_pods_and_services after [services_work_under_both_proxy_modes],
+            kubectl::a_claim_is_explained_and_summed_up after [pods_reach_each_other_directly],
+            kubectl::the_doctor_covers_the_cluster after [pods_reach_each_other_directly],
+            kubectl::mistakes_are_named,
+        }
+        in_turn {
+            policy::masquerade_follows_the_config_map_as_it_is_created_edited_and_deleted,
+            policy::a_bad_config_map_raises_an_event_and_changes_nothing,
+            traffic::long_flows_take_the_fast_path,
+            reports::a_failed_add_shows_on_the_pod_until_its_cause_has_gone,
+            traffic::rolling_the_daemon_set_loses_no_packet,
+            traffic::pods_reach_each_other_through_vxlan,
+        }
+        after_all_above {
+            the_agents_never_crashed_or_lacked_a_permission,
+        }
+    }
 }
 
-#[test]
-fn the_shipped_manifest_networks_a_cluster() {
+/// Each pod is gated on both conditions, and has a hostPort.
+fn set_up() -> ClusterWithPods {
     let cluster = Cluster::start(&[Proxy::Nftables, Proxy::Iptables]);
     for worker in &cluster.workers {
         assert_eq!(condition(&cluster.get(&node_path(&worker.name))["status"], "Ready").0, "False");
@@ -29,24 +53,7 @@ fn the_shipped_manifest_networks_a_cluster() {
     let mut pods = [gated("one", "node1"), gated("two", "node2")];
     pods.iter_mut().for_each(|pod| pod["spec"]["containers"][0]["ports"] = json!(ports));
     let pods = cluster.run_pods(pods.each_ref());
-    checks!(
-        Installed { pods, cluster },
-        [
-            pods_get_addresses_from_their_nodes_pod_cidrs,
-            reports::both_conditions_are_true_on_nodes_and_open_pods_readiness_gates,
-            traffic::pods_reach_each_other_directly,
-            traffic::services_work_under_both_proxy_modes,
-            traffic::host_ports_reach_pods,
-            kubectl::the_plugin_looks_into_any_node_from_a_workstation,
-            policy::masquerade_follows_the_config_map_as_it_is_created_edited_and_deleted,
-            policy::a_bad_config_map_raises_an_event_and_changes_nothing,
-            traffic::long_flows_take_the_fast_path,
-            reports::a_failed_add_shows_on_the_pod_until_its_cause_has_gone,
-            traffic::rolling_the_daemon_set_loses_no_packet,
-            traffic::pods_reach_each_other_through_vxlan,
-            the_agents_never_crashed_or_lacked_a_permission,
-        ]
-    );
+    ClusterWithPods { pods, cluster }
 }
 
 pub fn gated(name: &str, node: &str) -> Value {
@@ -55,7 +62,7 @@ pub fn gated(name: &str, node: &str) -> Value {
     pod
 }
 
-fn pods_get_addresses_from_their_nodes_pod_cidrs(Installed { pods, cluster }: &Installed) {
+fn pods_get_addresses_from_their_nodes_pod_cidrs(ClusterWithPods { pods, cluster }: &ClusterWithPods) {
     for (pod, worker) in pods.iter().zip(&cluster.workers) {
         let status = worker.wait_status("the pod's attachment", |status| !pod.attachment(status).is_null());
         assert_eq!(pod.attachment(&status)["addresses"], json!(Family::BOTH.map(|family| pod.ip(family))));
@@ -63,7 +70,7 @@ fn pods_get_addresses_from_their_nodes_pod_cidrs(Installed { pods, cluster }: &I
     }
 }
 
-fn the_agents_never_crashed_or_lacked_a_permission(Installed { cluster, .. }: &Installed) {
+fn the_agents_never_crashed_or_lacked_a_permission(ClusterWithPods { cluster, .. }: &ClusterWithPods) {
     let agents = cluster.get("/api/v1/namespaces/kube-system/pods?labelSelector=app.kubernetes.io/name=berth");
     let restarts: Vec<_> =
         items(&agents).iter().map(|pod| &pod["status"]["containerStatuses"][0]["restartCount"]).collect();

@@ -6,15 +6,26 @@ use std::os::unix::fs::symlink;
 
 use berth_tests::cluster::{Kubeadm, Worker, manifest, node_path, pod_on};
 use berth_tests::lab::{Echo, Family, Run, binary, condition, reach, wait_reached};
-use berth_tests::together;
+use berth_tests::scenarios;
 use serde_json::json;
 
 use crate::cloud_provider;
 
 const README: &str = include_str!("../../../README.md");
 
-#[test]
-fn the_readmes_commands_network_a_kubeadm_cluster() {
+scenarios! {
+    the_readmes_commands_network_a_kubeadm_cluster(set_up) {
+        in_turn {
+            the_readmes_commands_install_berth,
+        }
+        together {
+            pods_are_masqueraded_and_reach_a_service after [the_readmes_commands_install_berth],
+            cloud_provider::berth_starts_on_a_node_that_has_no_address_yet after [the_readmes_commands_install_berth],
+        }
+    }
+}
+
+fn set_up() -> Kubeadm {
     // The third node joins later, under a cloud provider.
     let cluster = Kubeadm::init::<3>();
     cluster.join(&cluster.nodes[1], &[]);
@@ -23,11 +34,7 @@ fn the_readmes_commands_network_a_kubeadm_cluster() {
             node["status"]["conditions"].to_string().contains("cni plugin not initialized")
         });
     }
-    follow_the_readme(&cluster);
-    together!(
-        &cluster,
-        [pods_are_masqueraded_and_reach_a_service, cloud_provider::berth_starts_on_a_node_that_has_no_address_yet]
-    );
+    cluster
 }
 
 pub fn wait_ready(cluster: &Kubeadm, node: &Worker) {
@@ -35,7 +42,7 @@ pub fn wait_ready(cluster: &Kubeadm, node: &Worker) {
         .wait("the node to be ready", &node_path(&node.name), |node| condition(&node["status"], "Ready").0 == "True");
 }
 
-fn follow_the_readme(cluster: &Kubeadm) {
+fn the_readmes_commands_install_berth(cluster: &Kubeadm) {
     let first = &cluster.nodes[0];
     let checkout = first.dir.join("checkout");
     fs::create_dir_all(checkout.join("target/dist")).unwrap();

@@ -4,20 +4,29 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::process::{Command, Output};
 
-use berth_tests::cluster::{claiming, pod_on};
+use berth_tests::cluster::{ClusterWithPods, claiming, pod_on};
 use berth_tests::lab::{Connection, Echo, Family, Protocol, Run, Scratch, binary};
-use berth_tests::together;
 use serde_json::{Value, json};
 
-use crate::install::Installed;
 use crate::traffic::{expose, serve};
 
 struct Workstation<'a> {
-    installed: &'a Installed,
+    installed: &'a ClusterWithPods,
     folder: Scratch,
 }
 
-impl Workstation<'_> {
+impl<'a> Workstation<'a> {
+    fn new(installed: &'a ClusterWithPods) -> Self {
+        let (cluster, folder) = (&installed.cluster, Scratch::new());
+        symlink(binary("berth"), folder.join("kubectl-berth")).unwrap();
+        symlink(cluster.kubectl("").get_program(), folder.join("kubectl")).unwrap();
+        let mut config: Value = serde_json::from_str(&cluster.kubectl("config view --flatten -o json").run()).unwrap();
+        config["contexts"][0]["name"] = "chosen".into();
+        config["current-context"] = "another".into();
+        fs::write(folder.join("config"), config.to_string()).unwrap();
+        Self { installed, folder }
+    }
+
     /// The plugin, with a kubeconfig that works only if both flags are honoured.
     fn plugin(&self, arguments: &str) -> Command {
         let mut command = self.installed.cluster.kubectl(&format!("berth {arguments} --context chosen --kubeconfig"));
@@ -39,27 +48,9 @@ impl Workstation<'_> {
     }
 }
 
-pub fn the_plugin_looks_into_any_node_from_a_workstation(installed: &Installed) {
-    let (cluster, folder) = (&installed.cluster, Scratch::new());
-    symlink(binary("berth"), folder.join("kubectl-berth")).unwrap();
-    symlink(cluster.kubectl("").get_program(), folder.join("kubectl")).unwrap();
-    let mut config: Value = serde_json::from_str(&cluster.kubectl("config view --flatten -o json").run()).unwrap();
-    config["contexts"][0]["name"] = "chosen".into();
-    config["current-context"] = "another".into();
-    fs::write(folder.join("config"), config.to_string()).unwrap();
-    together!(
-        &Workstation { installed, folder },
-        [
-            explain_finds_pods_and_services,
-            a_claim_is_explained_and_summed_up,
-            the_doctor_covers_the_cluster,
-            mistakes_are_named
-        ]
-    );
-}
-
-fn explain_finds_pods_and_services(station: &Workstation) {
-    let Installed { pods, cluster } = station.installed;
+pub fn explain_finds_pods_and_services(installed: &ClusterWithPods) {
+    let station = Workstation::new(installed);
+    let ClusterWithPods { pods, cluster } = installed;
     let answer = station.json("explain -n default two one");
     assert_eq!(
         (&answer["source"], &answer["gateway"]),
@@ -79,8 +70,9 @@ fn explain_finds_pods_and_services(station: &Workstation) {
     }
 }
 
-fn a_claim_is_explained_and_summed_up(station: &Workstation) {
-    let cluster = &station.installed.cluster;
+pub fn a_claim_is_explained_and_summed_up(installed: &ClusterWithPods) {
+    let station = Workstation::new(installed);
+    let cluster = &installed.cluster;
     cluster.add_class("stable", "10.203.0.0/24", json!({"masquerade": false}));
     let address = cluster.add_claim("stable", &json!({"className": "stable"})).addr();
     let pod = cluster.run_pod(&claiming(pod_on("stable", "node1"), "stable"));
@@ -100,8 +92,9 @@ fn a_claim_is_explained_and_summed_up(station: &Workstation) {
     cluster.kubectl("delete pod stable --wait=false").run();
 }
 
-fn the_doctor_covers_the_cluster(station: &Workstation) {
-    let cluster = &station.installed.cluster;
+pub fn the_doctor_covers_the_cluster(installed: &ClusterWithPods) {
+    let station = Workstation::new(installed);
+    let cluster = &installed.cluster;
     cluster.wait("the controller", "/apis/apps/v1/namespaces/kube-system/deployments/berth-controller", |it| {
         it["status"]["availableReplicas"].as_u64() > Some(0)
     });
@@ -126,7 +119,8 @@ fn the_doctor_covers_the_cluster(station: &Workstation) {
     assert!(all.contains("chain postrouting") && !all.contains("planted-secret") && !all.contains("eyJhbGci"));
 }
 
-fn mistakes_are_named(station: &Workstation) {
+pub fn mistakes_are_named(installed: &ClusterWithPods) {
+    let station = Workstation::new(installed);
     assert!(station.failure("explain default/twoo 10.0.0.1").contains("did you mean two?"));
     assert!(station.failure("status --node node9").contains("\"node9\" not found"));
     assert!(

@@ -1,10 +1,11 @@
 //! berth in place of ip-masq-agent, beside ptp and host-local.
 
-use berth_tests::cluster::{Cluster, Pod, Proxy, items, manifest, pod_on};
+use berth_tests::cluster::{Cluster, ClusterWithPods, Proxy, items, manifest, pod_on};
 use berth_tests::lab::{Echo, Family, Protocol, Run, source_seen, wait_for};
+use berth_tests::scenarios;
 use serde_json::json;
 
-use crate::{checks, policy};
+use crate::policy;
 
 /// A DaemonSet as people run ip-masq-agent, in which only the image is berth's.
 const IP_MASQ_AGENT: &str = "
@@ -28,38 +29,35 @@ spec:
           configMap: {name: ip-masq-agent, optional: true, items: [{key: config, path: ip-masq-agent}]}
 ";
 
-struct BesidePtp {
-    pods: [Pod; 1],
-    cluster: Cluster,
+scenarios! {
+    berth_stands_in_for_ip_masq_agent(set_up) {
+        in_turn {
+            nothing_is_masqueraded_before_berth_comes,
+            an_ip_masq_agent_daemon_set_needs_only_its_image_changed,
+            the_shipped_manifest_needs_only_net_admin,
+        }
+    }
 }
 
-#[test]
-fn berth_stands_in_for_ip_masq_agent() {
+fn set_up() -> ClusterWithPods<1> {
     let cluster = Cluster::start(&[Proxy::Iptables]);
     cluster.workers[0].install_ptp();
     cluster.load_berth_image();
     let pods = [cluster.run_pod(&pod_on("client", "node1"))];
-    checks!(
-        BesidePtp { pods, cluster },
-        [
-            nothing_is_masqueraded_before_berth_comes,
-            an_ip_masq_agent_daemon_set_needs_only_its_image_changed,
-            the_shipped_manifest_needs_only_net_admin,
-        ]
-    );
+    ClusterWithPods { pods, cluster }
 }
 
-fn masqueraded(BesidePtp { pods, cluster }: &BesidePtp) -> bool {
+fn masqueraded(ClusterWithPods { pods, cluster }: &ClusterWithPods<1>) -> bool {
     let server = Echo::start(cluster.outside(), Family::V4.masqueraded());
     source_seen(&pods[0], Protocol::Tcp, server.address).unwrap().ip() != pods[0].ip(Family::V4)
 }
 
-fn nothing_is_masqueraded_before_berth_comes(fixture: &BesidePtp) {
+fn nothing_is_masqueraded_before_berth_comes(fixture: &ClusterWithPods<1>) {
     assert!(!masqueraded(fixture));
 }
 
-fn an_ip_masq_agent_daemon_set_needs_only_its_image_changed(fixture: &BesidePtp) {
-    let BesidePtp { pods, cluster } = fixture;
+fn an_ip_masq_agent_daemon_set_needs_only_its_image_changed(fixture: &ClusterWithPods<1>) {
+    let ClusterWithPods { pods, cluster } = fixture;
     cluster.apply(&IP_MASQ_AGENT.replace("IMAGE", concat!("berth.dev/berth:", env!("CARGO_PKG_VERSION"))));
     cluster.wait_rollout("ip-masq-agent");
     policy::follow_the_config_map(cluster, pods);
@@ -69,8 +67,8 @@ fn an_ip_masq_agent_daemon_set_needs_only_its_image_changed(fixture: &BesidePtp)
     assert!(masqueraded(fixture), "the rules outlive the agent");
 }
 
-fn the_shipped_manifest_needs_only_net_admin(fixture: &BesidePtp) {
-    let BesidePtp { pods, cluster } = fixture;
+fn the_shipped_manifest_needs_only_net_admin(fixture: &ClusterWithPods<1>) {
+    let ClusterWithPods { pods, cluster } = fixture;
     let worker = &cluster.workers[0];
     worker.nft("add table inet berth; delete table inet berth");
     assert!(!masqueraded(fixture));

@@ -1,41 +1,15 @@
 //! Two agents in lab nodes against a real API server, with made-up Node objects and no kubelet.
 
-use berth_tests::cluster::{ControlPlane, KernelWrites, MadeUpNode, manifest, pod_on};
-use berth_tests::lab::{
-    Agent, Capture, Echo, Family, Node, POLICY, Pod, Protocol, condition, source_seen, wait_for, wait_some,
-};
+use berth_tests::cluster::{KernelWrites, MadeUpNode, Rig, pod_on};
+use berth_tests::lab::{Capture, Echo, Family, Node, Pod, Protocol, condition, source_seen, wait_for, wait_some};
+use berth_tests::scenarios;
 use serde_json::json;
 
-use crate::{api_faults, checks};
+use crate::api_faults;
 
-pub struct Member {
-    pub agent: Agent,
-    pub pod: Pod,
-    pub object: MadeUpNode,
-    pub node: Node,
-}
-
-pub struct Pair {
-    pub own: Member,
-    pub peer: Member,
-    pub api: ControlPlane,
-}
-
-#[test]
-fn agents_follow_the_api_and_outlast_it() {
-    let [own, peer, control_plane] = Node::several();
-    let api = ControlPlane::start(control_plane);
-    api.apply_file(&manifest("berth.yaml"));
-    api.set_masquerade_config(POLICY);
-    let [own, peer] = [("own", own), ("peer", peer)].map(|(name, node)| {
-        let object = MadeUpNode::of(name, &node);
-        object.create(&api);
-        let agent = api.agent(&node, name).start();
-        Member { agent, pod: node.add_pod(), object, node }
-    });
-    checks!(
-        Pair { own, peer, api },
-        [
+scenarios! {
+    agents_follow_the_api_and_outlast_it(|| Rig::start().with_nodes(["own", "peer"])) {
+        in_turn {
             pods_on_two_nodes_reach_each_other,
             an_agent_watches_only_its_own_nodes_pods,
             routes_come_and_go_with_nodes,
@@ -47,16 +21,16 @@ fn agents_follow_the_api_and_outlast_it() {
             api_faults::an_agent_restarts_without_the_api_server_and_removes_nothing,
             a_node_that_comes_back_with_another_block_gives_it_to_new_pods,
             a_node_without_a_block_says_so_until_it_gets_one,
-        ]
-    );
+        }
+    }
 }
 
-pub fn pods_on_two_nodes_reach_each_other(Pair { own, peer, .. }: &Pair) {
+pub fn pods_on_two_nodes_reach_each_other(Rig { nodes: [own, peer], .. }: &Rig<2>) {
     for family in Family::BOTH {
-        let server = Echo::start(&peer.pod, peer.pod.ip(family));
+        let server = Echo::start(peer.client(), peer.client().ip(family));
         for protocol in Protocol::BOTH {
-            let seen = wait_some("the other node's pod", || source_seen(&own.pod, protocol, server.address).ok());
-            assert_eq!(seen.ip(), own.pod.ip(family));
+            let seen = wait_some("the other node's pod", || source_seen(own.client(), protocol, server.address).ok());
+            assert_eq!(seen.ip(), own.client().ip(family));
         }
     }
 }
@@ -70,7 +44,7 @@ pub fn wait_routed(node: &Node, to: &MadeUpNode, routed: bool) {
 }
 
 /// Has a Node join and leave. The agent has then seen every earlier change to Nodes.
-fn visit(Pair { own, api, .. }: &Pair, index: u16) {
+fn visit(Rig { nodes: [own, _], api, .. }: &Rig<2>, index: u16) {
     let visitor = MadeUpNode::remote(index);
     visitor.create(api);
     wait_routed(&own.node, &visitor, true);
@@ -85,7 +59,7 @@ fn mentions(node: &Node, other: &MadeUpNode) -> bool {
     addresses.into_iter().any(|address| state.contains(&address.to_string()))
 }
 
-fn an_agent_watches_only_its_own_nodes_pods(Pair { own, peer, api }: &Pair) {
+fn an_agent_watches_only_its_own_nodes_pods(Rig { nodes: [own, peer], api, .. }: &Rig<2>) {
     for member in [own, peer] {
         let (source, selector) =
             (member.node.ip(Family::V4).to_string(), format!("spec.nodeName%3D{}", member.object.name));
@@ -98,13 +72,13 @@ fn an_agent_watches_only_its_own_nodes_pods(Pair { own, peer, api }: &Pair) {
     }
 }
 
-fn routes_come_and_go_with_nodes(pair: &Pair) {
-    visit(pair, 1);
-    wait_for("every trace of the Node to go", || !mentions(&pair.own.node, &MadeUpNode::remote(1)));
-    pair.own.agent.wait_status("one peer", |status| status["peers"] == json!({"direct": 1, "tunnelled": 0}));
+fn routes_come_and_go_with_nodes(rig: &Rig<2>) {
+    visit(rig, 1);
+    wait_for("every trace of the Node to go", || !mentions(&rig.nodes[0].node, &MadeUpNode::remote(1)));
+    rig.nodes[0].agent().wait_status("one peer", |status| status["peers"] == json!({"direct": 1, "tunnelled": 0}));
 }
 
-fn routes_follow_a_nodes_address_and_block(Pair { own, api, .. }: &Pair) {
+fn routes_follow_a_nodes_address_and_block(Rig { nodes: [own, _], api, .. }: &Rig<2>) {
     let mut other = MadeUpNode::remote(2);
     other.create(api);
     for family in Family::BOTH {
@@ -128,13 +102,13 @@ fn routes_follow_a_nodes_address_and_block(Pair { own, api, .. }: &Pair) {
     });
 }
 
-fn heartbeats_cost_no_kernel_write_and_no_api_write(pair: &Pair) {
-    let Pair { own, peer, api } = pair;
+fn heartbeats_cost_no_kernel_write_and_no_api_write(rig: &Rig<2>) {
+    let Rig { nodes: [own, peer], api, .. } = rig;
     // A Pod object for the lab's pod, so that the agent has conditions to keep on it.
-    let mut object = pod_on(&own.pod.name, &own.object.name);
+    let mut object = pod_on(&own.client().name, &own.object.name);
     object["spec"]["nodeName"] = json!(own.object.name);
     let pod = api.create_pod(&object);
-    api.patch(&format!("{pod}/status"), &json!({"status": {"podIP": own.pod.ip(Family::V4)}}));
+    api.patch(&format!("{pod}/status"), &json!({"status": {"podIP": own.client().ip(Family::V4)}}));
     for path in [&pod, &own.object.path(), &peer.object.path()] {
         api.wait("the conditions", path, |object| condition(&object["status"], "berth.dev/Programmed").0 == "True");
     }
@@ -148,10 +122,10 @@ fn heartbeats_cost_no_kernel_write_and_no_api_write(pair: &Pair) {
     let mut markers = (10..).step_by(2).map(MadeUpNode::remote);
     let mut writes_up_to_a_marker = || {
         let marker = markers.next().unwrap();
-        let known = own.agent.status()["peers"]["tunnelled"].as_u64().unwrap();
+        let known = own.agent().status()["peers"]["tunnelled"].as_u64().unwrap();
         marker.create(api);
         wait_routed(&own.node, &marker, true);
-        own.agent.wait_status("the marker", |status| status["peers"]["tunnelled"] == known + 1);
+        own.agent().wait_status("the marker", |status| status["peers"]["tunnelled"] == known + 1);
         wait_for("the marker in the rules", || {
             let rules = own.node.sh("nft list table inet berth");
             marker.blocks.iter().all(|block| rules.contains(&block.to_string()))
@@ -160,7 +134,7 @@ fn heartbeats_cost_no_kernel_write_and_no_api_write(pair: &Pair) {
         own.node.sh("nft --check add table inet barrier");
         kernel.take()
     };
-    own.agent.wait_status("the resident", |status| status["peers"]["tunnelled"] == 1);
+    own.agent().wait_status("the resident", |status| status["peers"]["tunnelled"] == 1);
     writes_up_to_a_marker();
     let api_writes = || api.agent_requests().into_iter().filter(|request| request.is_write()).collect::<Vec<_>>();
     let (marker_alone, written) = (writes_up_to_a_marker(), api_writes().len());
@@ -174,8 +148,8 @@ fn heartbeats_cost_no_kernel_write_and_no_api_write(pair: &Pair) {
     assert_eq!(writes.len(), written, "{:#?}", &writes[written..]);
 }
 
-fn a_node_that_moves_behind_a_router_is_reached_through_vxlan(pair: &mut Pair) {
-    let Pair { own, peer, api } = &mut *pair;
+fn a_node_that_moves_behind_a_router_is_reached_through_vxlan(rig: &mut Rig<2>) {
+    let Rig { nodes: [own, peer], api, .. } = &mut *rig;
     peer.node.outside.ip_batch(
         "link set port2 nomaster
          address add 198.51.100.1/24 dev port2
@@ -192,28 +166,28 @@ fn a_node_that_moves_behind_a_router_is_reached_through_vxlan(pair: &mut Pair) {
     peer.object.addresses = Family::BOTH.map(|family| family.address("198.51.100.12", "2001:db8:2::12"));
     // The kubelet would report the new address. The agent's own watch died with the old one.
     peer.object.report_addresses(api);
-    peer.agent.restart();
+    peer.agent().restart();
     for (from, to) in [(&*own, &*peer), (&*peer, &*own)] {
         for family in Family::BOTH {
             wait_for("a tunnelled route", || to.object.route_in(&from.node, family).contains("vx-berth"));
         }
     }
     let mut wire = Capture::start(&own.node.outside, "port2");
-    pods_on_two_nodes_reach_each_other(pair);
+    pods_on_two_nodes_reach_each_other(rig);
     wire.wait_packet("VXLAN", |packet| packet.destination.port() == 4789);
 }
 
-fn a_node_that_comes_back_with_another_block_gives_it_to_new_pods(Pair { own, peer, api }: &mut Pair) {
+fn a_node_that_comes_back_with_another_block_gives_it_to_new_pods(Rig { nodes: [own, peer], api, .. }: &mut Rig<2>) {
     let old = own.object.clone();
     own.object.blocks = ["10.244.9.0/24", "fd00:244:9::/64"].map(|block| block.parse().unwrap());
     api.delete(&old.path());
     own.object.create(api);
-    own.agent.wait_status("the old pod to be stranded", |status| {
-        condition(status.attachment(&own.pod), "Allocated") == ("False", "BlockWithdrawn")
+    own.agent().wait_status("the old pod to be stranded", |status| {
+        condition(status.attachment(own.client()), "Allocated") == ("False", "BlockWithdrawn")
     });
     wait_routed(&peer.node, &own.object, true);
     wait_routed(&peer.node, &old, false);
-    own.agent.wait_condition("Allocated", "True", "AddressesFree");
+    own.agent().wait_condition("Allocated", "True", "AddressesFree");
     api.wait("conditions on the new Node", &old.path(), |node| {
         condition(&node["status"], "berth.dev/Allocated").0 == "True"
     });
@@ -222,11 +196,11 @@ fn a_node_that_comes_back_with_another_block_gives_it_to_new_pods(Pair { own, pe
     for (family, block) in Family::BOTH.into_iter().zip(own.object.blocks) {
         assert!(block.contains(&pod.ip(family)), "{}", pod.result);
         let server = Echo::start(&pod, pod.ip(family));
-        wait_for("the new pod to be reachable", || source_seen(&peer.pod, Protocol::Tcp, server.address).is_ok());
+        wait_for("the new pod to be reachable", || source_seen(peer.client(), Protocol::Tcp, server.address).is_ok());
     }
 }
 
-fn a_node_without_a_block_says_so_until_it_gets_one(Pair { own, api, .. }: &Pair) {
+fn a_node_without_a_block_says_so_until_it_gets_one(Rig { nodes: [own, _], api, .. }: &Rig<2>) {
     let path = own.object.path();
     api.delete(&path);
     api.create("/api/v1/nodes", &json!({"metadata": {"name": own.object.name}}));

@@ -1,9 +1,7 @@
 //! The masquerade ConfigMap, as an outside host sees it.
 
-use berth_tests::cluster::{CLUSTER_PATIENCE, Cluster, MASQUERADE_CONFIG, Pod, Worker};
+use berth_tests::cluster::{CLUSTER_PATIENCE, Cluster, ClusterWithPods, MASQUERADE_CONFIG, Pod, Worker};
 use berth_tests::lab::{Echo, Family, POLICY, Protocol, source_seen, wait_within};
-
-use crate::install::Installed;
 
 /// Exempts what [`POLICY`] masquerades, and the other way round.
 const REVERSED: &str = "nonMasqueradeCIDRs: [203.0.113.0/24, '2001:db8:ffff::/64']\n";
@@ -53,11 +51,11 @@ pub fn follow_the_config_map(cluster: &Cluster, pods: &[Pod]) {
     everywhere(Exempt::Defaults, "defaults");
 }
 
-pub fn masquerade_follows_the_config_map_as_it_is_created_edited_and_deleted(installed: &Installed) {
+pub fn masquerade_follows_the_config_map_as_it_is_created_edited_and_deleted(installed: &ClusterWithPods) {
     follow_the_config_map(&installed.cluster, &installed.pods);
 }
 
-pub fn a_bad_config_map_raises_an_event_and_changes_nothing(Installed { pods, cluster }: &Installed) {
+pub fn a_bad_config_map_raises_an_event_and_changes_nothing(ClusterWithPods { pods, cluster }: &ClusterWithPods) {
     let worker = &cluster.workers[0];
     let good = cluster.set_masquerade_config(REVERSED);
     worker.wait_status("the ConfigMap's version", |status| status["policy"]["version"] == *good);

@@ -1,16 +1,18 @@
 //! Conditions and Events.
 
-use berth_tests::cluster::node_path;
+use berth_tests::cluster::{ClusterWithPods, node_path};
 use berth_tests::lab::{Family, condition};
 use serde_json::{Value, json};
 
-use crate::install::{CONDITIONS, Installed, gated};
+use crate::install::{CONDITIONS, gated};
 
 fn all_true(object: &Value) -> bool {
     CONDITIONS.iter().chain(&["Ready"]).all(|kind| condition(&object["status"], kind).0 == "True")
 }
 
-pub fn both_conditions_are_true_on_nodes_and_open_pods_readiness_gates(Installed { pods, cluster }: &Installed) {
+pub fn both_conditions_are_true_on_nodes_and_open_pods_readiness_gates(
+    ClusterWithPods { pods, cluster }: &ClusterWithPods,
+) {
     for (pod, worker) in pods.iter().zip(&cluster.workers) {
         cluster.wait("both conditions on the Node", &node_path(&worker.name), all_true);
         let object = cluster.wait("both conditions on the Pod", &pod.api_path(), all_true);
@@ -19,7 +21,7 @@ pub fn both_conditions_are_true_on_nodes_and_open_pods_readiness_gates(Installed
     }
 }
 
-pub fn a_failed_add_shows_on_the_pod_until_its_cause_has_gone(Installed { cluster, .. }: &Installed) {
+pub fn a_failed_add_shows_on_the_pod_until_its_cause_has_gone(ClusterWithPods { cluster, .. }: &ClusterWithPods) {
     let worker = &cluster.workers[0];
     let address = worker.block(Family::V4).hosts().nth(4).expect("a block has a static band");
     let [holder, rival] = ["holder", "rival"].map(|name| {

@@ -2,11 +2,11 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use berth_tests::cluster::{Cluster, Pod, items};
+use berth_tests::cluster::{Cluster, ClusterWithPods, Pod, items};
 use berth_tests::lab::{Capture, Connection, Echo, Family, Flow, Protocol, Run, wait_reached, wait_some};
 use serde_json::{Value, json};
 
-use crate::install::{HOST_PORT, Installed, PORT};
+use crate::install::{HOST_PORT, PORT};
 
 const DAEMON_SET: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/berth";
 const VXLAN_PORT: u16 = 4789;
@@ -31,7 +31,7 @@ pub fn expose(cluster: &Cluster, pod: &Pod) -> ([SocketAddr; 2], u16) {
 }
 
 /// Exchanges traffic both ways, and says whether the wire carried it bare and whether in VXLAN.
-fn cross_nodes(Installed { pods, cluster }: &Installed) -> (bool, bool) {
+fn cross_nodes(ClusterWithPods { pods, cluster }: &ClusterWithPods) -> (bool, bool) {
     let mut wire = Capture::start(cluster.outside(), "port1");
     for (client, server) in [(&pods[0], &pods[1]), (&pods[1], &pods[0])] {
         for (echo, family) in serve(server).iter().zip(Family::BOTH) {
@@ -44,14 +44,14 @@ fn cross_nodes(Installed { pods, cluster }: &Installed) -> (bool, bool) {
     (to_port(&mut wire, PORT), to_port(&mut wire, VXLAN_PORT))
 }
 
-pub fn pods_reach_each_other_directly(installed: &Installed) {
+pub fn pods_reach_each_other_directly(installed: &ClusterWithPods) {
     for worker in &installed.cluster.workers {
         worker.wait_status("a direct peer", |status| status["peers"] == json!({"direct": 1, "tunnelled": 0}));
     }
     assert_eq!(cross_nodes(installed), (true, false), "(bare, in VXLAN)");
 }
 
-pub fn pods_reach_each_other_through_vxlan(installed: &Installed) {
+pub fn pods_reach_each_other_through_vxlan(installed: &ClusterWithPods) {
     let cluster = &installed.cluster;
     let container = json!({"name": "agent", "env": [{"name": "BERTH_TUNNEL", "value": "always"}]});
     cluster.patch(DAEMON_SET, &json!({"spec": {"template": {"spec": {"containers": [container]}}}}));
@@ -64,7 +64,7 @@ pub fn pods_reach_each_other_through_vxlan(installed: &Installed) {
 }
 
 /// Each node's kube-proxy serves its own pod, the node itself and the outside, for a backend on either node.
-pub fn services_work_under_both_proxy_modes(Installed { pods, cluster }: &Installed) {
+pub fn services_work_under_both_proxy_modes(ClusterWithPods { pods, cluster }: &ClusterWithPods) {
     let _servers = pods.each_ref().map(serve);
     let services = pods.each_ref().map(|pod| expose(cluster, pod));
     for (backend, (cluster_ips, node_port)) in pods.iter().zip(services) {
@@ -79,7 +79,7 @@ pub fn services_work_under_both_proxy_modes(Installed { pods, cluster }: &Instal
     }
 }
 
-pub fn host_ports_reach_pods(Installed { pods, cluster }: &Installed) {
+pub fn host_ports_reach_pods(ClusterWithPods { pods, cluster }: &ClusterWithPods) {
     for (pod, worker) in pods.iter().zip(&cluster.workers) {
         let _servers = serve(pod);
         for family in Family::BOTH {
@@ -92,7 +92,7 @@ pub fn host_ports_reach_pods(Installed { pods, cluster }: &Installed) {
 }
 
 /// Servers for the first pod in each family: the other pod, its Service, and a masqueraded outside host.
-fn destinations(Installed { pods, cluster }: &Installed) -> (Vec<Echo>, Vec<SocketAddr>) {
+fn destinations(ClusterWithPods { pods, cluster }: &ClusterWithPods) -> (Vec<Echo>, Vec<SocketAddr>) {
     let outside = Family::BOTH.map(|family| Echo::start(cluster.outside(), family.masqueraded()));
     let servers: Vec<_> = serve(&pods[1]).into_iter().chain(outside).collect();
     let addresses: Vec<_> = servers.iter().map(|server| server.address).chain(expose(cluster, &pods[1]).0).collect();
@@ -102,7 +102,7 @@ fn destinations(Installed { pods, cluster }: &Installed) -> (Vec<Echo>, Vec<Sock
     (servers, addresses)
 }
 
-pub fn long_flows_take_the_fast_path(installed: &Installed) {
+pub fn long_flows_take_the_fast_path(installed: &ClusterWithPods) {
     const ROUND_TRIPS: u64 = 2000;
     let (pod, worker) = (&installed.pods[0], &installed.cluster.workers[0]);
     let (_servers, addresses) = destinations(installed);
@@ -129,8 +129,8 @@ pub fn long_flows_take_the_fast_path(installed: &Installed) {
     worker.nft("delete table inet witness");
 }
 
-pub fn rolling_the_daemon_set_loses_no_packet(installed: &Installed) {
-    let Installed { pods, cluster } = installed;
+pub fn rolling_the_daemon_set_loses_no_packet(installed: &ClusterWithPods) {
+    let ClusterWithPods { pods, cluster } = installed;
     let agents = || -> Vec<Value> {
         items(&cluster.get("/api/v1/namespaces/kube-system/pods?labelSelector=app.kubernetes.io/name=berth"))
             .iter()

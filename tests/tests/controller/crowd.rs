@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::thread;
 use std::time::Duration;
 
-use berth_tests::cluster::{CLUSTER_PATIENCE, ControlPlane, items};
+use berth_tests::cluster::{CLUSTER_PATIENCE, ControlPlane, Rig, items};
 use berth_tests::lab::wait_within;
+use berth_tests::scenarios;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
@@ -16,12 +17,23 @@ const LANES: usize = 8;
 const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/berth-controller";
 const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 
-#[test]
-fn a_thousand_claims_get_distinct_addresses_from_rival_controllers_that_die() {
-    let api = installed();
-    let foreign = another_projects_ipam_claims(&api);
-    a_stand_by_takes_over_from_a_dead_leader(&api);
+scenarios! {
+    several_controllers(set_up) {
+        in_turn {
+            a_stand_by_takes_over_from_a_dead_leader,
+            a_thousand_claims_get_distinct_addresses_from_rival_controllers_that_die,
+        }
+    }
+}
 
+/// With another project's CRD for IPAMClaims, which no controller may change.
+fn set_up() -> (Rig, Value) {
+    let rig = Rig::start();
+    let foreign = another_projects_ipam_claims(&rig);
+    (rig, foreign)
+}
+
+fn a_thousand_claims_get_distinct_addresses_from_rival_controllers_that_die((api, foreign): &(Rig, Value)) {
     let start = || api.controller_with("--leader-elect=false");
     let (first, second) = (start(), start());
     api.add_class("crowd", "10.40.0.0/22", json!({}));
@@ -32,7 +44,7 @@ fn a_thousand_claims_get_distinct_addresses_from_rival_controllers_that_die() {
     };
     let _controllers = thread::scope(|scope| {
         for lane in 0..LANES {
-            let (api, claims) = (&api, format!("{GROUP}/namespaces/default/ipclaims"));
+            let claims = format!("{GROUP}/namespaces/default/ipclaims");
             let object = |number| {
                 json!({
                     "apiVersion": "berth.dev/v1alpha1", "kind": "IPClaim",
@@ -86,7 +98,7 @@ fn another_projects_ipam_claims(api: &ControlPlane) -> Value {
     api.create(CRDS, &json!({"metadata": {"name": "ipamclaims.k8s.cni.cncf.io"}, "spec": spec}))
 }
 
-fn a_stand_by_takes_over_from_a_dead_leader(api: &ControlPlane) {
+fn a_stand_by_takes_over_from_a_dead_leader((api, _): &(Rig, Value)) {
     let holder = |lease: &Value| lease["spec"]["holderIdentity"].clone();
     let leader = api.controller_with("--lease-seconds 3");
     let first = holder(&api.wait("a leader", LEASE, |lease| holder(lease).is_string()));

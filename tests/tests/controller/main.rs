@@ -1,4 +1,4 @@
-//! The controller against a real API server, with no nodes. The checks use ranges of their own, and run side by side.
+//! The controller against a real API server, with no nodes. Scenarios use ranges of their own, so most run together.
 
 mod blocks;
 mod claims;
@@ -12,15 +12,12 @@ mod scopes;
 mod support;
 mod taints;
 
-use berth_tests::together;
+use berth_tests::cluster::Rig;
+use berth_tests::scenarios;
 
-#[test]
-fn classes_pools_and_claims_behave_as_documented() {
-    let api = support::installed();
-    let controller = api.controller();
-    together!(
-        &api,
-        [
+scenarios! {
+    classes_pools_and_claims_behave_as_documented(|| Rig::start().with_controller()) {
+        together {
             pods::the_examples_give_a_first_address_after_an_event_has_said_what_is_missing,
             pods::a_pod_gets_all_of_its_classes_or_none_and_they_end_with_it,
             pods::an_ipam_claim_takes_its_networks_classes_and_always_gives_its_addresses_up,
@@ -50,10 +47,12 @@ fn classes_pools_and_claims_behave_as_documented() {
             scopes::pools_are_carved_from_carved_pools,
             scopes::each_scope_of_uniqueness_carves_the_same_range_for_itself,
             scopes::scopes_may_hold_the_same_address_and_the_class_shows_the_fullest,
-        ]
-    );
-    drop(controller);
-    taints::a_controller_that_may_not_taint_removes_the_taints(&api);
-    proxy::commands_take_the_way_that_kubectl_takes(&api);
-    proxy::the_controller_and_the_agent_work_through_a_proxy(&api);
+        }
+        in_turn {
+            taints::a_controller_that_may_not_taint_removes_the_taints
+                after [a_full_node_is_tainted_until_it_has_room_or_the_policy_arrives],
+            proxy::commands_take_the_way_that_kubectl_takes,
+            proxy::the_controller_and_the_agent_work_through_a_proxy,
+        }
+    }
 }

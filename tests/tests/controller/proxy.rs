@@ -5,7 +5,7 @@ use std::fs;
 use std::net::SocketAddr;
 use std::process::{Command, Output};
 
-use berth_tests::cluster::{ControlPlane, MadeUpNode};
+use berth_tests::cluster::{ControlPlane, MadeUpNode, Rig};
 use berth_tests::lab::{Family, Run, binary};
 use serde_json::{Value, json};
 
@@ -93,8 +93,8 @@ pub fn commands_take_the_way_that_kubectl_takes(api: &ControlPlane) {
     }
 }
 
-/// No other controller may run.
-pub fn the_controller_and_the_agent_work_through_a_proxy(api: &ControlPlane) {
+pub fn the_controller_and_the_agent_work_through_a_proxy(Rig { api, controller, .. }: &mut Rig) {
+    *controller = None;
     let (proxy, server) = (start_proxy(api), format!("{}:6443", api.host.ip(Family::V4)));
     let (kubeconfig, berth) = (api.account_kubeconfig("berth-controller"), binary("berth"));
     let environment = format!("KUBECONFIG={} HTTPS_PROXY={}", kubeconfig.display(), proxy.address());

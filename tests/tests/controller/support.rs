@@ -1,17 +1,11 @@
 //! Short ways to make objects and to wait for what the controller says of them.
 
-use berth_tests::cluster::{Api, ControlPlane, claim_path, manifest, pod_on};
-use berth_tests::lab::{Node, Run, condition};
+use berth_tests::cluster::{Api, ControlPlane, claim_path, pod_on};
+use berth_tests::lab::{Run, condition};
 use serde_json::{Value, json};
 
 pub const IPAM: &str = "/apis/k8s.cni.cncf.io/v1alpha1/namespaces/default/ipamclaims";
 pub const GROUP: &str = "/apis/berth.dev/v1alpha1";
-
-pub fn installed() -> ControlPlane {
-    let api = ControlPlane::start(Node::new());
-    api.apply_file(&manifest("berth.yaml"));
-    api
-}
 
 pub fn path(collection: &str, name: &str) -> String {
     format!("{GROUP}/{collection}/{name}")

@@ -1,6 +1,6 @@
 //! The taint on full nodes. The test stands in for the agent, the kubelet and the scheduler.
 
-use berth_tests::cluster::{ControlPlane, manifest, node_path, pod_on};
+use berth_tests::cluster::{ControlPlane, Rig, manifest, node_path, pod_on};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -34,7 +34,7 @@ fn bind(api: &ControlPlane, name: &str, node: &str, edit: impl Fn(&mut Value)) -
     api.create_pod(&pod)
 }
 
-/// One check, since the policy concerns every node.
+/// One scenario, since the policy concerns every node.
 pub fn a_full_node_is_tainted_until_it_has_room_or_the_policy_arrives(api: &ControlPlane) {
     let foreign = json!({"key": "example.com/own", "value": "x", "effect": "NoExecute"});
     let spec = json!({"podCIDRs": ["10.50.0.0/30", "fd00:50::/64"], "taints": [foreign]});
@@ -67,8 +67,8 @@ pub fn a_full_node_is_tainted_until_it_has_room_or_the_policy_arrives(api: &Cont
     wait_taint(api, "exhausted", true);
 }
 
-/// It follows the check above, once no other controller runs.
-pub fn a_controller_that_may_not_taint_removes_the_taints(api: &ControlPlane) {
+pub fn a_controller_that_may_not_taint_removes_the_taints(Rig { api, controller, .. }: &mut Rig) {
+    *controller = None;
     assert!(is_tainted(&api.get(&node_path("exhausted"))));
     let _controller = api.controller_with("--leader-elect=false --taint-full-nodes=false");
     wait_taint(api, "exhausted", false);

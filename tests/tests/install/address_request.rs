@@ -1,14 +1,12 @@
 //! Which pods `deploy/scheduling.yaml` makes ask for an address.
 
-use berth_tests::cluster::pod_on;
+use berth_tests::cluster::{Api, pod_on};
 use berth_tests::lab::wait_for;
 use serde_json::{Value, json};
 
-use crate::confinement::Rig;
-
 const MULTUS: &str = "v1.multus-cni.io/default-network";
 
-pub fn pods_that_use_a_block_ask_for_one_address_and_no_others_do(Rig { admin, .. }: &Rig) {
+pub fn pods_that_use_a_block_ask_for_one_address_and_no_others_do(admin: &Api) {
     let admit = |annotations: Value, spec: Value| {
         let mut pod = pod_on("asking", "own");
         pod["metadata"]["annotations"] = annotations;

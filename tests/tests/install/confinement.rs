@@ -1,8 +1,10 @@
 //! What the agents' and the controller's own tokens may write, against a real API server.
 
-use berth_tests::cluster::{Api, ControlPlane, MadeUpNode, claim_path, manifest, node_path, pod_on};
-use berth_tests::lab::{Node, wait_for};
-use berth_tests::together;
+use std::ops::Deref;
+
+use berth_tests::cluster::{Api, ControlPlane, MadeUpNode, Rig, claim_path, manifest, node_path, pod_on};
+use berth_tests::lab::wait_for;
+use berth_tests::scenarios;
 use serde_json::{Value, json};
 
 use crate::{address_request, autoscalers, chart, namespace, one_node, uninstall};
@@ -10,7 +12,8 @@ use crate::{address_request, autoscalers, chart, namespace, one_node, uninstall}
 const BLOCKS: &str = "/apis/berth.dev/v1alpha1/namespaces/kube-system/ipclaims";
 const STRATEGIC: &str = "strategic-merge-patch+json";
 
-pub struct Rig {
+/// The API as each of its users.
+struct Accounts {
     /// The agent of the Node `own`.
     own: Api,
     /// The agent of the Node `other`.
@@ -18,13 +21,44 @@ pub struct Rig {
     /// The agents' account, with a token that names no node.
     unbound: Api,
     controller: Api,
-    pub admin: ControlPlane,
+    admin: ControlPlane,
 }
 
-#[test]
-fn the_manifests_confine_berth_add_its_request_and_can_be_undone() {
-    let mut admin = ControlPlane::start(Node::new());
-    admin.apply_file(&manifest("berth.yaml"));
+impl Deref for Accounts {
+    type Target = ControlPlane;
+
+    fn deref(&self) -> &ControlPlane {
+        &self.admin
+    }
+}
+
+scenarios! {
+    the_manifests_confine_berth_add_its_request_and_can_be_undone(set_up) {
+        together {
+            one_nodes_token_is_refused_for_anothers_node,
+            a_token_that_names_no_node_writes_nothing,
+            an_agent_changes_only_berths_fields_of_its_node,
+            an_agent_changes_only_berths_fields_of_its_own_pods,
+            an_agent_raises_events_only_in_its_own_name,
+            an_agent_takes_only_free_claims_and_ends_only_its_own_holds,
+            an_agent_has_only_its_own_nodes_block_claims,
+            the_controller_changes_only_its_taint_and_its_gate,
+            neither_account_reads_secrets_or_makes_pods,
+            address_request::pods_that_use_a_block_ask_for_one_address_and_no_others_do,
+        }
+        after_all_above {
+            chart::helm_takes_over_from_the_manifests,
+            autoscalers::the_doctor_warns_until_each_autoscaler_is_provided_for,
+            one_node::a_node_leaves_with_no_trace_and_its_blocks_are_freed_only_once_it_is_clean,
+            uninstall::unfinished_jobs_and_ownerless_replica_sets_are_in_the_way,
+            uninstall::it_stops_at_a_node_that_is_not_cleaned_and_can_be_resumed,
+            namespace::a_release_stays_put_and_an_interrupted_uninstall_finds_it,
+        }
+    }
+}
+
+fn set_up() -> Accounts {
+    let mut admin = Rig::start().api;
     admin.apply_file(&manifest("scheduling.yaml"));
     for (index, name) in (1..).zip(["own", "other"]) {
         MadeUpNode { name: name.into(), ..MadeUpNode::remote(index) }.create(&admin);
@@ -38,28 +72,7 @@ fn the_manifests_confine_berth_add_its_request_and_can_be_undone() {
             answer["message"].as_str().is_some_and(|it| it.contains("ValidatingAdmissionPolicy"))
         })
     });
-    let rig = Rig { own, other, unbound, controller, admin };
-    together!(
-        &rig,
-        [
-            one_nodes_token_is_refused_for_anothers_node,
-            a_token_that_names_no_node_writes_nothing,
-            an_agent_changes_only_berths_fields_of_its_node,
-            an_agent_changes_only_berths_fields_of_its_own_pods,
-            an_agent_raises_events_only_in_its_own_name,
-            an_agent_takes_only_free_claims_and_ends_only_its_own_holds,
-            an_agent_has_only_its_own_nodes_block_claims,
-            the_controller_changes_only_its_taint_and_its_gate,
-            neither_account_reads_secrets_or_makes_pods,
-            address_request::pods_that_use_a_block_ask_for_one_address_and_no_others_do,
-        ]
-    );
-    chart::helm_takes_over_from_the_manifests(&rig.admin);
-    autoscalers::the_doctor_warns_until_each_autoscaler_is_provided_for(&rig.admin);
-    one_node::a_node_leaves_with_no_trace_and_its_blocks_are_freed_only_once_it_is_clean(&rig.admin);
-    uninstall::unfinished_jobs_and_ownerless_replica_sets_are_in_the_way(&rig.admin);
-    uninstall::it_stops_at_a_node_that_is_not_cleaned_and_can_be_resumed(&rig.admin);
-    namespace::a_release_stays_put_and_an_interrupted_uninstall_finds_it(&rig.admin);
+    Accounts { own, other, unbound, controller, admin }
 }
 
 type Answer = (u16, Value);
@@ -91,7 +104,7 @@ fn status_of(node: &str) -> String {
     format!("{}/status", node_path(node))
 }
 
-fn one_nodes_token_is_refused_for_anothers_node(Rig { own, other, .. }: &Rig) {
+fn one_nodes_token_is_refused_for_anothers_node(Accounts { own, other, .. }: &Accounts) {
     let condition = with_condition("berth.dev/Programmed");
     refused(patch(own, &status_of("other"), &condition), "only to its own Node");
     refused(patch(other, &status_of("own"), &condition), "only to its own Node");
@@ -99,14 +112,14 @@ fn one_nodes_token_is_refused_for_anothers_node(Rig { own, other, .. }: &Rig) {
     allowed(patch(other, &status_of("other"), &condition));
 }
 
-fn a_token_that_names_no_node_writes_nothing(Rig { unbound, admin, .. }: &Rig) {
+fn a_token_that_names_no_node_writes_nothing(Accounts { unbound, admin, .. }: &Accounts) {
     let condition = with_condition("berth.dev/Allocated");
     refused(patch(unbound, &status_of("own"), &condition), "names no node");
     let unscheduled = admin.create_pod(&pod_on("unscheduled", "none"));
     refused(patch(unbound, &format!("{unscheduled}/status"), &condition), "names no node");
 }
 
-fn an_agent_changes_only_berths_fields_of_its_node(Rig { own, .. }: &Rig) {
+fn an_agent_changes_only_berths_fields_of_its_node(Accounts { own, .. }: &Accounts) {
     let write = |change: Value| patch(own, &status_of("own"), &change);
     allowed(write(json!({"status": {"capacity": {"berth.dev/ip": "8"}, "allocatable": {"berth.dev/ip": "8"}}})));
     allowed(write(json!({"metadata": {"annotations": {"berth.dev/retired-pod-cidrs": "10.128.1.0/24"}}})));
@@ -124,7 +137,7 @@ fn an_agent_changes_only_berths_fields_of_its_node(Rig { own, .. }: &Rig) {
     }
 }
 
-fn an_agent_changes_only_berths_fields_of_its_own_pods(Rig { own, other, admin, .. }: &Rig) {
+fn an_agent_changes_only_berths_fields_of_its_own_pods(Accounts { own, other, admin, .. }: &Accounts) {
     let mut pod = pod_on("placed", "own");
     pod["spec"]["nodeName"] = "own".into();
     let status = format!("{}/status", admin.create_pod(&pod));
@@ -141,7 +154,7 @@ fn an_agent_changes_only_berths_fields_of_its_own_pods(Rig { own, other, admin, 
     }
 }
 
-fn an_agent_raises_events_only_in_its_own_name(Rig { own, .. }: &Rig) {
+fn an_agent_raises_events_only_in_its_own_name(Accounts { own, .. }: &Accounts) {
     let raise = |host: &str, kind: &str, name: &str| {
         let event = json!({
             "metadata": {"generateName": "event-"},
@@ -162,7 +175,7 @@ fn held_by(node: &str) -> Value {
     json!({"status": {"holder": holder}})
 }
 
-fn an_agent_takes_only_free_claims_and_ends_only_its_own_holds(Rig { own, other, admin, .. }: &Rig) {
+fn an_agent_takes_only_free_claims_and_ends_only_its_own_holds(Accounts { own, other, admin, .. }: &Accounts) {
     admin.add_object("namespaces/default/ipclaims", "IPClaim", "fixed", &json!({"className": "fixed"}));
     let (status, free) = (format!("{}/status", claim_path("fixed")), json!({"status": {"holder": null}}));
     admin.merge(&status, &json!({"status": {"address": "10.200.0.1", "nodeSelector": {"rack": "a"}}}));
@@ -189,7 +202,7 @@ fn replace_status(api: &Api, path: &str, change: &Value) -> Answer {
     send(api, "PUT", &format!("{path}/status"), &claim)
 }
 
-fn an_agent_has_only_its_own_nodes_block_claims(Rig { own, other, admin, .. }: &Rig) {
+fn an_agent_has_only_its_own_nodes_block_claims(Accounts { own, other, admin, .. }: &Accounts) {
     admin.wait("the kind to be served", BLOCKS, Value::is_object);
     let block = |node: &str| {
         let uid = &admin.get(&node_path(node))["metadata"]["uid"];
@@ -218,7 +231,7 @@ fn an_agent_has_only_its_own_nodes_block_claims(Rig { own, other, admin, .. }: &
     allowed(send(own, "DELETE", &path, &Value::Null));
 }
 
-fn the_controller_changes_only_its_taint_and_its_gate(Rig { controller, admin, .. }: &Rig) {
+fn the_controller_changes_only_its_taint_and_its_gate(Accounts { controller, admin, .. }: &Accounts) {
     let foreign = json!({"key": "example.com/kept", "effect": "NoSchedule"});
     admin.create("/api/v1/nodes", &json!({"metadata": {"name": "full"}}));
     admin.patch(&node_path("full"), &json!({"spec": {"taints": [foreign]}}));
@@ -245,7 +258,7 @@ fn the_controller_changes_only_its_taint_and_its_gate(Rig { controller, admin, .
     refused(write(json!({"activeDeadlineSeconds": 1})), not_its_gate);
 }
 
-fn neither_account_reads_secrets_or_makes_pods(Rig { own, controller, .. }: &Rig) {
+fn neither_account_reads_secrets_or_makes_pods(Accounts { own, controller, .. }: &Accounts) {
     for api in [own, controller] {
         for kind in ["secrets", "configmaps"] {
             refused(send(api, "GET", &format!("/api/v1/namespaces/kube-system/{kind}"), &Value::Null), "cannot list");

@@ -3,12 +3,12 @@
 use std::fs;
 use std::path::Path;
 use std::process::Command;
-use std::time::Instant;
 
 use berth_tests::cluster::{
-    CLUSTER_PATIENCE, Check, Cluster, Pod, Proxy, claim_path, claiming, items, manifest, node_path, pod_on,
+    CLUSTER_PATIENCE, Cluster, Pod, Proxy, claim_path, claiming, items, manifest, node_path, pod_on,
 };
 use berth_tests::lab::{Echo, Family, Flow, Protocol, Run, Scratch, source_seen, wait_some, wait_within};
+use berth_tests::scenarios;
 use serde_json::{Value, json};
 
 use crate::namespace::{self, OWN};
@@ -20,28 +20,27 @@ const SYSTEM_PODS: &str = "/api/v1/namespaces/kube-system/pods";
 const VALUES: &str =
     "scheduling.enabled=true,agent.minReadySeconds=0,masquerade.config.nonMasqueradeCIDRs={10.99.0.0/16}";
 
-#[test]
-fn the_chart_installs_upgrades_and_uninstalls_and_another_plugin_follows() {
+scenarios! {
+    the_chart_installs_upgrades_and_uninstalls_and_another_plugin_follows(set_up) {
+        after_all_above {
+            an_earlier_chart_networks_the_cluster,
+            the_controller_runs_unprivileged,
+            an_upgrade_brings_new_crds_and_loses_no_packet,
+            berth_lacked_no_right,
+            the_crds_and_the_traffic_outlive_the_release,
+            namespace::it_works_confined_and_the_plugin_finds_it,
+            uninstall::it_changes_nothing_while_pods_would_be_stranded,
+            uninstall::it_leaves_nothing_in_the_api_or_on_the_nodes,
+            uninstall::another_plugin_starts_every_pod_and_a_kubelet_restart_fails_none,
+            uninstall::it_also_removes_a_plain_manifest,
+        }
+    }
+}
+
+fn set_up() -> Cluster {
     let cluster = Cluster::start(&[Proxy::Nftables, Proxy::Nftables]);
     cluster.load_berth_image();
-    let steps: [Check<Cluster>; _] = [
-        ("install", an_earlier_chart_networks_the_cluster),
-        ("unprivileged", the_controller_runs_unprivileged),
-        ("upgrade", an_upgrade_brings_new_crds_and_loses_no_packet),
-        ("rights", berth_lacked_no_right),
-        ("helm uninstall", the_crds_and_the_traffic_outlive_the_release),
-        ("own namespace", namespace::it_works_confined_and_the_plugin_finds_it),
-        ("refusal", uninstall::it_changes_nothing_while_pods_would_be_stranded),
-        ("berth uninstall", uninstall::it_leaves_nothing_in_the_api_or_on_the_nodes),
-        ("next plugin", uninstall::another_plugin_starts_every_pod_and_a_kubelet_restart_fails_none),
-        ("plain manifest", uninstall::it_also_removes_a_plain_manifest),
-    ];
-    // Each needs the one before.
-    for (name, step) in steps {
-        let start = Instant::now();
-        step(&cluster);
-        println!("step {name} ... ok in {:.1?}", start.elapsed());
-    }
+    cluster
 }
 
 /// Waits for the agents in `namespace`, where the chart must have put them.

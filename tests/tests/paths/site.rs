@@ -4,11 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use berth_tests::cluster::{
-    self, ControlPlane, Daemon, MadeUpNode, POD_RANGES, claiming, kubernetes, manifest, pod_on,
+    self, ControlPlane, Daemon, MadeUpNode, POD_RANGES, Rig, claiming, kubernetes, manifest, pod_on,
 };
-use berth_tests::lab::{
-    Agent, Call, Echo, Family, Launch, Netns, Node, POLICY, Pod, Run, binary, wait_reached, wait_some,
-};
+use berth_tests::lab::{Agent, Call, Echo, Family, Launch, Netns, Node, POLICY, Pod, Run, binary, wait_reached};
 use serde_json::{Value, json};
 
 use crate::setting::{Host, Setting, Transport};
@@ -105,9 +103,8 @@ pub fn unlisted_address(node: usize, family: Family) -> IpAddr {
 
 /// The API server and its objects, which outlast sites.
 pub struct Cluster {
-    _controller: Daemon,
     proxy_kubeconfig: PathBuf,
-    pub api: ControlPlane,
+    pub api: Rig,
 }
 
 impl Cluster {
@@ -116,9 +113,8 @@ impl Cluster {
     }
 
     pub fn start_with(manifest: &Path) -> Self {
-        let [nodes @ .., last] = Node::several::<4>();
-        let api = ControlPlane::start(last);
-        api.apply_file(manifest);
+        let api = Rig::start_with(manifest).with_controller();
+        let nodes = [1, 2, 3].map(|number| Node::joining(&api.host.outside, number, |_| {}));
         api.set_masquerade_config(POLICY);
         NODES.into_iter().for_each(|index| MadeUpNode::of(&node_name(index), &nodes[index]).create(&api));
         nodes.iter().for_each(Node::unplug);
@@ -129,7 +125,6 @@ impl Cluster {
             "create clusterrolebinding proxy --clusterrole system:node-proxier --serviceaccount kube-system:proxy",
         )
         .run();
-        let controller = api.controller();
         let outside = &api.host.outside;
         outside.set_sysctl("ipv4/conf/all/send_redirects", "0");
         outside.set_sysctl("ipv4/conf/lan/send_redirects", "0");
@@ -151,7 +146,7 @@ impl Cluster {
         let mut claimant = claiming(pod_on("claimant", "node2"), CLAIMS);
         claimant["spec"]["nodeName"] = "node2".into();
         api.create_pod(&claimant);
-        Self { _controller: controller, proxy_kubeconfig: api.account_kubeconfig("proxy"), api }
+        Self { proxy_kubeconfig: api.account_kubeconfig("proxy"), api }
     }
 
     fn lay_network(&self, transport: Transport) {
@@ -217,7 +212,8 @@ impl Cluster {
     }
 }
 
-pub struct Member {
+/// A node with an agent, a real kube-proxy and the servers that paths lead to. It lasts for one setting.
+pub struct ProxiedNode {
     _servers: Vec<Echo>,
     _proxy: Daemon,
     pub agent: Agent,
@@ -231,7 +227,7 @@ pub struct Site<'a> {
     pub client: Pod,
     /// On the second node.
     pub claimant: Pod,
-    pub members: [Member; 3],
+    pub members: [ProxiedNode; 3],
     pub setting: Setting,
     cluster: &'a Cluster,
 }
@@ -263,9 +259,7 @@ impl<'a> Site<'a> {
         });
         let add = |host: &Node, pod: Pod, adjust: &dyn Fn(Call) -> Call| {
             let call = adjust(host.cni("ADD", &pod).program(release("berth-cni")));
-            let reply =
-                wait_some("an answer other than 'try later'", || Some(call.run()).filter(|it| it.json["code"] != 11));
-            Pod { result: reply.ok(), ..pod }
+            Pod { result: call.run_until_decided().ok(), ..pod }
         };
         let members = started.map(|(index, proxy, mut agent, host)| {
             agent.wait_ready();
@@ -279,7 +273,7 @@ impl<'a> Site<'a> {
             if setting.host == Host::ExtraAddresses {
                 servers.extend(serve(&host, |family| listed_address(index, family)));
             }
-            Member { _servers: servers, _proxy: proxy, agent, backend, host }
+            ProxiedNode { _servers: servers, _proxy: proxy, agent, backend, host }
         });
         let client = add(&members[0].host, Pod::new(), &|call| call);
         let claimant = Pod { name: "claimant".into(), ..Pod::new() };
@@ -295,7 +289,7 @@ impl<'a> Site<'a> {
 
     /// With no priority, so that the kernel puts the rule ahead of those that berth has made.
     fn route_by_source(&self) {
-        for Member { host, .. } in &self.members {
+        for ProxiedNode { host, .. } in &self.members {
             for family in Family::BOTH {
                 let (ip, gateway) = (family.pick("ip -4", "ip -6"), family.gateway());
                 host.sh(&format!(
@@ -321,7 +315,7 @@ impl<'a> Site<'a> {
 
     /// Stops a node's agent, and starts the one that `adjust` describes.
     pub fn replace_agent(&mut self, index: usize, tunnel: &str, adjust: impl FnOnce(Launch) -> Launch) {
-        let Member { agent, host, .. } = &mut self.members[index];
+        let ProxiedNode { agent, host, .. } = &mut self.members[index];
         agent.terminate();
         *agent = adjust(launch(self.cluster, &self.setting, host, index, tunnel)).start();
         agent.wait_status("both peers", |status| {

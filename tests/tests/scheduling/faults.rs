@@ -2,14 +2,13 @@
 
 use std::fs;
 
-use berth_tests::cluster::{items, partition, wait_cut_off};
+use berth_tests::cluster::{Member, Rig, items, partition, wait_cut_off};
 use berth_tests::lab::{Echo, Family, Flow, Pod, Protocol, wait_for};
 use serde_json::json;
 
-use crate::rig::{Member, Rig, assert_linked, blocks};
-use crate::{BLOCK_CLAIMS, held_blocks, wait_capacity};
+use crate::{BLOCK_CLAIMS, assert_linked, blocks, held_blocks, wait_blocks, wait_capacity};
 
-pub fn a_restart_without_the_api_keeps_the_blocks_even_with_no_store(Rig { api, fixed, bare, .. }: &Rig) {
+pub fn a_restart_without_the_api_keeps_the_blocks_even_with_no_store(Rig { api, nodes: [fixed, bare], .. }: &Rig<2>) {
     let (client, server) = (fixed.add_pod(), bare.add_pod());
     assert_linked(&client, &server);
     wait_for("two claims", || held_blocks(api, "bare").len() == 2);
@@ -48,7 +47,7 @@ pub fn a_restart_without_the_api_keeps_the_blocks_even_with_no_store(Rig { api, 
     assert_eq!(held_blocks(api, "bare"), held);
 }
 
-pub fn after_a_reboot_no_pod_starts_until_the_api_confirms_the_blocks(Rig { bare, .. }: &Rig) {
+pub fn after_a_reboot_no_pod_starts_until_the_api_confirms_the_blocks(Rig { nodes: [_, bare], .. }: &Rig<2>) {
     partition(&bare.node, true);
     bare.agent().kill();
     bare.node.sh("ip route flush table all proto 98; ip -6 route flush table all proto 98");
@@ -65,7 +64,7 @@ pub fn after_a_reboot_no_pod_starts_until_the_api_confirms_the_blocks(Rig { bare
     bare.node.del_pod(&bare.add_pod());
 }
 
-pub fn a_block_whose_hold_is_lost_has_its_pods_cut_off(Rig { api, fixed, bare, .. }: &Rig) {
+pub fn a_block_whose_hold_is_lost_has_its_pods_cut_off(Rig { api, nodes: [fixed, bare], .. }: &Rig<2>) {
     let pod = bare.add_pod();
     let (_, claim) = held_blocks(api, "bare").into_iter().find(|it| it.0.contains(&pod.ip(Family::V4))).unwrap();
     api.merge(&format!("{BLOCK_CLAIMS}/{claim}/status"), &json!({"status": {"holder": null}}));
@@ -74,10 +73,10 @@ pub fn a_block_whose_hold_is_lost_has_its_pods_cut_off(Rig { api, fixed, bare, .
     assert_linked(&client, &next);
     fixed.node.del_pod(&client);
     bare.node.del_pod(&next);
-    bare.wait_blocks(2);
+    wait_blocks(bare, 2);
 }
 
-pub fn a_deleted_nodes_blocks_are_freed_and_it_gives_them_up_on_return(Rig { api, fixed, bare, .. }: &Rig) {
+pub fn a_deleted_nodes_blocks_are_freed_and_it_gives_them_up_on_return(Rig { api, nodes: [fixed, bare], .. }: &Rig<2>) {
     let stranded = bare.add_pod();
     let held = blocks(&bare.agent().status());
     bare.agent().kill();

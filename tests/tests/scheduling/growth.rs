@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use berth_tests::cluster::{claiming, pod_on};
+use berth_tests::cluster::{Rig, claiming, pod_on};
 use berth_tests::lab::{Family, Pod, Status, condition, wait_for};
 use serde_json::{Value, json};
 
-use crate::rig::{Rig, assert_linked, blocks};
-use crate::{BLOCK_CLAIMS, RESOURCE, add_block_classes, add_pool, held_blocks, reach, wait_capacity};
+use crate::{
+    BLOCK_CLAIMS, RESOURCE, add_block_classes, add_pool, assert_linked, blocks, held_blocks, reach, wait_blocks,
+    wait_capacity,
+};
 
 const RETIRED: &str = "berth.dev/retired-pod-cidrs";
 
@@ -20,7 +22,7 @@ fn scheduled(name: &str, node: &str) -> Value {
     pod
 }
 
-pub fn the_capacity_follows_uncounted_addresses_and_is_restored(Rig { api, fixed, .. }: &Rig) {
+pub fn the_capacity_follows_uncounted_addresses_and_is_restored(Rig { api, nodes: [fixed, _], .. }: &Rig<2>) {
     wait_capacity(api, "fixed", 254);
     let pod = fixed.add_pod();
     wait_capacity(api, "fixed", 253);
@@ -48,7 +50,7 @@ pub fn the_capacity_follows_uncounted_addresses_and_is_restored(Rig { api, fixed
     wait_capacity(api, "fixed", 254);
 }
 
-pub fn a_node_says_why_it_has_no_block_until_a_pool_comes(Rig { api, fixed, bare, .. }: &Rig) {
+pub fn a_node_says_why_it_has_no_block_until_a_pool_comes(Rig { api, nodes: [fixed, bare], .. }: &Rig<2>) {
     wait_capacity(api, "bare", 0);
     assert!(bare.agent().status().message("Allocated").contains("node-block IPClass"));
     add_block_classes(api);
@@ -64,16 +66,16 @@ pub fn a_node_says_why_it_has_no_block_until_a_pool_comes(Rig { api, fixed, bare
     add_pool(api, "four", "10.244.100.0/24", &json!({}));
     wait_capacity(api, "bare", 4);
     bare.agent().wait_ready();
-    assert_eq!((fixed.wait_blocks(2).len(), held_blocks(api, "fixed")), (2, vec![]), "podCIDRs with room suffice");
+    assert_eq!((wait_blocks(fixed, 2).len(), held_blocks(api, "fixed")), (2, vec![]), "podCIDRs with room suffice");
 }
 
-pub fn a_burst_of_pods_gets_blocks_and_gives_them_back(Rig { api, fixed, bare, .. }: &Rig) {
-    let (client, first) = (fixed.add_pod(), bare.wait_blocks(2));
+pub fn a_burst_of_pods_gets_blocks_and_gives_them_back(Rig { api, nodes: [fixed, bare], .. }: &Rig<2>) {
+    let (client, first) = (fixed.add_pod(), wait_blocks(bare, 2));
     let pods: Vec<Pod> = (0..9).map(|_| bare.add_pod()).collect();
     let addresses: BTreeSet<_> = pods.iter().flat_map(Pod::ips).collect();
     assert_eq!(addresses.len(), 18);
     assert!(first.iter().all(|it| addresses.contains(&it.network()) && addresses.contains(&it.broadcast())));
-    let grown = bare.wait_blocks(6);
+    let grown = wait_blocks(bare, 6);
     wait_capacity(api, "bare", 3);
     assert_linked(&client, &pods[8]);
     for family in Family::BOTH {
@@ -86,7 +88,7 @@ pub fn a_burst_of_pods_gets_blocks_and_gives_them_back(Rig { api, fixed, bare, .
 
     // The last pod keeps its blocks, and the spare addresses are found in those.
     pods[..8].iter().for_each(|pod| bare.node.del_pod(pod));
-    let kept = bare.wait_blocks(2);
+    let kept = wait_blocks(bare, 2);
     assert!(kept.iter().all(|block| pods[8].ips().iter().any(|address| block.contains(address))), "{kept:?}");
     for block in grown.iter().filter(|block| !kept.contains(block)).map(ToString::to_string) {
         wait_for("the routes to go", || !fixed.routes().contains(&block) && !bare.routes().contains(&block));
@@ -96,7 +98,7 @@ pub fn a_burst_of_pods_gets_blocks_and_gives_them_back(Rig { api, fixed, bare, .
     fixed.node.del_pod(&client);
 }
 
-pub fn a_node_grows_for_pods_that_have_not_started(Rig { api, bare, .. }: &Rig) {
+pub fn a_node_grows_for_pods_that_have_not_started(Rig { api, nodes: [_, bare], .. }: &Rig<2>) {
     let paths: Vec<_> = (0..4).map(|n| api.create_pod(&scheduled(&format!("early{n}"), "bare"))).collect();
     wait_capacity(api, "bare", 8);
     assert_eq!(bare.agent().status().attachments(), [] as [Value; 0]);
@@ -105,7 +107,7 @@ pub fn a_node_grows_for_pods_that_have_not_started(Rig { api, bare, .. }: &Rig) 
     wait_for("the claims to go", || held_blocks(api, "bare").len() == 2);
 }
 
-pub fn no_pod_can_name_a_blocks_claim(Rig { api, bare, .. }: &Rig) {
+pub fn no_pod_can_name_a_blocks_claim(Rig { api, nodes: [_, bare], .. }: &Rig<2>) {
     let (claim, pod) = (held_blocks(api, "bare").remove(0).1, Pod::new());
     let mut object = claiming(scheduled(&pod.name, "bare"), &claim);
     object["spec"]["serviceAccountName"] = "berth".into();
@@ -116,7 +118,7 @@ pub fn no_pod_can_name_a_blocks_claim(Rig { api, bare, .. }: &Rig) {
     api.delete(&format!("/api/v1/namespaces/kube-system/pods/{}", pod.name));
 }
 
-pub fn a_block_whose_claim_is_deleted_goes_once_it_is_empty(Rig { api, bare, .. }: &Rig) {
+pub fn a_block_whose_claim_is_deleted_goes_once_it_is_empty(Rig { api, nodes: [_, bare], .. }: &Rig<2>) {
     let old = bare.add_pod();
     let (block, claim) = held_blocks(api, "bare").into_iter().find(|it| it.0.contains(&old.ip(Family::V4))).unwrap();
     let path = format!("{BLOCK_CLAIMS}/{claim}");
@@ -128,10 +130,10 @@ pub fn a_block_whose_claim_is_deleted_goes_once_it_is_empty(Rig { api, bare, .. 
     assert_eq!(api.get(&path)["status"]["holder"]["nodeName"], "bare");
     [old, new].iter().for_each(|pod| bare.node.del_pod(pod));
     api.wait("the claim to go", &path, |claim| claim["metadata"]["uid"] != uid);
-    assert!(!bare.wait_blocks(2).contains(&block));
+    assert!(!wait_blocks(bare, 2).contains(&block));
 }
 
-pub fn a_drained_pod_cidr_is_retired_for_good_and_a_pool_reuses_it(Rig { api, fixed, bare, .. }: &Rig) {
+pub fn a_drained_pod_cidr_is_retired_for_good_and_a_pool_reuses_it(Rig { api, nodes: [fixed, bare], .. }: &Rig<2>) {
     let (old, client, path) = (fixed.add_pod(), bare.add_pod(), fixed.object.path());
     let drain =
         |value: Value| api.merge(&path, &json!({"metadata": {"annotations": {"berth.dev/drain-pod-cidrs": value}}}));
@@ -158,7 +160,7 @@ pub fn a_drained_pod_cidr_is_retired_for_good_and_a_pool_reuses_it(Rig { api, fi
     api.merge(&path, &json!({"metadata": {"annotations": {RETIRED: null}}}));
     fixed.agent().restart();
     api.wait("the annotation to return", &path, is_listed);
-    assert!(fixed.wait_blocks(2).iter().all(|block| !fixed.object.blocks.contains(block)));
+    assert!(wait_blocks(fixed, 2).iter().all(|block| !fixed.object.blocks.contains(block)));
 
     add_pool(api, "reused", "10.244.1.0/24", &json!({}));
     api.merge("/apis/berth.dev/v1alpha1/ippools/four", &json!({"spec": {"drain": true}}));
@@ -172,7 +174,7 @@ pub fn a_drained_pod_cidr_is_retired_for_good_and_a_pool_reuses_it(Rig { api, fi
 }
 
 /// Neither Node has a podCIDR by now.
-pub fn blocks_are_reached_through_the_tunnel_with_its_mtu(Rig { fixed, bare, .. }: &Rig) {
+pub fn blocks_are_reached_through_the_tunnel_with_its_mtu(Rig { nodes: [fixed, bare], .. }: &Rig<2>) {
     let pods = [(fixed, bare), (bare, fixed)].map(|(member, other)| {
         // A route through the router puts the other node off-link.
         for family in Family::BOTH {
@@ -190,7 +192,7 @@ pub fn blocks_are_reached_through_the_tunnel_with_its_mtu(Rig { fixed, bare, .. 
     bare.node.del_pod(&pods[1]);
 }
 
-pub fn a_family_whose_class_has_gone_is_named_and_can_be_ended(Rig { api, bare, .. }: &Rig) {
+pub fn a_family_whose_class_has_gone_is_named_and_can_be_ended(Rig { api, nodes: [_, bare], .. }: &Rig<2>) {
     let old = bare.add_pod();
     let unmarked = json!({"metadata": {"annotations": {"berth.dev/is-node-block-class": null}}});
     api.merge("/apis/berth.dev/v1alpha1/ipclasses/six", &unmarked);

@@ -2,47 +2,48 @@
 
 use berth_tests::cluster::{Cluster, Pod, Proxy, claim_path, claiming, items, manifest, node_path, pod_on, pod_path};
 use berth_tests::lab::{Family, Run, condition, wait_for};
+use berth_tests::scenarios;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use crate::{RESOURCE, SETTINGS, add_block_classes, add_pool, held_blocks, in_turn, reach, wait_capacity};
+use crate::{RESOURCE, SETTINGS, add_block_classes, add_pool, held_blocks, reach, wait_capacity};
 
 const RACK: &str = "example.com/rack";
 const OUT_OF_ADDRESSES: &str = "OutOfberth.dev/ip";
 /// Each node's name, its rack, and the range of that rack's pools.
 const NODES: [(&str, &str, &str); 2] = [("node1", "a", "10.244.10.0/24"), ("node2", "b", "10.244.20.0/24")];
 
-#[test]
-fn pods_are_scheduled_only_where_they_get_an_address() {
-    let cluster = Cluster::start_without_pod_cidrs(&[Proxy::Nftables, Proxy::Nftables]);
-    cluster.load_berth_image();
-    cluster.apply_file(&manifest("berth.yaml"));
-    let settings = SETTINGS.map(|(key, value)| format!("{key}={value}")).join(" ");
-    cluster.kubectl(&format!("-n kube-system set env daemonset/berth {settings}")).run();
-    cluster.apply_file(&manifest("scheduling.yaml"));
-    in_turn!(
-        &cluster,
-        [
+scenarios! {
+    pods_are_scheduled_only_where_they_get_an_address(set_up) {
+        after_all_above {
             nodes_without_pod_cidrs_become_ready_on_their_racks_blocks,
             with_one_node_full_pods_go_to_the_other,
             with_both_full_the_surplus_stays_unscheduled,
-        ]
-    );
-    berth_tests::together!(
-        &cluster,
-        [pods_that_use_no_block_get_no_request_and_run_on_full_nodes, a_gated_pod_lands_on_the_rack_of_its_claim]
-    );
-    in_turn!(
-        &cluster,
-        [
+        }
+        together {
+            pods_that_use_no_block_get_no_request_and_run_on_full_nodes
+                after [with_both_full_the_surplus_stays_unscheduled],
+            a_gated_pod_lands_on_the_rack_of_its_claim after [with_both_full_the_surplus_stays_unscheduled],
+        }
+        after_all_above {
             a_kubelet_restart_on_a_full_node_fails_no_pod,
             adding_a_pool_lets_the_surplus_run,
             a_racks_pods_get_that_racks_addresses,
             grown_blocks_are_routed_and_masqueraded,
             scaling_down_returns_the_blocks,
             no_sandbox_failed_and_no_agent_crashed_or_was_refused,
-        ]
-    );
+        }
+    }
+}
+
+fn set_up() -> Cluster {
+    let cluster = Cluster::start_without_pod_cidrs(&[Proxy::Nftables, Proxy::Nftables]);
+    cluster.load_berth_image();
+    cluster.apply_file(&manifest("berth.yaml"));
+    let settings = SETTINGS.map(|(key, value)| format!("{key}={value}")).join(" ");
+    cluster.kubectl(&format!("-n kube-system set env daemonset/berth {settings}")).run();
+    cluster.apply_file(&manifest("scheduling.yaml"));
+    cluster
 }
 
 fn set_path(name: &str) -> String {

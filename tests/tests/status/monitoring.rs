@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use berth_tests::lab::{Node, Run, Scratch};
-use berth_tests::together;
+use berth_tests::scenarios;
 use serde_json::{Value, json};
 
 /// What Prometheus and the chart's PodMonitor add to every series.
@@ -32,8 +32,13 @@ struct Served {
     series: BTreeMap<String, BTreeMap<String, BTreeSet<String>>>,
 }
 
-#[test]
-fn what_ships_for_monitoring_fits_the_metrics_served() {
+scenarios! {
+    what_ships_for_monitoring_fits_the_metrics_served(scrape) {
+        together { promtool_finds_no_fault, each_alert_fires, the_dashboard_parses, the_manual_lists_them_all }
+    }
+}
+
+fn scrape() -> Served {
     let node = Node::new();
     // Off, so that the reason which the rules leave out is among those served.
     let agent = node.agent().args(["--fast-path=off"]).start();
@@ -46,7 +51,7 @@ fn what_ships_for_monitoring_fits_the_metrics_served() {
             labels.entry(label.into()).or_default().insert(value.into());
         }
     }
-    together!(&served, [promtool_finds_no_fault, each_alert_fires, the_dashboard_parses, the_manual_lists_them_all]);
+    served
 }
 
 /// The labels and values between the braces that `text` starts with.

@@ -1,12 +1,14 @@
 //! Every check, in the order that finds faults soonest.
 
 mod links;
+mod names;
 
 use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use berth_tests::scenarios;
 
 use crate::shell::{Run, as_root, cargo, root_path, say, workspace};
 use crate::suites::{self, Suite};
@@ -22,8 +24,11 @@ pub struct Args {
     /// all, lint, unit, namespace, cluster, or the name of one suite in tests/tests.
     #[arg(default_value = "all")]
     stage: String,
-    /// Run only the tests whose names contain this.
+    /// Run only the tests and scenarios whose names contain this. It is an error if none does.
     filter: Option<String>,
+    /// Show the names of the tests and scenarios, and run none.
+    #[arg(long)]
+    list: bool,
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -35,6 +40,15 @@ pub fn run(args: Args) -> Result<()> {
             .any(|name| workspace().join("tests/tests").join(name).exists());
     ensure!(known, "no stage `{stage}`: use all, lint, unit, namespace, cluster or a suite in tests/tests");
     tools::programs(&[("cc", "build-essential")])?;
+    ensure!(stage != "lint" || !(args.list || args.filter.is_some()), "the stage `lint` has no named tests");
+    ensure!(
+        std::env::var_os(scenarios::LIST).is_none(),
+        "unset {}, which keeps scenarios from running",
+        scenarios::LIST
+    );
+    if args.list {
+        return list(&args);
+    }
     let _head_start = if stage == "all" { dist::head_start()? } else { None };
     if matches!(stage, "all" | "lint") {
         lint()?;
@@ -78,28 +92,75 @@ fn stage_of(suite: &Suite) -> &'static str {
     }
 }
 
+impl Args {
+    fn suites(&self) -> Result<Vec<Suite>> {
+        let mut suites = suites::build()?;
+        suites.retain(|suite| ["all", stage_of(suite), &suite.name].contains(&self.stage.as_str()));
+        suites.sort_by_key(|suite| (suite.black_box, stage_of(suite) == "cluster"));
+        Ok(suites)
+    }
+
+    fn filter(&self) -> &str {
+        self.filter.as_deref().unwrap_or_default()
+    }
+
+    fn has_examples(&self) -> bool {
+        matches!(self.stage.as_str(), "all" | "unit")
+    }
+
+    fn no_match(&self) -> String {
+        let (stage, filter) = (&self.stage, self.filter());
+        format!("no test or scenario has `{filter}` in its name: `cargo xtask test {stage} --list` shows the names")
+    }
+}
+
+fn list(args: &Args) -> Result<()> {
+    let mut lines = Vec::new();
+    for suite in args.suites()? {
+        let stage = if suite.black_box { &suite.name } else { "unit" };
+        lines.extend(names::matching(&suite, args.filter())?.iter().map(|it| format!("{stage} {}\n", it.name)));
+    }
+    if args.has_examples() {
+        lines.extend(names::matching_examples(args.filter())?.iter().map(|name| format!("unit {name}\n")));
+    }
+    ensure!(!lines.is_empty(), args.no_match());
+    print!("{}", lines.concat());
+    Ok(())
+}
+
 /// Goes on after a suite fails, so that one run shows every failure.
 fn run_suites(args: &Args) -> Result<()> {
-    let mut suites = suites::build()?;
-    suites.retain(|suite| ["all", stage_of(suite), &suite.name].contains(&args.stage.as_str()));
-    suites.sort_by_key(|suite| (suite.black_box, stage_of(suite) == "cluster"));
+    let mut selected = Vec::new();
+    for suite in args.suites()? {
+        let mut tests: Vec<_> = names::matching(&suite, args.filter())?.into_iter().map(|it| it.test).collect();
+        tests.dedup();
+        if !tests.is_empty() {
+            selected.push((suite, tests));
+        }
+    }
+    if selected.is_empty() {
+        ensure!(args.has_examples() && !names::matching_examples(args.filter())?.is_empty(), args.no_match());
+    }
     let (mut binaries, mut failed) = (None, Vec::new());
-    for suite in &suites {
+    for (suite, tests) in &selected {
         if suite.black_box && binaries.is_none() {
             tools::for_namespace_tests()?;
             binaries = Some(dist::binaries_for_tests()?);
         }
         let mut command = match &binaries {
             None => Command::new(&suite.program),
-            Some(binaries) => black_box(suite, binaries)?,
+            Some(binaries) => black_box(suite, binaries, args.filter())?,
         };
         say(format!("running the {} tests in {}", stage_of(suite), suite.name));
-        if command.current_dir(&suite.folder).args(&args.filter).run().is_err() {
+        if args.filter.is_some() {
+            command.arg("--exact").args(tests);
+        }
+        if command.current_dir(&suite.folder).run().is_err() {
             failed.push(suite.name.as_str());
         }
     }
     ensure!(failed.is_empty(), "tests failed in: {}", failed.join(", "));
-    if matches!(args.stage.as_str(), "all" | "unit") {
+    if args.has_examples() {
         say("running the examples in doc comments");
         cargo()
             .args(["test", "--quiet", "--workspace", "--locked", "--doc"])
@@ -111,7 +172,7 @@ fn run_suites(args: &Args) -> Result<()> {
 }
 
 /// Installs what the suite needs, and returns the command that runs it as root.
-fn black_box(suite: &Suite, binaries: &Path) -> Result<Command> {
+fn black_box(suite: &Suite, binaries: &Path, filter: &str) -> Result<Command> {
     let has_cluster = stage_of(suite) == "cluster";
     let kubernetes = has_cluster.then(tools::for_cluster_tests).transpose()?;
     let extra = match suite.name.as_str() {
@@ -122,7 +183,7 @@ fn black_box(suite: &Suite, binaries: &Path) -> Result<Command> {
     let path = extra.map(|folder| format!("{}:{}", folder.display(), root_path()));
     let released = ["coexistence", "fastpath", "paths"].contains(&&*suite.name).then(released::binaries).transpose()?;
     let frr = (suite.name == "coexistence").then(tools::frr).transpose()?;
-    let mut variables = vec![("BERTH_BIN_DIR", binaries.as_os_str())];
+    let mut variables = vec![("BERTH_BIN_DIR", binaries.as_os_str()), (scenarios::SELECT, filter.as_ref())];
     variables.extend(released.as_ref().map(|folder| ("BERTH_RELEASED_DIR", folder.as_os_str())));
     variables.extend(frr.as_ref().map(|folder| ("BERTH_FRR_DIR", folder.as_os_str())));
     variables.extend(kubernetes.as_ref().map(|folder| ("BERTH_KUBERNETES_DIR", folder.as_os_str())));
