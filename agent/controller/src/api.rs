@@ -13,14 +13,10 @@ use futures::Stream;
 use jiff::Timestamp;
 use kube::{
     Client, CustomResourceExt,
-    api::{
-        ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams, PostParams,
-        Preconditions,
-    },
+    api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams, Preconditions},
     core::Request,
     runtime::{WatchStreamExt, watcher},
 };
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::step::{Key, Kind, Step, Warning, Write};
@@ -67,23 +63,6 @@ impl Api {
     /// Null if there is none.
     pub(super) async fn get(&self, key: &Key) -> Result<Value> {
         Ok(json!(self.objects(&key.kind.resource(), &key.namespace).get_opt(&key.name).await?))
-    }
-
-    pub(super) async fn list<T: DeserializeOwned>(&self, kind: Kind) -> Result<Vec<T>> {
-        let (resource, mut params, mut all) = (kind.resource(), ListParams::default().limit(PAGE), Vec::new());
-        loop {
-            let page = tokio::time::timeout(TIMEOUT, self.objects(&resource, "").list(&params)).await;
-            let page = page.context("the API server did not answer")?.with_context(|| {
-                format!("cannot list {}; check KUBECONFIG, and that deploy/berth.yaml is applied", resource.plural)
-            })?;
-            for object in page.items {
-                all.push(serde_json::from_value(json!(object))?);
-            }
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if params.continue_token.is_none() {
-                return Ok(all);
-            }
-        }
     }
 
     /// The object as written. None after a deletion, or if the step was based on a stale view.

@@ -4,7 +4,6 @@
 //! the next plan. Any view may be stale and a second controller may be running, so each write is safe by itself:
 //! it creates a name that is a lock, or compares a version, or first confirms a fact that cannot be undone.
 
-pub mod admin;
 mod api;
 mod facts;
 mod leader;

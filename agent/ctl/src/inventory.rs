@@ -4,11 +4,15 @@ use std::io::Write;
 
 use anyhow::Result;
 use berth_api::crd::{Address, Holder};
-use berth_controller::admin::{self, Entry, Use};
 use berth_ipam::scope;
 use berth_proto::net::overlap;
 
-use crate::{cluster::with_api, table::table, terminal::Output};
+use crate::{
+    allocations::{self, Entry, Use},
+    cluster::{Target, block_on},
+    table::table,
+    terminal::Output,
+};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -61,8 +65,8 @@ impl Args {
     }
 }
 
-pub fn run(args: &Args) -> Result<()> {
-    let mut entries = with_api(admin::inventory)?;
+pub fn run(args: &Args, target: &Target) -> Result<()> {
+    let mut entries = block_on(async { allocations::inventory(&target.connect().await?.0).await })?;
     entries.retain(|entry| args.selects(entry));
     print(&entries, args.output)
 }

@@ -1,5 +1,6 @@
 //! The commands for a workstation, and how every command prints. Nothing here is particular to Linux.
 
+pub mod allocations;
 pub mod check_config;
 pub mod cluster;
 pub mod command;

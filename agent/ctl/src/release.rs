@@ -2,13 +2,15 @@
 
 use anyhow::{Result, bail, ensure};
 use berth_api::crd::Address;
-use berth_controller::{
-    Api,
-    admin::{self, Entry, Use},
-};
 use berth_proto::{clip, list};
+use kube::Client;
 
-use crate::{cluster::with_api, inventory::print, terminal::Output};
+use crate::{
+    allocations::{self, Entry, Use},
+    cluster::{Target, block_on},
+    inventory::print,
+    terminal::Output,
+};
 
 /// A node that comes back serves its blocks before it has heard from the API, so they cannot be taken from it.
 const BLOCK_CURE: &str = "a block stays with its node until the agent returns it, the Node is deleted, or `berth uninstall --node` takes the node out";
@@ -33,11 +35,12 @@ pub struct Args {
     output: Output,
 }
 
-pub fn run(args: &Args) -> Result<()> {
-    let released = with_api(async |api| {
-        let entries = select(args, api.default_namespace(), admin::inventory(api).await?)?;
+pub fn run(args: &Args, target: &Target) -> Result<()> {
+    let released = block_on(async {
+        let (client, _) = target.connect().await?;
+        let entries = select(args, client.default_namespace(), allocations::inventory(&client).await?)?;
         for entry in &entries {
-            release(api, entry).await?;
+            release(&client, entry).await?;
         }
         Ok(entries)
     })?;
@@ -79,11 +82,11 @@ fn select(args: &Args, default_namespace: &str, mut entries: Vec<Entry>) -> Resu
     Ok(entries)
 }
 
-async fn release(api: &Api, entry: &Entry) -> Result<()> {
+async fn release(client: &Client, entry: &Entry) -> Result<()> {
     let (Some(holder), Some(claim)) = (&entry.holder, &entry.spec.claim) else {
-        return admin::release_retained(api, entry).await;
+        return allocations::release_retained(client, entry).await;
     };
-    if !admin::release_hold(api, &claim.namespace, &claim.name, holder).await? {
+    if !allocations::release_hold(client, &claim.namespace, &claim.name, holder).await? {
         eprintln!("{}/{} had changed hands meanwhile, and was left alone", claim.namespace, claim.name);
     }
     Ok(())

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use berth_controller::{Api, Election};
-use berth_ctl::cluster::with_api;
+use berth_ctl::cluster::block_on;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{agent::start_logs, agent_args::LogFormat};
@@ -42,7 +42,8 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     start_logs(args.log_level, args.log_format);
-    with_api(async |api| {
+    block_on(async {
+        let api = &Api::new().await?;
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         tracing::info!(version = env!("CARGO_PKG_VERSION"), "starting");
         // Two replicas on one node have the same host name and process id.

@@ -12,7 +12,7 @@ pub mod retire;
 use std::{io::Write, process::ExitCode};
 
 use berth_ctl::{
-    check_config, command::Shared, crds, inventory, ip_masq_agent, kubectl, plan, release, status,
+    check_config, cluster::Target, command::Shared, crds, inventory, ip_masq_agent, kubectl, plan, release, status,
     uninstall::command as uninstall,
 };
 use clap::{CommandFactory, Parser};
@@ -52,14 +52,14 @@ fn run() -> anyhow::Result<()> {
 
 fn run_shared(command: Shared) -> anyhow::Result<()> {
     match command {
-        Shared::Inventory(args) => inventory::run(&args),
-        Shared::Release(args) => release::run(&args),
+        Shared::Inventory(args) => inventory::run(&args, &Target::default()),
+        Shared::Release(args) => release::run(&args, &Target::default()),
         Shared::Crds => crds::run(),
         Shared::Status(args) => status::run(&args),
         Shared::Explain(args) => explain::run(&args),
         Shared::Doctor(args) => doctor::run(&args),
         Shared::Plan(args) => plan::run(&args),
-        Shared::Uninstall(args) => uninstall::run(&args),
+        Shared::Uninstall(args) => uninstall::run(&args, &Target::default()),
         Shared::CheckConfig(args) => check_config::run(args),
         Shared::Completions { shell } => {
             // The generator panics on a closed pipe.

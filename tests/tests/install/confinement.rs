@@ -7,7 +7,7 @@ use berth_tests::lab::wait_for;
 use berth_tests::scenarios;
 use serde_json::{Value, json};
 
-use crate::{address_request, autoscalers, chart, namespace, one_node, uninstall};
+use crate::{address_request, autoscalers, chart, namespace, one_node, uninstall, workstation};
 
 const BLOCKS: &str = "/apis/berth.dev/v1alpha1/namespaces/kube-system/ipclaims";
 const STRATEGIC: &str = "strategic-merge-patch+json";
@@ -45,6 +45,8 @@ scenarios! {
             the_controller_changes_only_its_taint_and_its_gate,
             neither_account_reads_secrets_or_makes_pods,
             address_request::pods_that_use_a_block_ask_for_one_address_and_no_others_do,
+            workstation::local_commands_use_the_chosen_kubeconfig_and_context_and_need_no_kubectl,
+            workstation::the_plugin_does_not_depend_on_the_wording_of_kubectls_errors,
         }
         after_all_above {
             chart::helm_takes_over_from_the_manifests,

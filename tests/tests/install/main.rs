@@ -9,6 +9,7 @@ mod lifecycle;
 mod namespace;
 mod one_node;
 mod uninstall;
+mod workstation;
 
 use std::os::unix::process::CommandExt;
 use std::path::Path;

@@ -1,6 +1,9 @@
 //! Whether the cluster's node autoscalers know of berth's resource and taint. Pure.
 
-use berth_api::names::{ADDRESS_POLICY, FULL_TAINT, IP_RESOURCE};
+use berth_api::{
+    names::{ADDRESS_POLICY, FULL_TAINT, IP_RESOURCE},
+    quantity,
+};
 use berth_proto::{
     findings::{Finding, Severity},
     list,
@@ -46,7 +49,7 @@ pub fn findings(facts: &Facts, controllers: &[Object]) -> Vec<Finding> {
 fn karpenter(facts: &Facts) -> Option<(String, String)> {
     let offers = |overlay: &&Object| {
         let amount = &overlay.spec["capacity"][IP_RESOURCE];
-        !amount.is_null() && amount != 0 && amount != "0"
+        amount.as_u64().or_else(|| quantity::parse(amount.as_str()?)).is_some_and(|amount| amount > 0)
     };
     let (ready, unready): (Vec<_>, Vec<_>) = facts.overlays.iter().filter(offers).partition(|it| is_ready(it));
     // A NodePool with `replicas` has a fixed size.
@@ -90,11 +93,9 @@ fn covers(overlay: &Object, pool: &Object) -> bool {
 
 /// A group that has a node is judged by that node, which advertises the resource.
 fn node_templates(facts: &Facts, policy: &Object) -> Option<(String, String)> {
-    let has_empty_group = |status: &String| status.lines().any(|line| line.trim() == "minSize: 0");
-    let is_unknown = |status: &String| !status.contains("minSize: ");
     let may_start_from_zero = match facts.statuses.is_empty() {
         true => autoscalers(facts).next().is_some(),
-        false => facts.statuses.iter().any(|(_, status)| has_empty_group(status) || is_unknown(status)),
+        false => facts.statuses.iter().any(|(_, status)| may_have_empty_group(status)),
     };
     let cause = format!(
         "pods request {IP_RESOURCE}, so cluster-autoscaler grows a node group from zero only if its template has that resource"
@@ -105,6 +106,13 @@ fn node_templates(facts: &Facts, policy: &Object) -> Option<(String, String)> {
     );
     let is_tagged = policy.metadata.annotations[TAGGED] == "true";
     (may_start_from_zero && !is_tagged).then_some((cause, cure))
+}
+
+/// The status is YAML. Older releases wrote prose, which leaves the question open.
+fn may_have_empty_group(status: &str) -> bool {
+    let status: Value = serde_saphyr::from_str(status).unwrap_or_default();
+    let smallest = each(&status["nodeGroups"]).map(|group| group["health"]["minSize"].as_u64().unwrap_or(0)).min();
+    smallest.is_none_or(|size| size == 0)
 }
 
 fn status_taint(facts: &Facts) -> Vec<(String, String)> {
@@ -147,4 +155,21 @@ fn values<'a>(container: &'a Value, flag: &'a str) -> impl Iterator<Item = &'a s
     let arguments = || each(&container["command"]).chain(each(&container["args"])).filter_map(Value::as_str);
     let words = || arguments().flat_map(|it| it.split(['=', ' ', '\n']));
     words().zip(words().skip(1)).filter(move |(word, _)| *word == flag).map(|(_, value)| value)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_groups_minimum_is_read_from_any_layout_of_the_status() {
+        for (status, expected) in [
+            ("nodeGroups: [{health: {minSize: 1}}, {health: {minSize: 0}}]", true),
+            ("nodeGroups:\n- health: {\"minSize\": 2}\n  message: |\n    minSize: 0\n", false),
+            ("Health: Healthy (ready=1 (minSize=1, maxSize=3))\n  at: [", true),
+            ("", true),
+        ] {
+            assert_eq!(may_have_empty_group(status), expected, "{status}");
+        }
+    }
 }

@@ -3,6 +3,7 @@
 use berth_api::{
     crd::IPPool,
     names::{CONFIG, NAMESPACE},
+    objects::Node,
 };
 use berth_policy::masquerade::is_like_config_name;
 use berth_proto::{
@@ -18,7 +19,7 @@ const MAX_OVERLAPS: usize = 20;
 
 #[derive(Default)]
 pub struct Facts {
-    pub nodes: Vec<Object>,
+    pub nodes: Vec<Node>,
     pub services: Vec<Object>,
     pub pools: Vec<IPPool>,
     /// Namespaces and names.
@@ -28,17 +29,16 @@ pub struct Facts {
     /// The controller's Deployment, if it is installed.
     pub controllers: Vec<Object>,
     pub autoscalers: autoscalers::Facts,
-    /// What could not be read.
-    pub gaps: Vec<String>,
+    pub read_errors: Vec<String>,
 }
 
 pub fn findings(facts: &Facts) -> Vec<Finding> {
     let cure = "run the doctor as someone who may list that kind";
-    let gaps = facts.gaps.iter().map(|gap| Finding::new(Severity::Warning, gap, cure).of("cluster"));
+    let unread = facts.read_errors.iter().map(|error| Finding::new(Severity::Warning, error, cure).of("cluster"));
     let pools = facts.pools.iter().filter_map(pool).chain(controller(facts));
     let autoscalers = autoscalers::findings(&facts.autoscalers, &facts.controllers);
     let config = config_maps(facts).chain(config_key(facts));
-    config.chain(overlaps(facts)).chain(pools).chain(autoscalers).chain(gaps).collect()
+    config.chain(overlaps(facts)).chain(pools).chain(autoscalers).chain(unread).collect()
 }
 
 fn config_maps(facts: &Facts) -> impl Iterator<Item = Finding> {
@@ -82,9 +82,9 @@ fn overlaps(facts: &Facts) -> Vec<Finding> {
     const SERVICES: &str = "ServiceCIDR";
     let mut ranges: Vec<(IpNet, &str, &str)> = Vec::new();
     for node in &facts.nodes {
-        let name = node.metadata.name.as_str();
-        ranges.extend(node.ranges("podCIDRs").into_iter().map(|net| (net.trunc(), "podCIDR of the node", name)));
-        ranges.extend(node.addresses().into_iter().map(|address| (address.into(), ADDRESS, name)));
+        let name = node.name();
+        ranges.extend(node.pod_cidrs().into_iter().map(|net| (net, "podCIDR of the node", name)));
+        ranges.extend(node.addresses().map(|address| (address.into(), ADDRESS, name)));
     }
     for service in &facts.services {
         ranges.extend(service.ranges("cidrs").into_iter().map(|net| (net.trunc(), SERVICES, &*service.metadata.name)));

@@ -86,6 +86,8 @@ pub fn forwarded(name: &str, matches: &ArgMatches, except: &[&str]) -> Vec<OsStr
 
 #[cfg(test)]
 mod tests {
+    use clap::FromArgMatches;
+
     use super::*;
 
     fn forward(line: &[&str]) -> Vec<OsString> {
@@ -108,12 +110,20 @@ mod tests {
 
     #[test]
     fn arguments_stay_arguments_and_the_plugins_own_stay_behind() {
-        assert_eq!(forward(&["--context", "c", "uninstall", "-y"]), ["uninstall", "--yes", "--context=c"]);
         let typed = ["-n", "shop", "status", "--context=c", "--node", "n", "-w", "-ojson", "--", "-x; $(y)"];
         assert_eq!(forward(&typed), ["status", "--namespace=shop", "--watch", "--output=json", "--", "-x; $(y)"]);
-        assert_eq!(
-            forward(&["inventory", "--node", "n", "--scope=a=b", "--scope=c=d"]),
-            ["inventory", "--node=n", "--scope=a=b", "--scope=c=d"]
-        );
+    }
+
+    #[test]
+    fn a_command_that_runs_here_gets_the_flags_that_were_typed_before_it() {
+        for (line, fields) in [
+            ("--context c --agent-namespace a uninstall -y", ["context: Some(\"c\")", "agent_namespace: Some(\"a\")"]),
+            ("-n shop inventory --node n", ["namespace: Some(\"shop\")", "node: Some(\"n\")"]),
+            ("-n shop release web", ["namespace: Some(\"shop\")", "target: Some(\"web\")"]),
+        ] {
+            let matches = build().try_get_matches_from([NAME].into_iter().chain(line.split(' '))).unwrap();
+            let command = format!("{:?}", Shared::from_arg_matches(&matches).unwrap());
+            assert!(fields.iter().all(|field| command.contains(field)), "{line}: {command}");
+        }
     }
 }

@@ -2,10 +2,9 @@
 
 use std::{ffi::OsString, io::Read};
 
-use crate::doctor::Args;
 use anyhow::{Context, Result};
 use berth_proto::findings::{Finding, Report, Severity};
-use clap::{ArgMatches, FromArgMatches};
+use clap::ArgMatches;
 use flate2::read::GzDecoder;
 
 use super::{
@@ -13,18 +12,19 @@ use super::{
     command::forwarded,
     gather::gather,
     objects::Agent,
-    place,
     tool::{Kubectl, for_each},
 };
-use crate::doctor::bundle::{self, Contents, REPORT, Target};
+use crate::doctor::{
+    Args,
+    bundle::{self, Contents, REPORT, Target},
+};
 
 /// One node's archive, unpacked.
 const MAX_BUNDLE: u64 = 64 << 20;
 
-pub fn run(kubectl: &Kubectl, matches: &ArgMatches) -> Result<()> {
-    let args = Args::from_arg_matches(matches)?;
+pub fn run(kubectl: &Kubectl, args: &Args, matches: &ArgMatches) -> Result<()> {
     let nodes = kubectl.nodes()?;
-    let agents = match place(kubectl, matches)? {
+    let agents = match kubectl.chosen_node(matches)? {
         Some((node, _)) => vec![kubectl.agent_on(&node)?],
         None => kubectl.agents(&nodes)?,
     };

@@ -2,21 +2,19 @@
 
 use std::net::IpAddr;
 
-use crate::explain::Args;
 use anyhow::{Context, Result, ensure};
 use berth_api::names::has_ended;
 use berth_proto::explain::parse_destination;
-use clap::{ArgMatches, FromArgMatches};
+use clap::ArgMatches;
 
 use super::{
     command::{NODE, forwarded},
     objects::Object,
     tool::Kubectl,
 };
-use crate::explain::print;
+use crate::explain::{Args, print};
 
-pub fn run(kubectl: &Kubectl, matches: &ArgMatches) -> Result<()> {
-    let args = Args::from_arg_matches(matches)?;
+pub fn run(kubectl: &Kubectl, args: &Args, matches: &ArgMatches) -> Result<()> {
     let (node, sources) = match (args.pod.parse::<IpAddr>(), matches.get_one::<String>(NODE)) {
         (Ok(address), Some(node)) => (node.clone(), vec![address]),
         (Ok(address), None) => {

@@ -3,7 +3,12 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
-use berth_api::names::{ADDRESS_POLICY, CONFIG, NAMESPACE};
+use berth_api::{
+    crd::IPPool,
+    lenient::Lenient,
+    names::{ADDRESS_POLICY, CONFIG, NAMESPACE},
+    objects::Node,
+};
 use serde_json::Value;
 
 use super::{
@@ -16,7 +21,7 @@ use super::{
 /// Anyone may give a ConfigMap the name of cluster-autoscaler's, and each costs two requests.
 const MAX_AUTOSCALERS: usize = 8;
 
-pub fn gather(kubectl: &Kubectl, nodes: Vec<Object>) -> Facts {
+pub fn gather(kubectl: &Kubectl, nodes: Vec<Node>) -> Facts {
     let mut facts = Facts { nodes, ..Facts::default() };
     let mut read = || -> [Result<()>; 6] {
         // As a table, the server sends names alone, and none of the ConfigMaps' data.
@@ -27,7 +32,8 @@ pub fn gather(kubectl: &Kubectl, nodes: Vec<Object>) -> Facts {
             facts.config_maps = table.lines().filter_map(row).collect();
         });
         let services = kubectl.list(&["servicecidrs.networking.k8s.io"]).map(|list| facts.services = list);
-        let pools = kubectl.list(&["ippools.berth.dev"]).map(|list| facts.pools = list);
+        let pools = kubectl.list::<Lenient<IPPool>>(&["ippools.berth.dev"]);
+        let pools = pools.map(|list| facts.pools = list.into_iter().map(|Lenient(pool)| pool).collect());
         let name = format!("metadata.name={CONFIG}");
         let named = |kind, namespace, name| [kind, "--namespace", namespace, "--field-selector", name];
         let controllers =
@@ -45,7 +51,7 @@ pub fn gather(kubectl: &Kubectl, nodes: Vec<Object>) -> Facts {
             gather_autoscalers(kubectl, &facts.config_maps).map(|found| facts.autoscalers = found),
         ]
     };
-    facts.gaps = read().into_iter().filter_map(|outcome| Some(format!("{:#}", outcome.err()?))).collect();
+    facts.read_errors = read().into_iter().filter_map(|outcome| Some(format!("{:#}", outcome.err()?))).collect();
     facts
 }
 

@@ -3,7 +3,10 @@
 use std::io::Write;
 
 use anyhow::Result;
-use berth_api::crd::{IPClaim, IPPool};
+use berth_api::{
+    crd::{IPClaim, IPPool},
+    lenient::Lenient,
+};
 use berth_proto::{
     condition::{ALLOCATED, Conditions, FAST_PATH, POLICY_VALID, PROGRAMMED},
     net::Family,
@@ -129,9 +132,9 @@ pub fn run(kubectl: &Kubectl, output: Output, all: bool) -> Result<()> {
     let mut nodes = for_each(&agents, |agent| NodeRow::ask(kubectl, agent));
     nodes.sort_by_key(|node| node.trouble().is_none());
     let scope = kubectl.namespace.as_ref().map_or("--all-namespaces".into(), |it| format!("--namespace={it}"));
-    let claims: Vec<IPClaim> = kubectl.list(&["ipclaims.berth.dev", &scope])?;
+    let claims: Vec<Lenient<IPClaim>> = kubectl.list(&["ipclaims.berth.dev", &scope])?;
     let unbound =
-        claims.iter().filter(|claim| claim.address().is_none()).map(|IPClaim { metadata, status, .. }| {
+        claims.iter().filter(|claim| claim.address().is_none()).map(|Lenient(IPClaim { metadata, status, .. })| {
             let why = status
                 .as_ref()
                 .and_then(|it| it.conditions.get(ALLOCATED))
@@ -141,7 +144,7 @@ pub fn run(kubectl: &Kubectl, output: Output, all: bool) -> Result<()> {
         });
     let unbound: Vec<_> = unbound.collect();
     let held = claims.iter().filter(|claim| claim.holder().is_some()).count();
-    let pools = kubectl.list(&["ippools.berth.dev"])?.into_iter().map(|IPPool { metadata, spec, status }| {
+    let pools = kubectl.list(&["ippools.berth.dev"])?.into_iter().map(|Lenient(IPPool { metadata, spec, status })| {
         let status = status.unwrap_or_default();
         let (name, cidr) = (metadata.name.unwrap_or_default(), spec.cidr.to_string());
         PoolRow { name, cidr, used: status.used, capacity: status.capacity, conditions: status.conditions }

@@ -18,14 +18,15 @@ use nix::{
     unistd::Pid,
 };
 use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
 
-use super::objects::Agent;
+use super::objects::{Agent, each};
 use crate::table::harmless;
 
 pub const MISSING: &str = "cannot run kubectl; it must be on PATH";
-const PATIENCE: Duration = Duration::from_secs(90);
+const TIMEOUT: Duration = Duration::from_secs(90);
 /// How many nodes are asked at once.
-const WIDTH: usize = 8;
+const CONCURRENCY: usize = 8;
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Cluster")]
@@ -48,6 +49,10 @@ pub struct Kubectl {
 
     #[arg(skip)]
     found_namespace: OnceLock<String>,
+
+    /// The answer to `/apis`.
+    #[arg(skip)]
+    api_groups: OnceLock<Option<Value>>,
 
     /// The labels of the agents' pods.
     #[arg(long, global = true, env = "BERTH_AGENT_SELECTOR", value_name = "SELECTOR")]
@@ -74,8 +79,8 @@ impl Kubectl {
     }
 
     pub fn text(&self, arguments: &[&str]) -> Result<String> {
-        let output = finish(self.command().args(arguments))?;
-        ensure!(output.status.success(), complaint(&output));
+        let output = run_with_timeout(self.command().args(arguments))?;
+        ensure!(output.status.success(), error_message(&output));
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
 
@@ -84,16 +89,38 @@ impl Kubectl {
         serde_json::from_str(&text).context("cannot understand kubectl's answer")
     }
 
-    /// Empty if the cluster does not have the kind.
+    pub fn get_if_exists<T: DeserializeOwned>(&self, arguments: &[&str]) -> Result<Option<T>> {
+        let text = self.text(&[&["get", "--output=json", "--ignore-not-found"], arguments].concat())?;
+        (!text.is_empty())
+            .then(|| serde_json::from_str(&text))
+            .transpose()
+            .context("cannot understand kubectl's answer")
+    }
+
+    /// The first argument is the kind. One that is written as `PLURAL.GROUP` may be missing, and its list is then empty.
     pub fn list<T: DeserializeOwned>(&self, arguments: &[&str]) -> Result<Vec<T>> {
         #[derive(Deserialize)]
         struct List<T> {
             items: Vec<T>,
         }
         match self.get::<List<T>>(arguments) {
-            Err(error) if error.to_string().contains("doesn't have a resource type") => Ok(Vec::new()),
+            Err(_) if self.is_served(arguments[0]) == Some(false) => Ok(Vec::new()),
             list => Ok(list.with_context(|| format!("cannot list {}", arguments[0]))?.items),
         }
+    }
+
+    /// Whether the API server has `PLURAL.GROUP` in any version. None if it cannot be asked.
+    fn is_served(&self, kind: &str) -> Option<bool> {
+        let (plural, group) = kind.split_once('.')?;
+        let read = |path: &str| serde_json::from_str::<Value>(&self.text(&["get", "--raw", path]).ok()?).ok();
+        let groups = self.api_groups.get_or_init(|| read("/apis")).as_ref()?;
+        for version in each(&groups["groups"]).filter(|it| it["name"] == group).flat_map(|it| each(&it["versions"])) {
+            let kinds = read(&format!("/apis/{}", version["groupVersion"].as_str()?))?;
+            if each(&kinds["resources"]).any(|it| it["name"] == plural) {
+                return Some(true);
+            }
+        }
+        Some(false)
     }
 
     fn exec(&self, agent: &Agent, flags: &[&str], arguments: &[impl AsRef<OsStr>]) -> Result<Command> {
@@ -120,13 +147,14 @@ impl Kubectl {
 
     /// What `berth` prints in the agent's container. The doctor prints its report and then fails, which is no error here.
     pub fn ask(&self, agent: &Agent, arguments: &[impl AsRef<OsStr>]) -> Result<Vec<u8>> {
-        let output = finish(&mut self.exec(agent, &[], arguments)?)?;
-        ensure!(!output.stdout.is_empty(), complaint(&output));
+        let output = run_with_timeout(&mut self.exec(agent, &[], arguments)?)?;
+        ensure!(!output.stdout.is_empty(), error_message(&output));
         Ok(output.stdout)
     }
 }
 
-fn complaint(output: &Output) -> String {
+/// What kubectl or the command in the pod said last, to show to the user.
+fn error_message(output: &Output) -> String {
     let text = String::from_utf8_lossy(&output.stderr);
     let last = text.lines().rfind(|line| !line.is_empty() && !line.starts_with("command terminated"));
     last.map_or_else(
@@ -136,12 +164,12 @@ fn complaint(output: &Output) -> String {
 }
 
 /// `kubectl exec` has no time limit of its own, and waits for long on a node that has gone.
-fn finish(command: &mut Command) -> Result<Output> {
+fn run_with_timeout(command: &mut Command) -> Result<Output> {
     let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().context(MISSING)?;
     let (id, (sender, receiver)) = (Pid::from_raw(child.id().cast_signed()), mpsc::channel());
     thread::spawn(move || sender.send(child.wait_with_output()));
-    let output = receiver.recv_timeout(PATIENCE).inspect_err(|_| _ = kill(id, Signal::SIGKILL));
-    Ok(output.map_err(|_| anyhow!("kubectl gave no answer in {PATIENCE:?}"))??)
+    let output = receiver.recv_timeout(TIMEOUT).inspect_err(|_| _ = kill(id, Signal::SIGKILL));
+    Ok(output.map_err(|_| anyhow!("kubectl gave no answer in {TIMEOUT:?}"))??)
 }
 
 /// Does `work` for each agent, a few at a time, and keeps their order.
@@ -149,7 +177,7 @@ pub fn for_each<T: Send>(agents: &[Agent], work: impl Fn(&Agent) -> T + Sync) ->
     let (queue, (sender, receiver)) = (Mutex::new(agents.iter().enumerate()), mpsc::channel());
     let next = || queue.lock().ok()?.next();
     thread::scope(|scope| {
-        for _ in 0..WIDTH.min(agents.len()) {
+        for _ in 0..CONCURRENCY.min(agents.len()) {
             scope.spawn(|| std::iter::from_fn(next).for_each(|(place, agent)| _ = sender.send((place, work(agent)))));
         }
     });
@@ -169,7 +197,7 @@ mod tests {
         let agents: Vec<_> = (0..100).map(|number| Agent { node: number.to_string(), pod: None }).collect();
         let busy = AtomicUsize::new(0);
         let answers = for_each(&agents, |agent| {
-            assert!(busy.fetch_add(1, SeqCst) < WIDTH);
+            assert!(busy.fetch_add(1, SeqCst) < CONCURRENCY);
             thread::yield_now();
             busy.fetch_sub(1, SeqCst);
             agent.node.clone()

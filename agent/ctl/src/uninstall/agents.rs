@@ -1,16 +1,15 @@
 //! Where the agents run, ran or would run.
 
 use berth_api::{
-    demands::{Demands, Taint},
+    demands::Demands,
     names::{AGENT, FULL_TAINT},
+    objects::{MetadataExt, Node, NodeTaint},
 };
-use berth_ipam::scope::Scope;
-use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
     nodes::{self, PARKED},
-    rest::{items, name, text},
+    rest::{name, text},
 };
 
 /// The names of the agents' DaemonSets. The first has the mounts that a cleanup after either needs.
@@ -25,16 +24,16 @@ pub struct Agents {
 }
 
 impl Agents {
-    pub fn pod_on(&self, node: &Value) -> Option<&Value> {
-        self.pods.iter().find(|pod| pod["spec"]["nodeName"] == name(node))
+    pub fn pod_on(&self, node: &Node) -> Option<&Value> {
+        self.pods.iter().find(|pod| pod["spec"]["nodeName"] == node.name())
     }
 
     /// The DaemonSet whose agent runs on the node, or once did.
-    pub fn of(&self, node: &Value) -> Option<&Value> {
-        let has_pod = |set| self.pods.iter().any(|pod| set_of(pod) == set && pod["spec"]["nodeName"] == name(node));
+    pub fn of(&self, node: &Node) -> Option<&Value> {
+        let has_pod = |set| self.pods.iter().any(|pod| set_of(pod) == set && pod["spec"]["nodeName"] == node.name());
         // An agent that only masquerades leaves no marks.
         let has_run = |set| if name(set) == AGENTS[0] { nodes::is_marked(node) } else { is_scheduled(set, node) };
-        let is_noted = |set| node["metadata"]["annotations"][PARKED] == name(set);
+        let is_noted = |set| node.metadata.annotation(PARKED) == Some(name(set));
         self.sets.iter().find(|&set| has_run(set) || is_noted(set) || has_pod(name(set)))
     }
 }
@@ -44,12 +43,12 @@ pub fn set_of(pod: &Value) -> &str {
 }
 
 /// Whether the DaemonSet wants a pod on the node. Taints that come and go do not keep it off.
-pub fn is_scheduled(set: &Value, node: &Value) -> bool {
+pub fn is_scheduled(set: &Value, node: &Node) -> bool {
     let mut demands = Demands::read(&set["spec"]["template"]["spec"]);
     demands.node_selector.remove(PARKED);
-    let labels = Scope::deserialize(&node["metadata"]["labels"]).unwrap_or_default();
-    let mut taints = items(&node["spec"]["taints"]).iter().filter(|it| it["key"] != FULL_TAINT).filter_map(Taint::read);
-    demands.selects(name(node), &labels) && taints.all(|taint| taint.is_passing() || demands.tolerates(&taint))
+    let labels = node.metadata.labels.clone().unwrap_or_default();
+    let mut taints = node.taints().iter().filter(|taint| taint.key != FULL_TAINT).filter_map(NodeTaint::repelling);
+    demands.selects(node.name(), &labels) && taints.all(|taint| taint.is_passing() || demands.tolerates(&taint))
 }
 
 #[cfg(test)]
@@ -65,7 +64,8 @@ mod tests {
         for (key, expected) in
             [("known", true), (FULL_TAINT, true), ("node.kubernetes.io/unschedulable", true), ("other", false)]
         {
-            let node = json!({"spec": {"taints": [{"key": key, "effect": "NoSchedule"}]}});
+            let node = json!({"metadata": {}, "spec": {"taints": [{"key": key, "effect": "NoSchedule"}]}});
+            let node = serde_json::from_value(node).unwrap();
             assert_eq!(is_scheduled(&set, &node), expected, "{key}");
         }
     }

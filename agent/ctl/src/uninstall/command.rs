@@ -5,8 +5,12 @@ use std::{io::Write, time::Duration};
 use anyhow::{Result, ensure};
 use berth_api::names::parse_namespace;
 
-use super::{NodeSurvey, Survey, Uninstall};
-use crate::{table::harmless, terminal::confirm};
+use super::{one_node::NodeSurvey, survey::Survey, uninstaller::Uninstall};
+use crate::{
+    cluster::{Target, block_on},
+    table::harmless,
+    terminal::confirm,
+};
 
 /// The most obstacles that are named.
 const SHOWN: usize = 30;
@@ -42,10 +46,11 @@ pub struct Args {
     timeout: u64,
 }
 
-pub fn run(args: &Args) -> Result<()> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+pub fn run(args: &Args, target: &Target) -> Result<()> {
+    let target = Target { context: args.context.clone().or(target.context.clone()), ..target.clone() };
+    block_on(async {
         let force = args.node.is_none().then_some(args.force);
-        let uninstall = Uninstall::new(args.context.clone(), Duration::from_secs(args.timeout), force, say).await?;
+        let uninstall = Uninstall::connect(&target, Duration::from_secs(args.timeout), force, say).await?;
         let uninstall = uninstall.with_agent_namespace(args.agent_namespace.clone());
         if let Some(node) = &args.node {
             return take_out(&uninstall, node, args).await;

@@ -1,6 +1,9 @@
 //! What an uninstall does to each node: the Job that cleans it, and berth's marks on its Node.
 
-use berth_api::names::{DRAIN_POD_CIDRS, IP_RESOURCE, RETIRED_POD_CIDRS};
+use berth_api::{
+    names::{DRAIN_POD_CIDRS, IP_RESOURCE, RETIRED_POD_CIDRS},
+    objects::Node,
+};
 use berth_proto::{digest, hex};
 use serde_json::{Value, json};
 
@@ -13,14 +16,14 @@ pub const CLEANUP: &str = "berth-cleanup";
 /// The agent's flags that `berth cleanup` shares.
 const LOCATIONS: [&str; 5] = ["--socket", "--state-dir", "--bpffs", "--cni-bin-dir", "--cni-conf-dir"];
 
-pub fn is_reachable(node: &Value) -> bool {
+pub fn is_reachable(node: &Node) -> bool {
     // A node that has lost its network plugin is not Ready, but its kubelet still runs pods on the host's network.
-    items(&node["status"]["conditions"]).iter().any(|it| it["type"] == "Ready" && it["status"] != "Unknown")
+    node.conditions().iter().any(|it| it.kind == "Ready" && it.status != "Unknown")
 }
 
 /// Whether an agent has reported on it.
-pub fn is_marked(node: &Value) -> bool {
-    items(&node["status"]["conditions"]).iter().any(|it| text(&it["type"]).starts_with("berth.dev/"))
+pub fn is_marked(node: &Node) -> bool {
+    node.conditions().iter().any(|it| it.kind.starts_with("berth.dev/"))
 }
 
 /// The key must go, not turn zero: a kubelet that restarts fails the pods that request a listed resource in vain.
@@ -28,7 +31,7 @@ pub fn without_capacity() -> Value {
     json!({"status": {"capacity": {IP_RESOURCE: null}, "allocatable": {IP_RESOURCE: null}}})
 }
 
-/// What is said of its podCIDRs stays while berth does, since pools may have reused them.
+/// For a node that leaves while berth stays. The annotations about its podCIDRs stay too, since pools may reuse those.
 pub fn without_reports() -> Value {
     let conditions =
         ["Allocated", "Programmed"].map(|it| json!({"type": format!("berth.dev/{it}"), "$patch": "delete"}));

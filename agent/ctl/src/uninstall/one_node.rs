@@ -1,19 +1,21 @@
 //! Takes one node out of berth, and leaves the rest of the cluster as it is.
 
 use anyhow::{Context, Result, ensure};
-use berth_api::crd::IPClaim;
-use berth_proto::{clip, names::is_name, reason::Reason};
-use jiff::Timestamp;
+use berth_api::{
+    crd::IPClaim,
+    objects::{MetadataExt, Node},
+};
+use berth_proto::{clip, names::is_name};
 use kube::api::{Patch, Preconditions};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{
-    CLAIMS, NODES, Uninstall,
     agents::{Agents, is_scheduled},
     nodes,
-    rest::{full_name, home, name},
+    rest::{CLAIMS, NODES, full_name, name, within},
+    uninstaller::Uninstall,
 };
+use crate::{allocations::clear_holder, cluster::send};
 
 /// What taking a node out would do.
 pub struct NodeSurvey {
@@ -29,27 +31,27 @@ impl Uninstall {
     pub async fn survey_node(&self, node: &str) -> Result<NodeSurvey> {
         let obstacles = self.obstacles_on(node, &self.agents().await?).await?;
         let claims = self.claims_of(node).await?;
-        let blocks = claims.iter().filter(|(_, claim)| claim.is_block_of(node)).count();
+        let blocks = claims.iter().filter(|claim| claim.is_block_of(node)).count();
         Ok(NodeSurvey { server: self.server.clone(), blocks, holds: claims.len() - blocks, obstacles })
     }
 
     /// Nothing is freed until the node has shown that it no longer carries it.
     pub async fn run_on_node(&self, node: &str) -> Result<()> {
         (self.say)("1/3 Running `berth cleanup` on the node");
-        let set = self.check_way(node).await?;
+        let set = self.ensure_no_obstacle(node).await?;
         self.clean_nodes(&[(node.into(), &set)], Some(node)).await?;
-        self.check_way(node).await?;
+        self.ensure_no_obstacle(node).await?;
 
         (self.say)("2/3 Removing berth's conditions, resource and taint from the Node");
         self.rest.patch_status(NODES, node, Patch::Strategic(nodes::without_reports())).await?;
         self.until("the taint to go", async || self.remove_taints(|it| name(it) == node).await).await?;
 
         (self.say)("3/3 Ending its holds, and deleting its block claims");
-        self.until("these claims to be let go", async || self.let_go(node).await).await
+        self.until("these claims to be let go", async || self.release_claims(node).await).await
     }
 
     /// Returns the DaemonSet to copy. Time has passed since the survey, and an agent may have come back.
-    async fn check_way(&self, node: &str) -> Result<Value> {
+    async fn ensure_no_obstacle(&self, node: &str) -> Result<Value> {
         let agents = self.agents().await?;
         let obstacles = self.obstacles_on(node, &agents).await?;
         ensure!(obstacles.is_empty(), "stopped, because {}", obstacles[0]);
@@ -57,7 +59,8 @@ impl Uninstall {
     }
 
     async fn obstacles_on(&self, wanted: &str, agents: &Agents) -> Result<Vec<String>> {
-        let node = if is_name(wanted) { self.rest.get(NODES, wanted).await? } else { None };
+        let all = kube::Api::<Node>::all(self.rest.0.clone());
+        let node = if is_name(wanted) { send(format!("read the Node {wanted}"), all.get(wanted)).await? } else { None };
         let node =
             node.with_context(|| format!("there is no Node {:?}; see `kubectl get nodes`", clip(wanted, 300)))?;
         let mut obstacles = Vec::new();
@@ -83,41 +86,31 @@ impl Uninstall {
         Ok(obstacles)
     }
 
-    /// Those that it holds, and those for its blocks that are not yet deleted.
-    async fn claims_of(&self, node: &str) -> Result<Vec<(Value, IPClaim)>> {
-        let read = |object: Value| -> Result<_> {
-            let claim = IPClaim::deserialize(&object);
-            let claim = claim.with_context(|| format!("cannot read the claim {}", full_name(&object)))?;
-            let is_block = claim.is_block_of(node) && claim.metadata.deletion_timestamp.is_none();
-            let is_held = claim.holder().is_some_and(|holder| holder.node_name == node);
-            Ok((is_block || is_held).then_some((object, claim)))
-        };
-        self.rest.list(CLAIMS, "", |_| true).await?.into_iter().filter_map(|it| read(it).transpose()).collect()
+    /// The claims that the node holds, and those for its blocks that are not yet deleted.
+    async fn claims_of(&self, node: &str) -> Result<Vec<IPClaim>> {
+        let mut claims: Vec<IPClaim> = self.all().await?;
+        claims.retain(|claim| is_live_block(claim, node) || claim.holder().is_some_and(|it| it.node_name == node));
+        Ok(claims)
     }
 
     /// Makes one write to each of the node's claims, and names them.
-    async fn let_go(&self, node: &str) -> Result<Vec<String>> {
+    async fn release_claims(&self, node: &str) -> Result<Vec<String>> {
         let mut left = Vec::new();
-        for (object, claim) in self.claims_of(node).await? {
-            let home = home(CLAIMS, &object);
+        for claim in self.claims_of(node).await? {
+            let (namespace, name) = (claim.metadata.namespace(), claim.metadata.name());
+            left.push(format!("{namespace}/{name}"));
             // A block is deleted first, since its hold may be all that shows whose it is.
-            if claim.is_block_of(node) && claim.metadata.deletion_timestamp.is_none() {
-                let same = Preconditions { uid: claim.metadata.uid, resource_version: None };
-                self.rest.delete_if(&home, name(&object), same).await?;
-            } else if let Some(mut status) = claim.status {
-                status.clear_holder(
-                    Reason::Released,
-                    format!("the node {node} was taken out of berth"),
-                    Timestamp::now(),
-                );
-                let patch = json!({
-                    "metadata": {"resourceVersion": claim.metadata.resource_version},
-                    "status": {"holder": null, "conditions": status.conditions},
-                });
-                self.rest.patch_status(&home, name(&object), Patch::Merge(patch)).await?;
+            if is_live_block(&claim, node) {
+                let same = Preconditions { uid: claim.metadata.uid.clone(), resource_version: None };
+                self.rest.delete_if(&within(CLAIMS, namespace), name, same).await?;
+            } else {
+                clear_holder(&self.rest.0, claim, &format!("the node {node} was taken out of berth")).await?;
             }
-            left.push(full_name(&object));
         }
         Ok(left)
     }
+}
+
+fn is_live_block(claim: &IPClaim, node: &str) -> bool {
+    claim.is_block_of(node) && !claim.metadata.is_deleting()
 }

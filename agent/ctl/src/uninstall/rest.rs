@@ -1,8 +1,7 @@
-//! The API by path and as JSON, since an uninstall touches many kinds once.
+//! The API by path and as JSON. An uninstall touches many kinds once, and copies pods and templates, which must keep
+//! the fields that berth's own types do not know.
 
-use std::time::Duration;
-
-use anyhow::{Context, Result};
+use anyhow::Result;
 use kube::{
     Client,
     api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions},
@@ -10,7 +9,15 @@ use kube::{
 };
 use serde_json::Value;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+use crate::cluster::send;
+
+pub const NODES: &str = "/api/v1/nodes";
+pub const PODS: &str = "/api/v1/pods";
+pub const CLAIMS: &str = "/apis/berth.dev/v1alpha1/ipclaims";
+pub const DAEMON_SETS: &str = "/apis/apps/v1/daemonsets";
+pub const DEPLOYMENTS: &str = "/apis/apps/v1/deployments";
+pub const JOBS: &str = "/apis/batch/v1/jobs";
+pub const BINDINGS: &str = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings";
 const PAGE: u32 = 250;
 
 pub struct Rest(pub Client);
@@ -43,22 +50,12 @@ pub fn within(collection: &str, namespace: &str) -> String {
 }
 
 impl Rest {
-    /// None if the object or its kind is not there, or if someone else wrote first.
-    async fn send(&self, what: String, call: impl Future<Output = kube::Result<Value>>) -> Result<Option<Value>> {
-        match tokio::time::timeout(PATIENCE, call).await.context("the API server did not answer") {
-            Ok(Err(kube::Error::Api(status))) if matches!(status.code, 404 | 409) => Ok(None),
-            Ok(Err(kube::Error::Api(status))) => Err(anyhow::anyhow!("{}", status.message)),
-            answer => answer.and_then(|answer| Ok(Some(answer?))),
-        }
-        .with_context(|| format!("cannot {what}"))
-    }
-
-    /// The objects with these labels that `keep` accepts. None where the kind is not served.
+    /// The objects with these labels that `keep` accepts. Empty if the kind is not served.
     pub async fn list(&self, collection: &str, labels: &str, keep: impl Fn(&Value) -> bool) -> Result<Vec<Value>> {
         let (mut params, mut all) = (ListParams::default().labels(labels).limit(PAGE), Vec::new());
         loop {
-            let call = self.0.request(Request::new(collection).list(&params)?);
-            let Some(page) = self.send(format!("list {collection}"), call).await? else { return Ok(all) };
+            let call = self.0.request::<Value>(Request::new(collection).list(&params)?);
+            let Some(page) = send(format!("list {collection}"), call).await? else { return Ok(all) };
             all.extend(items(&page["items"]).iter().filter(|object| keep(object)).cloned());
             match text(&page["metadata"]["continue"]) {
                 "" => return Ok(all),
@@ -68,25 +65,26 @@ impl Rest {
     }
 
     pub async fn get(&self, collection: &str, name: &str) -> Result<Option<Value>> {
-        let call = self.0.request(Request::new(collection).get(name, &Default::default())?);
-        self.send(format!("read {collection}/{name}"), call).await
+        let call = self.0.request::<Value>(Request::new(collection).get(name, &Default::default())?);
+        send(format!("read {collection}/{name}"), call).await
     }
 
     pub async fn create(&self, collection: &str, object: &Value, dry_run: bool) -> Result<Option<Value>> {
         let params = PostParams { dry_run, field_manager: None };
-        let call = self.0.request(Request::new(collection).create(&params, serde_json::to_vec(object)?)?);
-        self.send(format!("create an object in {collection}"), call).await
+        let call = self.0.request::<Value>(Request::new(collection).create(&params, serde_json::to_vec(object)?)?);
+        send(format!("create an object in {collection}"), call).await
     }
 
     pub async fn patch(&self, collection: &str, name: &str, patch: Patch<Value>) -> Result<()> {
-        let call = self.0.request(Request::new(collection).patch(name, &PatchParams::default(), &patch)?);
-        self.send(format!("patch {collection}/{name}"), call).await.map(drop)
+        let call = self.0.request::<Value>(Request::new(collection).patch(name, &PatchParams::default(), &patch)?);
+        send(format!("patch {collection}/{name}"), call).await.map(drop)
     }
 
     pub async fn patch_status(&self, collection: &str, name: &str, patch: Patch<Value>) -> Result<()> {
         let params = PatchParams::default();
-        let call = self.0.request(Request::new(collection).patch_subresource("status", name, &params, &patch)?);
-        self.send(format!("patch the status of {collection}/{name}"), call).await.map(drop)
+        let call =
+            self.0.request::<Value>(Request::new(collection).patch_subresource("status", name, &params, &patch)?);
+        send(format!("patch the status of {collection}/{name}"), call).await.map(drop)
     }
 
     /// Its dependents go too.
@@ -97,7 +95,7 @@ impl Rest {
     /// Returns whether the conditions held.
     pub async fn delete_if(&self, collection: &str, name: &str, conditions: Preconditions) -> Result<bool> {
         let params = DeleteParams::background().preconditions(conditions);
-        let call = self.0.request(Request::new(collection).delete(name, &params)?);
-        Ok(self.send(format!("delete {collection}/{name}"), call).await?.is_some())
+        let call = self.0.request::<Value>(Request::new(collection).delete(name, &params)?);
+        Ok(send(format!("delete {collection}/{name}"), call).await?.is_some())
     }
 }

@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use berth_api::{
+    backoff::Backoff,
     crd::{self, FINALIZER},
     names::{ADDRESS_POLICY, CONTROLLER, FULL_TAINT, MIRROR_LABEL, RESERVE_FIRST, WAITING_FOR, has_ended},
 };
@@ -16,12 +17,11 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    CLAIMS, DAEMON_SETS, DEPLOYMENTS, JOBS, NODES, PODS, Uninstall,
     agents::{AGENTS, APP, Agents, set_of},
-    namespaces::BINDINGS,
     nodes::{self, CLEANUP, PARKED},
     pods::{self, Fate},
-    rest::{full_name, home, items, name, text},
+    rest::{BINDINGS, CLAIMS, DAEMON_SETS, DEPLOYMENTS, JOBS, NODES, PODS, full_name, home, items, name, text},
+    uninstaller::Uninstall,
 };
 
 const ADMISSION: &str = "/apis/admissionregistration.k8s.io";
@@ -36,8 +36,7 @@ const ACCOUNT: [&str; 5] = [
     "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings",
     "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies",
 ];
-const FIRST_PAUSE: Duration = Duration::from_millis(200);
-const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+const POLL: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(2));
 
 impl Uninstall {
     pub async fn run(&self) -> Result<()> {
@@ -66,8 +65,8 @@ impl Uninstall {
         self.until("these pods to end", async || self.free_pods().await).await?;
 
         (self.say)("5/7 Running `berth cleanup` on each node");
-        let reachable = self.rest.list(NODES, "", nodes::is_reachable).await?;
-        let used: Vec<_> = reachable.iter().filter_map(|node| Some((name(node).into(), agents.of(node)?))).collect();
+        let reachable = self.nodes().await?.into_iter().filter(nodes::is_reachable);
+        let used: Vec<_> = reachable.filter_map(|node| Some((node.name().into(), agents.of(&node)?))).collect();
         self.clean_nodes(&used, None).await?;
         self.patch_nodes(nodes::without_marks()).await?;
 
@@ -95,17 +94,16 @@ impl Uninstall {
 
     /// Repeats `work` until it names nothing that is left to wait for.
     pub(super) async fn until(&self, what: &str, work: impl AsyncFn() -> Result<Vec<String>>) -> Result<()> {
-        let (deadline, mut pause) = (Instant::now() + self.patience, FIRST_PAUSE);
+        let (deadline, mut backoff) = (Instant::now() + self.timeout, POLL);
         loop {
             let left = work().await?;
             if left.is_empty() {
                 return Ok(());
             }
             if Instant::now() >= deadline {
-                return self.give_up(format!("waited {:?} for {what}", self.patience), &left);
+                return self.give_up(format!("waited {:?} for {what}", self.timeout), &left);
             }
-            sleep(pause).await;
-            pause = (pause * 5 / 4).min(LONGEST_PAUSE);
+            sleep(backoff.pause()).await;
         }
     }
 
@@ -117,17 +115,17 @@ impl Uninstall {
         Ok(())
     }
 
-    /// The pods on other nodes never end.
+    /// A pod on any other node never ends, so nothing waits for it.
     async fn reachable_nodes(&self) -> Result<BTreeSet<String>> {
-        Ok(self.rest.list(NODES, "", nodes::is_reachable).await?.iter().map(|node| name(node).into()).collect())
+        Ok(self.nodes().await?.into_iter().filter(nodes::is_reachable).map(|node| node.name().into()).collect())
     }
 
-    /// Once its pod has gone, nothing else would tell a later run of an agent that never reported.
+    /// Annotates the Nodes whose agents never reported. Once their pods have gone, a later run has no other sign of them.
     async fn note_agents(&self, agents: &Agents) -> Result<()> {
-        for node in self.rest.list(NODES, "", |node| !nodes::is_marked(node)).await? {
-            if let Some(pod) = agents.pod_on(&node) {
+        for node in self.nodes().await?.iter().filter(|node| !nodes::is_marked(node)) {
+            if let Some(pod) = agents.pod_on(node) {
                 let note = json!({"metadata": {"annotations": {PARKED: set_of(pod)}}});
-                self.rest.patch(NODES, name(&node), Patch::Merge(note)).await?;
+                self.rest.patch(NODES, node.name(), Patch::Merge(note)).await?;
             }
         }
         Ok(())
@@ -178,8 +176,8 @@ impl Uninstall {
     }
 
     async fn patch_nodes(&self, patch: Value) -> Result<()> {
-        for node in self.rest.list(NODES, "", |_| true).await? {
-            self.rest.patch_status(NODES, name(&node), Patch::Strategic(patch.clone())).await?;
+        for node in self.nodes().await? {
+            self.rest.patch_status(NODES, node.name(), Patch::Strategic(patch.clone())).await?;
         }
         Ok(())
     }
@@ -237,7 +235,7 @@ impl Uninstall {
         }
     }
 
-    /// Takes each node with the DaemonSet to copy for it. With `only`, other nodes' Jobs are left alone.
+    /// Runs a cleanup Job on each node, made from the DaemonSet that is given with it. With `only`, other nodes' Jobs are left alone.
     pub(super) async fn clean_nodes(&self, used: &[(String, &Value)], only: Option<&str>) -> Result<()> {
         let labels = format!("{APP}={CLEANUP}");
         let is_meant = |job: &Value| only.is_none_or(|node| nodes::job_node(job) == node);
