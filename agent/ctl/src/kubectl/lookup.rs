@@ -38,7 +38,10 @@ impl Kubectl {
         }
         let known = self.text(&[&["get", "--output=name"], &within[..]].concat()).unwrap_or_default();
         let names = known.lines().map(|line| line.trim_start_matches("pod/"));
-        let near = list(names.filter(|it| it.starts_with(name) || strsim::jaro_winkler(it, name) > 0.8).take(3));
+        let similarity = |other: &str| strsim::jaro_winkler(other, name);
+        let mut near: Vec<_> = names.filter(|it| it.starts_with(name) || similarity(it) > 0.8).collect();
+        near.sort_by(|one, other| similarity(other).total_cmp(&similarity(one)));
+        let near = list(near.iter().take(3));
         let hint = if near.is_empty() { near } else { format!("; did you mean {near}?") };
         bail!("pod {text:?} not found{hint}")
     }
