@@ -1,4 +1,5 @@
-# A tag such as v0.1.0 publishes an image for amd64 and arm64, the binaries, the chart and the manifests.
+# A tag such as v0.1.0 publishes an image for amd64 and arm64, the binaries for Linux and macOS, the chart and the
+# manifests.
 # It needs the variables REGISTRY (a host) and IMAGE_NAME (a path on it), and the secrets REGISTRY_USER and
 # REGISTRY_PASSWORD.
 name: Release
@@ -43,8 +44,40 @@ jobs:
           name: ${{ matrix.arch }}
           path: out
 
+  # Only the commands for a workstation. Apple's tools build for both architectures on either.
+  macos:
+    runs-on: macos-15
+    timeout-minutes: 45
+    env:
+      RUSTUP_TOOLCHAIN: "1.95"
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: rustup toolchain install 1.95 --profile minimal --target aarch64-apple-darwin,x86_64-apple-darwin
+      - run: cargo build --release --locked --bin berth --target aarch64-apple-darwin --target x86_64-apple-darwin
+      - name: Pack
+        run: |
+          mkdir out
+          for pair in arm64:aarch64 amd64:x86_64; do
+            folder="target/${pair#*:}-apple-darwin/release"
+            ln -s berth "$folder/kubectl-berth"
+            COPYFILE_DISABLE=1 tar -czf "out/berth-darwin-${pair%:*}.tar.gz" -C "$folder" berth kubectl-berth
+          done
+      - name: Try the build for this machine
+        run: |
+          cd target/aarch64-apple-darwin/release
+          test "$(./berth --version)" = "berth ${GITHUB_REF_NAME#v}"
+          ./kubectl-berth plan --nodes 64
+          ./berth crds | cmp - "$GITHUB_WORKSPACE/deploy/chart/files/crds.yaml"
+          ./berth agent --node-name node1 2>&1 | grep "only on a Linux node"
+      - uses: actions/upload-artifact@v4
+        with:
+          name: macos
+          path: out
+
   publish:
-    needs: [test, build]
+    needs: [test, build, macos]
     runs-on: ubuntu-24.04
     timeout-minutes: 20
     permissions:

@@ -22,7 +22,7 @@ Examples:
   berth retire-chain              # once berth runs on this node
   berth retire-chain --roll-back  # once ip-masq-agent runs here again";
 
-#[cfg(test)]
+#[cfg(all(test, target_os = "linux"))]
 mod tests {
     use clap::{CommandFactory, Parser};
 
