@@ -30,7 +30,7 @@ pub type Api<K> = kube::Api<Lenient<K>>;
 pub struct Lenient<K>(pub K);
 
 /// For `#[serde(deserialize_with)]`.
-pub(crate) fn metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
+pub fn metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
     Metadata::deserialize(input).map(ObjectMeta::from)
 }
 

@@ -3,16 +3,16 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use berth_api::names::CONTROLLER;
+use berth_api::{lenient, names::CONTROLLER};
 use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
 use kube::api::PostParams;
 use tokio::time::{sleep, timeout};
 
-use crate::api::{Api, unless_beaten};
+use crate::write::{Api, unless_beaten};
 
 pub struct Election {
-    leases: kube::Api<Lease>,
+    leases: lenient::Api<Lease>,
     identity: String,
     duration: Duration,
     /// The Lease's version, and when it was first seen. Clocks differ, so the times inside it are not trusted.

@@ -12,7 +12,7 @@ use crate::block::static_band_len;
 /// A reserved run up to this long is recorded unit by unit, and a longer one as prefixes.
 const SHORT_RUN: u128 = 16;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout {
     cidr: IpNet,
     length: u8,
@@ -97,24 +97,29 @@ impl Layout {
 
     /// The unit to give out next. `resting` holds recent releases, oldest first, which wait while their band has others.
     pub fn next(&self, taken: &BTreeSet<u128>, resting: &[u128]) -> Option<u128> {
+        self.next_by(
+            |from| from + taken.range(from..).zip(from..).take_while(|(a, b)| *a == b).count() as u128,
+            resting,
+        )
+    }
+
+    /// [`next`](Self::next) without a scan. `first_free` gives the first unit, from its argument on, that is not taken.
+    pub fn next_by(&self, first_free: impl Fn(u128) -> u128, resting: &[u128]) -> Option<u128> {
         // The static band ends where a block's does. Prefixes have none.
         let lower = Some(static_band_len(self.units())).filter(|len| *len > 0 && is_host(&self.unit(0)));
         let split = lower.map_or(0, |len| len + 1);
         let waiting: BTreeSet<_> = resting.iter().collect();
         [split..self.units(), 0..split].into_iter().find_map(|band| {
-            let (mut index, mut busy) = (band.start, taken.range(band.clone()).peekable());
+            let mut index = first_free(band.start);
             while index < band.end {
-                while busy.next_if(|unit| **unit < index).is_some() {}
                 match self.reserved_until(index) {
-                    Some(last) => index = last + 1,
-                    None if busy.peek() == Some(&&index) || waiting.contains(&index) => index += 1,
+                    Some(last) => index = first_free(last + 1),
+                    None if waiting.contains(&index) => index = first_free(index + 1),
                     None => return Some(index),
                 }
             }
-            resting
-                .iter()
-                .copied()
-                .find(|unit| band.contains(unit) && !taken.contains(unit) && !self.is_reserved(*unit))
+            let is_free = |unit: &u128| band.contains(unit) && first_free(*unit) == *unit && !self.is_reserved(*unit);
+            resting.iter().copied().find(is_free)
         })
     }
 

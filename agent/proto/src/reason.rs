@@ -95,6 +95,7 @@ pub enum Reason {
 
     // Of the controller's Events.
     NodeFull,
+    Unreadable,
     WaitingForAddress,
 }
 

@@ -94,6 +94,16 @@ impl IPAllocationSpec {
         if space.is_empty() { name } else { format!("{name}.{}", scope::fingerprint(&space)) }
     }
 
+    /// The address that a [`lock_name`](Self::lock_name) stands for.
+    pub fn address_of(lock_name: &str) -> Option<Address> {
+        let parse = |name: &str| {
+            let is_v4 = name.contains('.');
+            if is_v4 { name.replace('-', "/") } else { name.replacen('-', ":", 7).replace('-', "/") }.parse().ok()
+        };
+        // The name may end in a dot and a scope's fingerprint.
+        parse(lock_name).or_else(|| parse(lock_name.rsplit_once('.')?.0))
+    }
+
     /// Who has it, for messages.
     pub fn owner(&self) -> String {
         match (&self.claim, &self.carved_pool) {
@@ -103,6 +113,22 @@ impl IPAllocationSpec {
             (Some(claim), _) => format!("claim {}/{}", claim.namespace, claim.name),
             (None, Some(pool)) => format!("pool {pool}"),
             (None, None) => "a reservation".into(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lock_name_tells_its_address() {
+        for text in ["10.0.0.1", "10.0.0.0/24", "fd00::1", "fd00:1::/64"] {
+            for unique_within in [vec![], vec!["rack".into()]] {
+                let (address, scope) = (text.parse().unwrap(), [("rack".into(), "a".into())].into());
+                let spec = IPAllocationSpec { address, scope, unique_within, ..IPAllocationSpec::default() };
+                assert_eq!(IPAllocationSpec::address_of(&spec.lock_name()), Some(address), "{}", spec.lock_name());
+            }
         }
     }
 }

@@ -3,6 +3,8 @@
 use kube::api::ObjectMeta;
 use serde::Deserialize;
 
+use crate::crd::FINALIZER;
+
 /// Makes a struct with a field `metadata` stand for one of k8s-openapi's kinds.
 #[macro_export]
 macro_rules! slim_resource {
@@ -38,6 +40,8 @@ pub trait MetadataExt {
     /// The API server keeps the versions of one kind in numeric order.
     fn version(&self) -> u64;
     fn is_deleting(&self) -> bool;
+    /// Whether it has berth's finalizer.
+    fn has_finalizer(&self) -> bool;
     fn label(&self, key: &str) -> Option<&str>;
     fn annotation(&self, key: &str) -> Option<&str>;
 }
@@ -61,6 +65,10 @@ impl MetadataExt for ObjectMeta {
 
     fn is_deleting(&self) -> bool {
         self.deletion_timestamp.is_some()
+    }
+
+    fn has_finalizer(&self) -> bool {
+        self.finalizers.iter().flatten().any(|name| name == FINALIZER)
     }
 
     fn label(&self, key: &str) -> Option<&str> {

@@ -3,6 +3,7 @@
 use berth_api::{
     crd::{Address, IPAMClaim, IPAMClaimStatus, IPClaim, IPClaimSpec, IPClass, IpFamily, OwnerPod, ReclaimPolicy},
     names,
+    objects::MetadataExt,
 };
 use berth_proto::{
     condition::{ALLOCATED, State},
@@ -11,37 +12,41 @@ use berth_proto::{
 };
 
 use super::{
-    made,
-    view::{View, no_default_class},
+    generated,
+    snapshot::{Snapshot, no_default_class},
 };
-use crate::step::{Expect, Kind, Meta, Step};
+use crate::{
+    cache::facts::generated_for,
+    kind::Kind,
+    write::{PlannedWrite, Precondition},
+};
 
 pub const IPS_ALLOCATED: &str = "IPsAllocated";
 /// The role under which an IPAMClaim's network appears in a scope.
 const NETWORK_ROLE: &str = "network";
 
-pub fn plan(view: &View, steps: &mut Vec<Step>) {
-    for ipam in view.world.ipam_claims.all() {
-        let metadata = &ipam.metadata;
-        let names = Family::BOTH.map(|family| names::backing_claim(metadata.name(), family));
-        let present = names.iter().filter_map(|name| view.world.claims.get(metadata.namespace(), name));
-        let own: Vec<_> = present.filter(|it| made::owner(it).is_some_and(|it| it.uid == metadata.uid())).collect();
-        // One that no pod has named may be meant for another network's plugin.
-        let is_named = view.users(metadata.namespace(), &names[0]).iter().any(|user| user.is_indirect);
-        match (metadata.is_deleting(), metadata.is_protected()) {
-            (true, true) if own.is_empty() => steps.push(Step::protect(Kind::IpamClaim, metadata, false)),
-            (false, false) if is_named => steps.push(Step::protect(Kind::IpamClaim, metadata, true)),
-            (false, true) => serve(view, ipam, &own, steps),
-            _ => {}
-        }
+pub fn plan(snapshot: &Snapshot, ipam: &IPAMClaim, writes: &mut Vec<PlannedWrite>) {
+    let metadata = &ipam.metadata;
+    let names = Family::BOTH.map(|family| names::backing_claim(metadata.name(), family));
+    let present = names.iter().filter_map(|name| snapshot.objects.claims.get(metadata.namespace(), name));
+    let own: Vec<_> = present.filter(|it| generated_for(it).is_some_and(|it| it.uid == metadata.uid())).collect();
+    // One that no pod has named may be meant for another network's plugin.
+    let is_named = snapshot.users(metadata.namespace(), &names[0]).iter().any(|user| user.is_indirect);
+    match (metadata.is_deleting(), metadata.has_finalizer()) {
+        (true, true) if own.is_empty() => writes.push(PlannedWrite::set_finalizer(Kind::IpamClaim, metadata, false)),
+        (false, false) if is_named => writes.push(PlannedWrite::set_finalizer(Kind::IpamClaim, metadata, true)),
+        (false, true) => serve(snapshot, ipam, &own, writes),
+        _ => {}
     }
 }
 
 /// The names and specs of the claims that it needs. Once it has addresses, it keeps exactly those.
-pub fn backing(view: &View, ipam: &IPAMClaim) -> Vec<(String, IPClaimSpec)> {
+pub fn backing(snapshot: &Snapshot, ipam: &IPAMClaim) -> Vec<(String, IPClaimSpec)> {
     let network = &ipam.spec.network;
-    let listed = Family::BOTH.map(|family| view.newest_class(family, |class| class.spec.networks.contains(network)));
-    let classes = if listed == [None, None] { Family::BOTH.map(|family| view.default_class(family)) } else { listed };
+    let listed =
+        Family::BOTH.map(|family| snapshot.newest_class(family, |class| class.spec.networks.contains(network)));
+    let classes =
+        if listed == [None, None] { Family::BOTH.map(|family| snapshot.default_class(family)) } else { listed };
     let has_addresses = ipam.ips().next().is_some();
     let claim = |(family, class): (Family, Option<&IPClass>)| {
         let address = ipam.ips().map(|ip| ip.addr()).find(|address| family.has(*address));
@@ -58,16 +63,21 @@ pub fn backing(view: &View, ipam: &IPAMClaim) -> Vec<(String, IPClaimSpec)> {
     Family::BOTH.into_iter().zip(classes).filter_map(claim).collect()
 }
 
-fn serve(view: &View, ipam: &IPAMClaim, own: &[&IPClaim], steps: &mut Vec<Step>) {
-    let (metadata, wanted) = (&ipam.metadata, backing(view, ipam));
+fn serve(snapshot: &Snapshot, ipam: &IPAMClaim, own: &[&IPClaim], writes: &mut Vec<PlannedWrite>) {
+    let (metadata, wanted) = (&ipam.metadata, backing(snapshot, ipam));
     let (namespace, key) = (metadata.namespace(), Kind::IpamClaim.key_of(metadata));
     let mut is_whole = true;
     for (name, spec) in wanted.iter().filter(|(name, _)| !own.iter().any(|claim| claim.metadata.name() == name)) {
         is_whole = false;
-        if view.world.claims.get(namespace, name).is_none() {
-            let claim = made::metadata(namespace, name, Kind::IpamClaim, metadata.name(), metadata.uid());
-            steps.push(
-                Step::create(Kind::Claim, &claim, spec).only_if(key.clone(), Expect::Live(metadata.uid().into())),
+        if snapshot.objects.claims.get(namespace, name).is_none() {
+            let claim = IPClaim {
+                metadata: generated::metadata(namespace, name, Kind::IpamClaim, metadata.name(), metadata.uid()),
+                spec: spec.clone(),
+                status: None,
+            };
+            writes.push(
+                PlannedWrite::create(Kind::Claim, &claim)
+                    .only_if(key.clone(), Precondition::Live(metadata.uid().into())),
             );
         }
     }
@@ -76,10 +86,10 @@ fn serve(view: &View, ipam: &IPAMClaim, own: &[&IPClaim], steps: &mut Vec<Step>)
         |claim: &IPClaim| wanted.iter().any(|(name, spec)| name == claim.metadata.name() && *spec == claim.spec);
     for claim in own.iter().filter(|it| it.address().is_none() && !it.metadata.is_deleting() && !is_wanted(it)) {
         is_whole = false;
-        steps.push(Step::delete(Kind::Claim, &claim.metadata));
+        writes.push(PlannedWrite::delete(Kind::Claim, &claim.metadata));
     }
     if is_whole {
-        steps.extend(status(view, ipam, own));
+        writes.extend(status(snapshot, ipam, own));
     }
 }
 
@@ -102,7 +112,7 @@ fn state(own: &[&IPClaim]) -> Option<State> {
     Some(State::no(reason, &refusal.message))
 }
 
-fn status(view: &View, ipam: &IPAMClaim, own: &[&IPClaim]) -> Option<Step> {
+fn status(snapshot: &Snapshot, ipam: &IPAMClaim, own: &[&IPClaim]) -> Option<PlannedWrite> {
     let (metadata, state) = (&ipam.metadata, state(own)?);
     let mut status: IPAMClaimStatus = ipam.status.clone().unwrap_or_default();
     if state.holds {
@@ -114,20 +124,21 @@ fn status(view: &View, ipam: &IPAMClaim, own: &[&IPClaim]) -> Option<Step> {
     }
     status.owner_pod = own.iter().find_map(|claim| claim.holder()).map(|it| OwnerPod { name: it.pod_name.clone() });
     status.conditions.0.retain(|condition| condition.kind == IPS_ALLOCATED);
-    status.conditions.set(IPS_ALLOCATED, &state, view.now);
+    status.conditions.set(IPS_ALLOCATED, &state, snapshot.now);
     if ipam.status.as_ref() == Some(&status) {
         return None;
     }
-    let mut step = Step::status(Kind::IpamClaim, metadata, status);
+    let mut write = PlannedWrite::status(Kind::IpamClaim, metadata, status);
     // With no claim behind it, nothing else says why.
     if own.is_empty() {
-        step = step.warn(Kind::IpamClaim.key_of(metadata), metadata.uid(), Reason::NoDefaultClass, &state.message);
-        for user in view.users(metadata.namespace(), &names::backing_claim(metadata.name(), Family::V4)).iter().take(8)
+        write = write.warn(Kind::IpamClaim.key_of(metadata), metadata.uid(), Reason::NoDefaultClass, &state.message);
+        for user in
+            snapshot.users(metadata.namespace(), &names::backing_claim(metadata.name(), Family::V4)).iter().take(8)
         {
             let pod = Kind::Pod.key(metadata.namespace(), &user.pod.identity.name);
             let message = format!("the IPAMClaim {} has no address: {}", metadata.name(), state.message);
-            step = step.warn(pod, &user.pod.uid, Reason::ErrorAllocatingPod, &message);
+            write = write.warn(pod, &user.pod.uid, Reason::ErrorAllocatingPod, &message);
         }
     }
-    Some(step)
+    Some(write)
 }

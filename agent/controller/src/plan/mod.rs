@@ -1,47 +1,85 @@
-//! Every decision of the controller, as a pure function from what it knows to the writes that are due.
+//! Every decision of the controller, as a pure function from the cache to the writes that are due.
+//!
+//! A plan looks at the objects in the work queue, and leaves there those that need a write. Code that reads one
+//! object to decide on another must have its counterpart in [`WorkQueue::push_change`].
 
+mod allocator;
 mod binding;
-pub mod blocks;
+mod blocks;
 mod claims;
 mod classes;
 mod collect;
 mod gates;
+mod generated;
 mod ipam_claims;
-mod made;
-mod places;
-mod placing;
+mod pool_state;
 mod pools;
-mod ranges;
-mod stock;
+mod resolve;
+mod snapshot;
 mod taints;
-mod view;
+mod topology;
+
+use std::{collections::BTreeSet, ops::Bound};
 
 use jiff::Timestamp;
-use placing::Placer;
+use snapshot::Snapshot;
 pub use taints::plan as taints;
-use view::View;
 
-use crate::{step::Step, world::World};
+use crate::{
+    cache::{Contents, WorkQueue},
+    write::{Plan, PlannedWrite},
+};
 
-pub struct Plan {
-    /// The most urgent first.
-    pub steps: Vec<Step>,
-    /// When it may differ with no event: a retention lease ends, or a taint is old enough to go.
-    pub wake: Option<Timestamp>,
+pub type Planner = fn(Contents, &mut WorkQueue, Timestamp) -> Plan;
+
+/// Mirrors come last in a plan, so more than this would only be built and dropped.
+const MAX_MIRRORS: usize = 256;
+
+/// Everything but the taints.
+pub fn addresses(contents: Contents, queue: &mut WorkQueue, now: Timestamp) -> Plan {
+    let (snapshot, Contents { objects, index, .. }) = (&Snapshot::new(contents, now), contents);
+    queue.allocations.extend(index.allocations_by_expiry.range(..=now).map(|(_, name)| name.clone()));
+    let mut writes = Vec::new();
+    pools::plan(snapshot, &mut writes);
+    classes::plan(snapshot, &mut writes);
+    work_through(&mut queue.claims, &mut writes, |name, writes| {
+        let Some(claim) = objects.claims.at(name) else { return };
+        writes.extend(claims::plan(snapshot, claim).into_iter().chain(generated::end(snapshot, claim)));
+    });
+    work_through(&mut queue.ipam_claims, &mut writes, |name, writes| {
+        objects.ipam_claims.at(name).into_iter().for_each(|ipam| ipam_claims::plan(snapshot, ipam, writes));
+    });
+    // A pod's new claims wait behind the claims that can be bound already.
+    let mut new_claims = Vec::new();
+    queue.pods.retain(|name| {
+        let Some(pod) = objects.pod(&name.namespace, &name.name) else { return false };
+        let before = writes.len() + new_claims.len();
+        writes.extend(gates::plan(snapshot, pod));
+        new_claims.extend(generated::claims_for(snapshot, pod));
+        writes.len() + new_claims.len() > before
+    });
+    binding::plan(snapshot, &mut writes);
+    writes.append(&mut new_claims);
+    work_through(&mut queue.allocations, &mut writes, |name, writes| {
+        writes.extend(objects.allocations.named(name).and_then(|it| collect::allocation(snapshot, it)));
+    });
+    let limit = writes.len() + MAX_MIRRORS;
+    queue
+        .mirrors
+        .retain(|name| writes.len() >= limit || collect::mirror(snapshot, name).map(|it| writes.push(it)).is_some());
+    let mut later = index.allocations_by_expiry.range((Bound::Excluded(now), Bound::Unbounded));
+    Plan { writes, wake: later.next().map(|(until, _)| *until) }
 }
 
-pub fn plan(world: &World, now: Timestamp) -> Plan {
-    let view = View::new(world, now);
-    let (mut steps, mut placer) = (Vec::new(), Placer::new(&view));
-    pools::plan(&view, &mut steps);
-    classes::plan(&view, &mut steps);
-    claims::plan(&view, &mut steps);
-    ipam_claims::plan(&view, &mut steps);
-    gates::plan(&view, &mut steps);
-    binding::plan(&view, &mut placer, &mut steps);
-    made::plan(&view, &mut steps);
-    collect::allocations(&view, &mut steps);
-    collect::mirrors(&view, &mut steps);
-    let ends = world.allocations.all().filter_map(|allocation| allocation.spec.retained?.until);
-    Plan { steps, wake: ends.filter(|until| *until > now).min() }
+/// Plans each name in `queue`, and drops those that need no write.
+fn work_through<N: Ord>(
+    queue: &mut BTreeSet<N>,
+    writes: &mut Vec<PlannedWrite>,
+    plan: impl Fn(&N, &mut Vec<PlannedWrite>),
+) {
+    queue.retain(|name| {
+        let before = writes.len();
+        plan(name, writes);
+        writes.len() > before
+    });
 }

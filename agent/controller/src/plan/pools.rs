@@ -1,88 +1,100 @@
 //! A pool's life: its finalizer, its reservations and its status.
 
-use berth_api::crd::{IPAllocationSpec, Purpose};
+use berth_api::{
+    crd::{IPAllocation, IPAllocationSpec},
+    objects::MetadataExt,
+};
 use berth_ipam::pool::Layout;
 use berth_proto::reason::Reason;
-use kube::api::ObjectMeta;
 
-use super::{stock::Stock, view::View};
-use crate::step::{Expect, Kind, Meta, Step};
+use super::{pool_state::PoolState, snapshot::Snapshot};
+use crate::{
+    kind::Kind,
+    write::{PlannedWrite, Precondition},
+};
 
 pub const READY: &str = "Ready";
 const MAX_REMAINING: usize = 32;
 
-pub fn plan(view: &View, steps: &mut Vec<Step>) {
-    for stock in &view.stocks {
-        steps.extend(life(view, stock).or_else(|| status(view, stock)));
-        reservations(view, stock, steps);
+pub fn plan(snapshot: &Snapshot, writes: &mut Vec<PlannedWrite>) {
+    for pool in &snapshot.pools {
+        writes.extend(lifecycle(snapshot, pool).or_else(|| status(snapshot, pool)));
+        reservations(snapshot, pool, writes);
     }
 }
 
-pub fn create_allocation(spec: &IPAllocationSpec) -> Step {
-    Step::create(Kind::Allocation, &ObjectMeta { name: Some(spec.lock_name()), ..ObjectMeta::default() }, spec)
+pub fn create_allocation(spec: &IPAllocationSpec) -> PlannedWrite {
+    PlannedWrite::create(Kind::Allocation, &IPAllocation::new(&spec.lock_name(), spec.clone()))
 }
 
-fn life(view: &View, stock: &Stock) -> Option<Step> {
-    let (metadata, world) = (&stock.pool.metadata, view.world);
+fn lifecycle(snapshot: &Snapshot, pool: &PoolState) -> Option<PlannedWrite> {
+    let (metadata, objects) = (&pool.object.metadata, snapshot.objects);
     if metadata.is_deleting() {
-        let is_empty = stock.allocations.is_empty() && stock.taken.is_empty();
+        let usage = pool.usage;
+        let is_empty = usage.allocations.is_empty()
+            && usage.reservations.is_empty()
+            && usage.taken.is_empty()
+            && usage.unreadable.is_empty();
         let carve =
-            stock.carve().and_then(|it| world.allocations.named(&it.name).filter(|own| own.metadata.uid() == it.uid));
-        return (is_empty && metadata.is_protected()).then(|| match carve {
-            Some(carve) => Step::delete(Kind::Allocation, &carve.metadata),
-            None => Step::protect(Kind::Pool, metadata, false),
+            pool.carve().and_then(|it| objects.allocations.named(&it.name).filter(|own| own.metadata.uid() == it.uid));
+        return (is_empty && metadata.has_finalizer()).then(|| match carve {
+            Some(carve) => PlannedWrite::delete(Kind::Allocation, &carve.metadata),
+            None => PlannedWrite::set_finalizer(Kind::Pool, metadata, false),
         });
     }
-    if !metadata.is_protected() {
-        return Some(Step::protect(Kind::Pool, metadata, true));
+    if !metadata.has_finalizer() {
+        return Some(PlannedWrite::set_finalizer(Kind::Pool, metadata, true));
     }
     // A carved pool goes with its allocation, its parent pool or its class.
-    let (carve, delete) = (stock.carve()?, Step::delete(Kind::Pool, metadata));
-    if stock.state.reason == Reason::CarveLost {
-        return Some(delete.only_if(Kind::Allocation.key("", &carve.name), Expect::Gone(carve.uid.clone())));
+    let (carve, delete) = (pool.carve()?, PlannedWrite::delete(Kind::Pool, metadata));
+    if pool.state.reason == Reason::CarveLost {
+        return Some(delete.only_if(Kind::Allocation.key("", &carve.name), Precondition::Gone(carve.uid.clone())));
     }
-    let parent = world.allocations.named(&carve.name).and_then(|it| world.pools.named(&it.spec.pool));
+    let parent = objects.allocations.named(&carve.name).and_then(|it| objects.pools.named(&it.spec.pool));
     if parent.is_some_and(|parent| parent.metadata.is_deleting()) {
         return Some(delete);
     }
-    let class = stock.pool.spec.class_names.first().filter(|name| world.classes.named(name).is_none())?;
-    Some(delete.only_if(Kind::Class.key("", class), Expect::Absent))
+    let class = pool.object.spec.class_names.first().filter(|name| objects.classes.named(name).is_none())?;
+    Some(delete.only_if(Kind::Class.key("", class), Precondition::Absent))
 }
 
-fn reservations(view: &View, stock: &Stock, steps: &mut Vec<Step>) {
-    let is_ending = stock.pool.metadata.is_deleting() && stock.tenants().next().is_none();
-    let is_stale = |name| is_ending || stock.reservations.as_ref().is_some_and(|wanted| !wanted.contains_key(name));
-    let present = stock.allocations.iter().filter(|allocation| allocation.spec.purpose == Purpose::Reservation);
+fn reservations(snapshot: &Snapshot, pool: &PoolState, writes: &mut Vec<PlannedWrite>) {
+    let is_ending = pool.object.metadata.is_deleting() && pool.usage.allocations.is_empty();
+    let is_stale = |name| is_ending || pool.reservations.as_ref().is_some_and(|wanted| !wanted.contains_key(name));
+    let present = pool.usage.reservations.iter().filter_map(|name| snapshot.objects.allocations.named(name));
     let stale = present.filter(|allocation| is_stale(allocation.metadata.name()));
-    steps.extend(stale.map(|allocation| Step::delete(Kind::Allocation, &allocation.metadata)));
-    let wanted = stock.reservations.iter().flatten().filter(|_| stock.is_accepted());
-    let missing = wanted.filter(|(name, _)| view.world.allocations.named(name).is_none());
-    steps.extend(missing.map(|(_, spec)| create_allocation(spec)));
+    writes.extend(stale.map(|allocation| PlannedWrite::delete(Kind::Allocation, &allocation.metadata)));
+    let wanted = pool.reservations.iter().flatten().filter(|_| pool.is_accepted());
+    let missing = wanted.filter(|(name, _)| snapshot.objects.allocations.named(name).is_none());
+    writes.extend(missing.map(|(_, spec)| create_allocation(spec)));
 }
 
-fn status(view: &View, stock: &Stock) -> Option<Step> {
-    let (pool, state) = (stock.pool, &stock.state);
-    let old = pool.status.clone().unwrap_or_default();
+fn status(snapshot: &Snapshot, pool: &PoolState) -> Option<PlannedWrite> {
+    let (object, state) = (pool.object, &pool.state);
+    let old = object.status.clone().unwrap_or_default();
     let mut status = old.clone();
     if state.reason == Reason::Preparing {
-        status.allocation_length = stock.layout.as_ref().map(Layout::length);
-        status.unique_within = stock.unique_within.clone();
+        status.allocation_length = pool.usage.layout.as_ref().map(Layout::length);
+        status.unique_within = pool.usage.unique_within.clone();
     }
-    status.used = stock.taken.values().map(|units| units.len()).max().unwrap_or(0).to_string();
-    status.capacity = stock.capacity().to_string();
-    let shown = if pool.spec.drain || pool.metadata.is_deleting() { MAX_REMAINING } else { 0 };
-    status.remaining =
-        stock.tenants().take(shown).map(|it| format!("{} {}", it.spec.address, it.spec.owner())).collect();
-    status.conditions.set(READY, state, view.now);
+    status.used = pool.usage.taken.values().map(|units| units.count()).max().unwrap_or(0).to_string();
+    status.capacity = pool.capacity().to_string();
+    let shown = if object.spec.drain || object.metadata.is_deleting() { MAX_REMAINING } else { 0 };
+    status.remaining = pool
+        .allocations(snapshot.objects)
+        .take(shown)
+        .map(|it| format!("{} {}", it.spec.address, it.spec.owner()))
+        .collect();
+    status.conditions.set(READY, state, snapshot.now);
     if status == old {
         return None;
     }
     // Two controllers may remember differently, so this alone is never a reason to write.
-    status.resting = view.world.released(pool).to_vec();
-    let step = Step::status(Kind::Pool, &pool.metadata, status);
+    status.resting = snapshot.releases.of(object).to_vec();
+    let write = PlannedWrite::status(Kind::Pool, &object.metadata, status);
     let is_fault = !state.holds && ![Reason::Preparing, Reason::Draining, Reason::Deleting].contains(&state.reason);
     Some(match is_fault && old.conditions.get(READY).is_none_or(|old| old.reason != state.reason) {
-        true => step.warn(Kind::Pool.key_of(&pool.metadata), pool.metadata.uid(), state.reason, &state.message),
-        false => step,
+        true => write.warn(Kind::Pool.key_of(&object.metadata), object.metadata.uid(), state.reason, &state.message),
+        false => write,
     })
 }

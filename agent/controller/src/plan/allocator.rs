@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_api::crd::{Address, FINALIZER, IPAllocation, IPAllocationSpec, IPClaimSpec, IPPoolSpec, Purpose};
+use berth_api::{
+    crd::{Address, FINALIZER, IPAllocationSpec, IPClaimSpec, IPPool, IPPoolSpec, Purpose},
+    objects::MetadataExt,
+};
 use berth_ipam::{
     class::Shape,
     scope::{self, Scope},
@@ -13,42 +16,46 @@ use kube::{Resource, api::ObjectMeta};
 
 use super::{
     classes::closed_pools,
+    pool_state::{PoolState, describe},
     pools::create_allocation,
-    stock::{Stock, describe},
-    view::View,
+    snapshot::Snapshot,
 };
-use crate::step::{Expect, Kind, Meta, Step};
+use crate::{
+    kind::Kind,
+    write::{PlannedWrite, Precondition},
+};
 
+/// Why a claim gets no allocation now.
 #[derive(Clone)]
-pub enum Miss {
-    /// A pool is on its way. The step, if any, brings it nearer.
-    Wait(Option<Box<Step>>),
+pub enum Obstacle {
+    /// A pool is on its way. The write, if any, brings it nearer.
+    Wait(Option<Box<PlannedWrite>>),
     Refused(State),
 }
 
-impl From<State> for Miss {
+impl From<State> for Obstacle {
     fn from(state: State) -> Self {
         Self::Refused(state)
     }
 }
 
 /// A class's pools, sorted so that each of many waiting claims finds its own without a scan.
-struct Shelf<'a> {
-    /// Their places among the stocks.
+struct ClassPools<'a> {
+    /// Their positions in the snapshot.
     by_scope: BTreeMap<&'a Scope, Vec<usize>>,
     role_sets: BTreeSet<Vec<&'a String>>,
     /// The end of a refusal's message.
     closed: String,
 }
 
-impl<'a> Shelf<'a> {
-    fn new(view: &'a View<'a>, class: &str) -> Self {
+impl<'a> ClassPools<'a> {
+    fn new(snapshot: &'a Snapshot<'a>, class: &str) -> Self {
         let mut by_scope = BTreeMap::<_, Vec<_>>::new();
-        for (at, stock) in view.stocks.iter().enumerate().filter(|(_, stock)| stock.classes.contains(&class)) {
-            by_scope.entry(&stock.pool.spec.scope).or_default().push(at);
+        for (at, pool) in snapshot.pools.iter().enumerate().filter(|(_, pool)| pool.serves(class)) {
+            by_scope.entry(&pool.object.spec.scope).or_default().push(at);
         }
         let role_sets = by_scope.keys().map(|scope| scope.keys().collect()).collect();
-        Self { by_scope, role_sets, closed: closed_pools(view, class) }
+        Self { by_scope, role_sets, closed: closed_pools(snapshot, class) }
     }
 
     /// Oldest first.
@@ -58,29 +65,21 @@ impl<'a> Shelf<'a> {
     }
 }
 
-pub struct Placer<'a> {
-    view: &'a View<'a>,
-    /// Each pool's taken units in one scope of uniqueness, with those that this plan has given out.
+pub struct Allocator<'a> {
+    snapshot: &'a Snapshot<'a>,
+    /// The units that this plan has given out, by pool and scope of uniqueness.
     taken: BTreeMap<(String, Scope), BTreeSet<u128>>,
     given: Vec<IPAllocationSpec>,
     /// The pools that claims are waiting to have carved.
     carving: BTreeSet<String>,
-    /// The allocations made for carved pools, by the pool's name.
-    carves: BTreeMap<&'a str, &'a IPAllocation>,
     /// By class.
-    shelves: BTreeMap<String, Shelf<'a>>,
+    class_pools: BTreeMap<String, ClassPools<'a>>,
 }
 
-impl<'a> Placer<'a> {
-    pub fn new(view: &'a View<'a>) -> Self {
-        let (taken, given, carving, shelves) = Default::default();
-        let mut carves = BTreeMap::new();
-        for (pool, allocation) in
-            view.world.allocations.all().filter_map(|it| Some((it.spec.carved_pool.as_deref()?, it)))
-        {
-            carves.entry(pool).or_insert(allocation);
-        }
-        Self { view, taken, given, carving, carves, shelves }
+impl<'a> Allocator<'a> {
+    pub fn new(snapshot: &'a Snapshot<'a>) -> Self {
+        let (taken, given, carving, class_pools) = Default::default();
+        Self { snapshot, taken, given, carving, class_pools }
     }
 
     /// How many allocations it has given out.
@@ -91,32 +90,38 @@ impl<'a> Placer<'a> {
     /// Takes back all but the first `count`.
     pub fn roll_back(&mut self, count: usize) {
         for spec in self.given.split_off(count) {
-            let index = self.view.stock(&spec.pool).and_then(|stock| stock.layout.as_ref()?.index(spec.address.0));
+            let index =
+                self.snapshot.pool(&spec.pool).and_then(|pool| pool.usage.layout.as_ref()?.index(spec.address.0));
             if let (Some(index), Some(taken)) = (index, self.taken.get_mut(&(spec.pool.clone(), spec.space()))) {
                 taken.remove(&index);
             }
         }
     }
 
-    /// Whether these claims, each with its class, would all be served in `place`, at once or when a pool is ready.
+    /// Whether these claims, each with its class, would all be served in `domain`, at once or when a pool is ready.
     pub fn could_serve<'c>(
         &mut self,
         mut claims: impl Iterator<Item = (&'c str, &'c IPClaimSpec)>,
-        place: &Scope,
+        domain: &Scope,
     ) -> bool {
         let (count, carving) = (self.count(), self.carving.clone());
         let is_refused = claims.any(|(class, spec)| {
-            let known = place.clone().into_iter().chain(spec.scope.clone()).collect();
-            matches!(self.place(class, &known, spec.address), Err(Miss::Refused(_)))
+            let known = domain.clone().into_iter().chain(spec.scope.clone()).collect();
+            matches!(self.allocate(class, &known, spec.address), Err(Obstacle::Refused(_)))
         });
         self.roll_back(count);
         self.carving = carving;
         !is_refused
     }
 
-    /// `known` is all that is known of the claimant's place. The result's scope holds the roles that mattered.
-    pub fn place(&mut self, class: &str, known: &Scope, wanted: Option<Address>) -> Result<IPAllocationSpec, Miss> {
-        let (view, shape) = (self.view, self.view.shape(class)?);
+    /// `known` is the claim's scope over its node's labels. The result's scope holds the roles that mattered.
+    pub fn allocate(
+        &mut self,
+        class: &str,
+        known: &Scope,
+        wanted: Option<Address>,
+    ) -> Result<IPAllocationSpec, Obstacle> {
+        let (snapshot, shape) = (self.snapshot, self.snapshot.shape(class)?);
         let need = |roles| {
             let why = |role| {
                 format!(
@@ -134,35 +139,36 @@ impl<'a> Placer<'a> {
             )
             .into());
         }
-        let serving = self.shelves.entry(class.into()).or_insert_with(|| Shelf::new(view, class)).serving(known);
-        let holds = |stock: &&Stock| wanted.is_none_or(|wanted| stock.pool.spec.cidr.0.contains(&wanted.0));
-        let pools: Vec<_> = serving.into_iter().map(|at| &view.stocks[at]).filter(holds).collect();
-        let open: Vec<_> = pools.iter().filter(|stock| stock.state.holds).collect();
-        for stock in &open {
-            if let Some(address) = self.take(stock, &space, wanted)? {
+        let serving =
+            self.class_pools.entry(class.into()).or_insert_with(|| ClassPools::new(snapshot, class)).serving(known);
+        let holds = |pool: &&PoolState| wanted.is_none_or(|wanted| pool.object.spec.cidr.0.contains(&wanted.0));
+        let pools: Vec<_> = serving.into_iter().map(|at| &snapshot.pools[at]).filter(holds).collect();
+        let open: Vec<_> = pools.iter().filter(|pool| pool.state.holds).collect();
+        for pool in &open {
+            if let Some(address) = self.take(pool, &space, wanted)? {
                 let spec = IPAllocationSpec {
                     address,
-                    pool: stock.name().into(),
+                    pool: pool.name().into(),
                     class_name: Some(class.into()),
-                    scope: stock.pool.spec.scope.clone().into_iter().chain(space).collect(),
-                    unique_within: stock.unique_within.clone(),
+                    scope: pool.object.spec.scope.clone().into_iter().chain(space).collect(),
+                    unique_within: pool.usage.unique_within.clone(),
                     ..IPAllocationSpec::default()
                 };
                 self.given.push(spec.clone());
                 return Ok(spec);
             }
         }
-        if pools.iter().any(|stock| [Reason::Preparing, Reason::CarveLost].contains(&stock.state.reason)) {
-            return Err(Miss::Wait(None));
+        if pools.iter().any(|pool| [Reason::Preparing, Reason::CarveLost].contains(&pool.state.reason)) {
+            return Err(Obstacle::Wait(None));
         }
         let carved = fit(format!("{class}-{}", scope::fingerprint(&pool_scope)));
-        if shape.parent.is_some() && view.world.pools.named(&carved).is_none() {
-            return Err(self.carve(class, &shape, carved, known, wanted).unwrap_or_else(|miss| miss));
+        if shape.parent.is_some() && snapshot.objects.pools.named(&carved).is_none() {
+            return Err(self.carve(class, &shape, carved, known, wanted).unwrap_or_else(|obstacle| obstacle));
         }
         let within = if space.is_empty() { String::new() } else { format!(" for {}", scope::show(&space)) };
-        let closed = &self.shelves[class].closed;
-        let full = list(open.iter().take(8).map(|stock| format!("{} ({})", stock.name(), stock.pool.spec.cidr)));
-        Err(Miss::Refused(match wanted {
+        let closed = &self.class_pools[class].closed;
+        let full = list(open.iter().take(8).map(|pool| format!("{} ({})", pool.name(), pool.object.spec.cidr)));
+        Err(Obstacle::Refused(match wanted {
             Some(wanted) => State::no(
                 Reason::AddressOutsidePools,
                 format!("{wanted} is in no pool that serves the class {class} in this scope{closed}"),
@@ -182,32 +188,38 @@ impl<'a> Placer<'a> {
     }
 
     /// None if the pool is full.
-    fn take(&mut self, stock: &Stock, space: &Scope, wanted: Option<Address>) -> Result<Option<Address>, State> {
-        let Some(layout) = &stock.layout else { return Ok(None) };
-        let entry = self.taken.entry((stock.name().into(), space.clone()));
-        let taken = entry.or_insert_with(|| stock.taken.get(space).cloned().unwrap_or_default());
+    fn take(&mut self, pool: &PoolState, space: &Scope, wanted: Option<Address>) -> Result<Option<Address>, State> {
+        let Some(layout) = &pool.usage.layout else { return Ok(None) };
+        let given = self.taken.entry((pool.name().into(), space.clone())).or_default();
+        let first_free = |mut unit| loop {
+            unit = pool.usage.taken.get(space).map_or(unit, |taken| taken.first_free(unit));
+            if !given.contains(&unit) && !pool.usage.unreadable.contains(&unit) {
+                return unit;
+            }
+            unit += 1;
+        };
         let index = match wanted {
             Some(wanted) => layout.index(wanted.0),
-            None if stock.taken.get(space).is_some_and(|units| is_full(stock, units)) => None,
             None => {
-                let released = self.view.world.released(stock.pool).iter();
-                layout.next(taken, &released.filter_map(|address| layout.index(address.0)).collect::<Vec<_>>())
+                let released = self.snapshot.releases.of(pool.object).iter();
+                layout.next_by(first_free, &released.filter_map(|address| layout.index(address.0)).collect::<Vec<_>>())
             }
         };
         let Some(index) = index else { return Ok(None) };
         let address = Address(layout.unit(index));
-        if !layout.is_reserved(index) && taken.insert(index) {
+        if !layout.is_reserved(index) && first_free(index) == index {
+            given.insert(index);
             return Ok(Some(address));
         }
-        let (scope, unique_within) = (space.clone(), stock.unique_within.clone());
+        let (scope, unique_within) = (space.clone(), pool.usage.unique_within.clone());
         let lock = IPAllocationSpec { address, scope, unique_within, ..IPAllocationSpec::default() }.lock_name();
-        let owner = self.view.world.allocations.named(&lock).map(|allocation| allocation.spec.owner());
+        let owner = self.snapshot.objects.allocations.named(&lock).map(|allocation| allocation.spec.owner());
         let other = if layout.is_reserved(index) { "a reservation" } else { "another claim" };
-        let why = format!("{address} in the pool {} belongs to {}", stock.name(), owner.as_deref().unwrap_or(other));
+        let why = format!("{address} in the pool {} belongs to {}", pool.name(), owner.as_deref().unwrap_or(other));
         Err(State::no(Reason::AddressTaken, why))
     }
 
-    /// First the prefix is allocated from the parent class. Then the pool's name decides between rival prefixes.
+    /// First the prefix is allocated from the parent class. Then the pool's name decides between competing prefixes.
     fn carve(
         &mut self,
         class: &str,
@@ -215,11 +227,12 @@ impl<'a> Placer<'a> {
         name: String,
         known: &Scope,
         wanted: Option<Address>,
-    ) -> Result<Miss, Miss> {
+    ) -> Result<Obstacle, Obstacle> {
         if self.carving.contains(&name) {
-            return Ok(Miss::Wait(None));
+            return Ok(Obstacle::Wait(None));
         }
-        let step = match self.carves.get(name.as_str()) {
+        let carve = self.snapshot.index.allocations_by_carved_pool.get(&name).first();
+        let write = match carve.and_then(|name| self.snapshot.objects.allocations.named(name)) {
             Some(carve) => {
                 let metadata = ObjectMeta {
                     name: Some(name.clone()),
@@ -229,25 +242,22 @@ impl<'a> Placer<'a> {
                 };
                 let (cidr, scope) = (carve.spec.address, carve.spec.scope.clone());
                 let spec = IPPoolSpec { cidr, scope, class_names: vec![class.into()], ..IPPoolSpec::default() };
-                Step::create(Kind::Pool, &metadata, spec)
-                    .only_if(Kind::Allocation.key_of(&carve.metadata), Expect::Exists(carve.metadata.uid().into()))
+                PlannedWrite::create(Kind::Pool, &IPPool { metadata, spec, status: None }).only_if(
+                    Kind::Allocation.key_of(&carve.metadata),
+                    Precondition::Exists(carve.metadata.uid().into()),
+                )
             }
             None => {
                 let parent = shape.parent.as_deref().unwrap_or_default();
-                let length = self.view.shape(parent)?.length;
+                let length = self.snapshot.shape(parent)?.length;
                 let around = wanted.and_then(|it| IpNet::new(it.0.addr(), length).ok()).map(|it| Address(it.trunc()));
-                let mut spec = self.place(parent, known, around)?;
+                let mut spec = self.allocate(parent, known, around)?;
                 spec.scope.extend(scope::project(known, &shape.pool_per).unwrap_or_default());
                 (spec.purpose, spec.carved_pool) = (Purpose::PoolCarve, Some(name.clone()));
                 create_allocation(&spec)
             }
         };
         self.carving.insert(name);
-        Ok(Miss::Wait(Some(Box::new(step))))
+        Ok(Obstacle::Wait(Some(Box::new(write))))
     }
-}
-
-/// Spares a search of the whole pool for each of many waiting claims.
-fn is_full(stock: &Stock, taken: &BTreeSet<u128>) -> bool {
-    taken.len() as u128 >= stock.capacity() + stock.reserved_but_taken
 }
