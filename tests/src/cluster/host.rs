@@ -94,8 +94,9 @@ impl Host {
         let open = || File::options().create(true).append(true).open(&log).expect("the log is writable");
         let mut command = self.program(program.as_ref());
         command.args(arguments.split_whitespace()).stdout(open()).stderr(open());
+        let log_start = fs::metadata(&log).map_or(0, |it| it.len() as usize);
         match self.inside(|| command.spawn()) {
-            Ok(child) => Daemon { child, log },
+            Ok(child) => Daemon { child, log, log_start },
             Err(error) => panic!("cannot start {}: {error}", program.as_ref().display()),
         }
     }
@@ -144,9 +145,20 @@ impl Drop for Host {
 pub struct Daemon {
     child: Child,
     log: PathBuf,
+    /// Earlier daemons of the same program wrote what comes before this offset.
+    log_start: usize,
 }
 
 impl Daemon {
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// What has been logged since it started.
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.log).expect("the log is readable")[self.log_start..]).into_owned()
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.child.id().cast_signed()), signal).expect("a child can be signalled");
     }

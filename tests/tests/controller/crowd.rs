@@ -10,6 +10,7 @@ use berth_tests::scenarios;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
+use crate::faults;
 use crate::support::*;
 
 const CLAIMS: usize = 1000;
@@ -21,6 +22,7 @@ scenarios! {
     several_controllers(set_up) {
         in_turn {
             a_stand_by_takes_over_from_a_dead_leader,
+            faults::connections_that_die_in_silence_are_replaced,
             a_thousand_claims_get_distinct_addresses_from_rival_controllers_that_die,
         }
     }

@@ -3,6 +3,7 @@
 mod blocks;
 mod claims;
 mod crowd;
+mod faults;
 mod gates;
 mod pods;
 mod pools;
@@ -51,6 +52,8 @@ scenarios! {
         in_turn {
             taints::a_controller_that_may_not_taint_removes_the_taints
                 after [a_full_node_is_tainted_until_it_has_room_or_the_policy_arrives],
+            faults::times_that_a_tenant_sets_do_not_matter,
+            faults::an_unreadable_claim_is_named_once_and_keeps_its_address,
             proxy::commands_take_the_way_that_kubectl_takes,
             proxy::the_controller_and_the_agent_work_through_a_proxy,
         }

@@ -2,6 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
@@ -11,18 +12,20 @@ use socket2::SockRef;
 pub struct ProxyServer {
     listener: TcpListener,
     requests: Arc<Mutex<Vec<String>>>,
+    /// A connection passes data only while this is what it was when the connection began.
+    epoch: Arc<AtomicUsize>,
 }
 
 impl ProxyServer {
     /// Listens on the namespace's loopback.
     pub fn start(netns: &Netns, server: SocketAddr) -> Self {
         let listener = netns.enter(|| TcpListener::bind("127.0.0.1:0")).unwrap();
-        let proxy = Self { listener: listener.try_clone().unwrap(), requests: Arc::default() };
-        let requests = proxy.requests.clone();
+        let proxy = Self { listener: listener.try_clone().unwrap(), requests: Arc::default(), epoch: Arc::default() };
+        let (requests, epoch) = (proxy.requests.clone(), proxy.epoch.clone());
         netns.spawn(move || {
             for client in listener.incoming().map_while(Result::ok) {
-                let requests = requests.clone();
-                thread::spawn(move || serve(&client, server, &requests));
+                let (requests, epoch) = (requests.clone(), epoch.clone());
+                thread::spawn(move || serve(&client, server, &requests, &epoch));
             }
         });
         proxy
@@ -30,6 +33,11 @@ impl ProxyServer {
 
     pub fn address(&self) -> String {
         self.listener.local_addr().unwrap().to_string()
+    }
+
+    /// From now on they pass nothing on, not even their end. New connections work.
+    pub fn silence_open_connections(&self) {
+        self.epoch.fetch_add(1, Ordering::SeqCst);
     }
 
     /// The distinct requests since the last call, each as `PROTOCOL HOST:PORT [CREDENTIALS]`.
@@ -47,7 +55,12 @@ impl Drop for ProxyServer {
     }
 }
 
-fn serve(mut client: &TcpStream, server: SocketAddr, requests: &Mutex<Vec<String>>) -> io::Result<()> {
+fn serve(
+    mut client: &TcpStream,
+    server: SocketAddr,
+    requests: &Mutex<Vec<String>>,
+    epoch: &AtomicUsize,
+) -> io::Result<()> {
     let (request, answer): (_, &[u8]) = match take(client, 1)?[0] {
         5 => (read_socks(client)?, &[5, 0, 0, 1, 0, 0, 0, 0, 0, 0]),
         _ => (read_connect(client)?, b"HTTP/1.1 200 OK\r\n\r\n"),
@@ -55,9 +68,16 @@ fn serve(mut client: &TcpStream, server: SocketAddr, requests: &Mutex<Vec<String
     requests.lock().unwrap().push(request.trim_end().into());
     let server = TcpStream::connect(server)?;
     client.write_all(answer)?;
+    let began = epoch.load(Ordering::SeqCst);
+    let is_live = || epoch.load(Ordering::SeqCst) == began;
     let relay = |mut from: &TcpStream, mut to: &TcpStream| {
-        _ = io::copy(&mut from, &mut to);
-        to.shutdown(Shutdown::Both)
+        let mut buffer = [0; 8192];
+        while let Ok(count @ 1..) = from.read(&mut buffer) {
+            if is_live() && to.write_all(&buffer[..count]).is_err() {
+                break;
+            }
+        }
+        if is_live() { to.shutdown(Shutdown::Both) } else { Ok(()) }
     };
     thread::scope(|scope| {
         scope.spawn(|| relay(client, &server));
