@@ -208,6 +208,11 @@ impl Socket {
         Err(Error { errno: Errno::EAGAIN, detail: "the list kept changing while it was read".into() })
     }
 
+    /// Goes on even if the list changes meanwhile.
+    pub fn dump_once(&mut self, kind: u16, body: &[u8], mut each: impl FnMut(Message)) -> Result<()> {
+        self.exchange(kind, NLM_F_DUMP, body, &mut each).map(drop)
+    }
+
     /// Returns whether the answer was consistent.
     fn exchange(&mut self, kind: u16, flags: u16, body: &[u8], each: &mut dyn FnMut(Message)) -> Result<bool> {
         self.sequence = self.sequence.wrapping_add(1);

@@ -72,9 +72,7 @@ pub fn may_read() -> bool {
     !nft::generation().is_err_and(|error| error.errno == Errno::EPERM)
 }
 
-/// berth's table as `nft` prints it.
+/// berth's table as text.
 pub fn own_table() -> Result<String> {
-    let listed = std::process::Command::new("nft").args(["list", "table", "inet", nft::TABLE]).output();
-    let listed = listed.context("cannot run nft")?;
-    Ok(String::from_utf8_lossy(&[listed.stdout, listed.stderr].concat()).into_owned())
+    Ok(nft::read()?.context("there is no table inet berth")?.to_string())
 }

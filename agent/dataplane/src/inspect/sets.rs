@@ -1,19 +1,18 @@
-//! Reads nftables sets over netlink, so that it takes neither `nft` nor a listing of the whole table.
+//! Looks into single nftables sets, without listing the whole table.
 
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use berth_proto::{
-    kernel::Set,
-    net::{Family, from_bytes, number, octets},
+    kernel::{Element, Set},
+    net::{Family, octets},
 };
-use ipnet::IpNet;
 use rtnetlink::packet_core::NLA_F_NESTED;
 
 use crate::{
     netfilter::{self, nest},
     nfnetlink::{Request, terminated},
-    nft::{TABLE, set_name},
+    nft::{self, TABLE, set_name},
     nft_attributes as nfta,
     socket::found,
 };
@@ -62,26 +61,11 @@ pub fn serves_pods() -> Result<bool> {
 pub fn ranges(set: Set) -> Result<Vec<(IpAddr, IpAddr)>> {
     let mut ranges = Vec::new();
     for family in Family::BOTH {
-        let name = own_name(set, family);
-        let request = Request::new(
-            libc::NFT_MSG_GETSETELEM,
-            libc::NFPROTO_INET,
-            &[(nfta::TABLE, &terminated(TABLE)), (nfta::SET_NAME, &name)],
-        );
-        let pages = request.dump(|_, page| {
-            let edges = page.get(nfta::SET_ELEMENTS).each().filter_map(|element| {
-                let starts = element.get(nfta::ELEMENT_FLAGS).int().unwrap_or(0) & libc::NFT_SET_ELEM_INTERVAL_END == 0;
-                Some((from_bytes(element.get(nfta::ELEMENT_KEY).get(nfta::DATA_VALUE).bytes())?, starts))
-            });
-            Some(edges.collect::<Vec<_>>())
-        });
-        let mut edges = pages.context("cannot list an nftables set")?.concat();
-        edges.sort_unstable();
-        // A range is kept as its first address and the one after its last, if there is one.
-        let last_before = |(end, _): &(IpAddr, bool)| family.address(number(*end).saturating_sub(1));
-        let top = IpNet::broadcast(&family.everything());
-        let starts = edges.iter().enumerate().filter(|(_, (_, starts))| *starts);
-        ranges.extend(starts.map(|(at, (first, _))| (*first, edges.get(at + 1).map_or(top, last_before))));
+        let elements = nft::elements(set, family).context("cannot list an nftables set")?;
+        ranges.extend(elements.into_iter().filter_map(|element| match element {
+            Element::Range(first, last) => Some((first, last)),
+            Element::Name(_) => None,
+        }));
     }
     Ok(ranges)
 }

@@ -1,126 +1,251 @@
-//! The pieces that rules are made of, in nft's JSON. Values are data there, so none can become syntax.
+//! Short ways to write the `nftables` crate's statements and expressions.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, ops::RangeInclusive};
 
-use berth_proto::{attachment::VETH_PREFIX, digest, hex, kernel::Set, net::Family};
-use serde_json::{Value, json};
+use berth_proto::{attachment::VETH_PREFIX, kernel::Set, net::Family};
+use ipnet::IpNet;
+use nftables::{
+    expr::{
+        self, BinaryOperation, CT, CTDir, Fib, FibFlag, FibResult, Meta, MetaKey, NamedExpression, NgMode, Numgen,
+        Payload, PayloadBase, PayloadField, PayloadRaw, Prefix, RT, RTFamily, RTKey, Range, TcpOption,
+    },
+    stmt::{self, Counter, JumpTarget, Limit, Mangle, Match, NAT, NATFamily, NATFlag, Operator},
+    types::{NfChainType, NfHook},
+};
+
+use super::model::{Chain, Rule, set_name};
+
+pub(super) type Expression = expr::Expression<'static>;
+pub(super) type Statement = stmt::Statement<'static>;
 
 pub(super) const FIN: u32 = 0x01;
 pub(super) const SYN: u32 = 0x02;
 pub(super) const RST: u32 = 0x04;
 
-pub(super) struct Chain {
-    pub name: &'static str,
-    /// A base chain's type, hook and priority.
-    pub hook: Option<(&'static str, &'static str, i32)>,
-    pub rules: Vec<Rule>,
+// The crate has these two the wrong way round: it writes `GT` as "<".
+pub(super) const LESS: Operator = Operator::GT;
+pub(super) const GREATER: Operator = Operator::LT;
+
+// Chains to which several features add.
+pub(super) const FORWARD: Chain = filter_chain("forward", NfHook::Forward, 300);
+pub(super) const INPUT: Chain = filter_chain("input", NfHook::Input, 300);
+
+pub(super) const fn filter_chain(name: &'static str, hook: NfHook, priority: i32) -> Chain {
+    Chain(name, Some((NfChainType::Filter, hook, priority)))
 }
 
-pub(super) struct Rule {
-    /// Says what the rule is for, and ends in a digest by which a later run recognises it.
-    pub comment: String,
-    pub statements: Vec<Value>,
+pub(super) const fn snat_chain(name: &'static str, priority: i32) -> Chain {
+    Chain(name, Some((NfChainType::NAT, NfHook::Postrouting, priority)))
 }
 
-pub fn set_name(set: Set, family: Family) -> String {
-    let stem = match set {
-        Set::Exempt => "exempt",
-        Set::Local => "local",
-        Set::Pods => "pods",
-        Set::Nodes => "nodes",
-        Set::Claims => "claims",
-        Set::Stable => "stable",
-        Set::Uplinks => return "uplinks".into(),
-    };
-    format!("{stem}{}", family.pick(4, 6))
+pub(super) fn rule(purpose: &'static str, statements: impl IntoIterator<Item = Statement>) -> Rule {
+    Rule { comment: Some(purpose.into()), expr: statements.into_iter().collect(), ..Rule::default() }
 }
 
-pub(super) fn rule(purpose: &str, statements: impl IntoIterator<Item = Value>) -> Rule {
-    let statements: Vec<Value> = statements.into_iter().collect();
-    let sum: [u8; 4] = digest(&[json!(statements).to_string().as_bytes()]);
-    Rule { comment: format!("{purpose} [{}]", hex(&sum)), statements }
+/// What may stand on the right of a test or an assignment.
+pub(super) trait Value {
+    fn expression(self) -> Expression;
 }
 
-pub(super) fn base(name: &'static str, hook: (&'static str, &'static str, i32), rules: Vec<Rule>) -> Chain {
-    Chain { name, hook: Some(hook), rules }
+impl Value for Expression {
+    fn expression(self) -> Expression {
+        self
+    }
 }
 
-pub(super) fn test(op: &str, left: Value, right: impl Into<Value>) -> Value {
-    json!({"match": {"op": op, "left": left, "right": right.into()}})
+impl Value for u32 {
+    fn expression(self) -> Expression {
+        Expression::Number(self)
+    }
 }
 
-pub(super) fn meta(key: &str) -> Value {
-    json!({"meta": {"key": key}})
+impl Value for bool {
+    fn expression(self) -> Expression {
+        Expression::Boolean(self)
+    }
 }
 
-pub(super) fn ct(key: &str) -> Value {
-    json!({"ct": {"key": key}})
+impl Value for &str {
+    fn expression(self) -> Expression {
+        Expression::String(self.to_owned().into())
+    }
 }
 
-pub(super) fn field(protocol: &str, field: &str) -> Value {
-    json!({"payload": {"protocol": protocol, "field": field}})
+impl Value for IpAddr {
+    fn expression(self) -> Expression {
+        self.to_string().expression()
+    }
 }
 
-pub(super) fn ct_state(state: &str) -> Value {
-    test("in", ct("state"), state)
+impl Value for IpNet {
+    fn expression(self) -> Expression {
+        let prefix = Prefix { addr: Box::new(self.network().expression()), len: self.prefix_len().into() };
+        Expression::Named(NamedExpression::Prefix(prefix))
+    }
 }
 
-pub(super) fn pod(end: &str) -> Value {
-    test("==", meta(end), format!("{VETH_PREFIX}*"))
+impl Value for RangeInclusive<u16> {
+    fn expression(self) -> Expression {
+        let range = [self.start(), self.end()].map(|end| Expression::Number((*end).into()));
+        if self.len() == 1 { range[0].clone() } else { Expression::Range(Box::new(Range { range })) }
+    }
 }
 
-pub(super) fn in_set(op: &str, end: &str, set: Set, family: Family) -> Value {
-    test(op, field(family.pick("ip", "ip6"), end), format!("@{}", set_name(set, family)))
+pub(super) fn meta(key: MetaKey) -> Expression {
+    Expression::Named(NamedExpression::Meta(Meta { key }))
 }
 
-pub(super) fn is_family(family: Family) -> Value {
-    test("==", meta("nfproto"), family.pick("ipv4", "ipv6"))
+pub(super) fn ct(key: &'static str) -> Expression {
+    Expression::Named(NamedExpression::CT(CT { key: key.into(), family: None, dir: None }))
 }
 
-pub(super) fn is_protocol(protocol: &str) -> Value {
-    test("==", meta("l4proto"), protocol)
+pub(super) fn ct_reply(key: &'static str) -> Expression {
+    Expression::Named(NamedExpression::CT(CT { key: key.into(), family: None, dir: Some(CTDir::Reply) }))
 }
 
-pub(super) fn has_bits(value: Value, bits: u32) -> Value {
-    test("!=", json!({"&": [value, bits]}), 0)
+pub(super) fn field(protocol: &'static str, field: &'static str) -> Expression {
+    let field = PayloadField { protocol: protocol.into(), field: field.into() };
+    Expression::Named(NamedExpression::Payload(Payload::PayloadField(field)))
 }
 
-pub(super) fn has_flag(flags: u32) -> Value {
+/// `end` is `saddr` or `daddr`.
+pub(super) fn address(family: Family, end: &'static str) -> Expression {
+    field(family.pick("ip", "ip6"), end)
+}
+
+/// Counts from the start of the transport header.
+pub(super) fn transport_bits(offset: u32, len: u32) -> Expression {
+    Expression::Named(NamedExpression::Payload(Payload::PayloadRaw(PayloadRaw { base: PayloadBase::TH, offset, len })))
+}
+
+pub(super) fn segment_size() -> Expression {
+    Expression::Named(NamedExpression::TcpOption(TcpOption { name: "maxseg".into(), field: Some("size".into()) }))
+}
+
+pub(super) fn fib(result: FibResult, flags: &[FibFlag]) -> Expression {
+    Expression::Named(NamedExpression::Fib(Fib { result, flags: flags.iter().copied().collect() }))
+}
+
+pub(super) fn next_hop(family: Family) -> Expression {
+    let family = Some(family.pick(RTFamily::IP, RTFamily::IP6));
+    Expression::Named(NamedExpression::RT(RT { key: RTKey::NextHop, family }))
+}
+
+/// nft's `rt ipsec`. The crate has no such key, so a field of the same name stands in for it.
+pub(super) fn route_has_ipsec() -> Expression {
+    field("rt", "ipsec")
+}
+
+pub(super) fn random_below(ng_mod: u32) -> Expression {
+    Expression::Named(NamedExpression::Numgen(Numgen { mode: NgMode::Random, ng_mod, offset: None }))
+}
+
+pub(super) fn masked(value: Expression, bits: u32) -> Expression {
+    Expression::BinaryOperation(Box::new(BinaryOperation::AND(value, bits.expression())))
+}
+
+pub(super) fn members(set: Set, family: Family) -> Expression {
+    format!("@{}", set_name(set, family)).expression()
+}
+
+/// Matches the name of any pod's veth.
+pub(super) fn any_pod() -> Expression {
+    format!("{VETH_PREFIX}*").expression()
+}
+
+pub(super) fn test(left: Expression, op: Operator, right: impl Value) -> Statement {
+    Statement::Match(Match { left, right: right.expression(), op })
+}
+
+pub(super) fn is(left: Expression, right: impl Value) -> Statement {
+    test(left, Operator::EQ, right)
+}
+
+pub(super) fn is_not(left: Expression, right: impl Value) -> Statement {
+    test(left, Operator::NEQ, right)
+}
+
+pub(super) fn ct_state(state: &str) -> Statement {
+    test(ct("state"), Operator::IN, state)
+}
+
+pub(super) fn ct_status(status: &str) -> Statement {
+    test(ct("status"), Operator::IN, status)
+}
+
+pub(super) fn pod(end: MetaKey) -> Statement {
+    is(meta(end), any_pod())
+}
+
+pub(super) fn in_set(end: &'static str, set: Set, family: Family) -> Statement {
+    is(address(family, end), members(set, family))
+}
+
+pub(super) fn not_in_set(end: &'static str, set: Set, family: Family) -> Statement {
+    is_not(address(family, end), members(set, family))
+}
+
+/// Whether the source or the destination is an address of this node.
+pub(super) fn is_local(end: FibFlag) -> Statement {
+    is(fib(FibResult::Type, &[end]), "local")
+}
+
+pub(super) fn is_family(family: Family) -> Statement {
+    is(meta(MetaKey::Nfproto), family.pick("ipv4", "ipv6"))
+}
+
+pub(super) fn is_protocol(protocol: &str) -> Statement {
+    is(meta(MetaKey::L4proto), protocol)
+}
+
+pub(super) fn is_to_udp_port(port: u16) -> Statement {
+    is(field("udp", "dport"), u32::from(port))
+}
+
+pub(super) fn has_bits(value: Expression, bits: u32) -> Statement {
+    is_not(masked(value, bits), 0)
+}
+
+pub(super) fn has_flag(flags: u32) -> Statement {
     has_bits(field("tcp", "flags"), flags)
 }
 
-pub(super) fn change(key: Value, op: &str, bits: u32) -> Value {
-    json!({"mangle": {"key": key, "value": {op: [key, bits]}}})
+pub(super) fn per_second(rate: u32, burst: u32) -> Statement {
+    let per = Some("second".into());
+    Statement::Limit(Limit { rate, per, burst: Some(burst), rate_unit: None, burst_unit: None, inv: None })
 }
 
-pub(super) fn jump(chain: &str) -> Value {
-    json!({"jump": {"target": chain}})
+pub(super) fn set(key: Expression, value: impl Value) -> Statement {
+    Statement::Mangle(Mangle { key, value: value.expression() })
 }
 
-pub(super) fn goto(chain: &str) -> Value {
-    json!({"goto": {"target": chain}})
+pub(super) fn counter() -> Statement {
+    Statement::Counter(Counter::Anonymous(None))
 }
 
-pub(super) fn stop() -> Value {
-    json!({"return": null})
+/// Translates the source to `address`, or else masquerades.
+pub(super) fn snat(address: Option<IpAddr>, ports: Option<RangeInclusive<u16>>, random_fully: bool) -> Statement {
+    let nat = Some(NAT {
+        addr: address.map(Value::expression),
+        family: address.map(|address| Family::of(address).pick(NATFamily::IP, NATFamily::IP6)),
+        port: ports.map(Value::expression),
+        flags: random_fully.then(|| [NATFlag::FullyRandom].into()),
+    });
+    if address.is_some() { Statement::SNAT(nat) } else { Statement::Masquerade(nat) }
 }
 
-pub(super) fn counter() -> Value {
-    json!({"counter": null})
+pub(super) fn jump(Chain(name, _): Chain) -> Statement {
+    Statement::Jump(JumpTarget { target: name.into() })
 }
 
-pub(super) fn set(key: Value, value: u32) -> Value {
-    json!({"mangle": {"key": key, "value": value}})
+pub(super) fn goto(Chain(name, _): Chain) -> Statement {
+    Statement::Goto(JumpTarget { target: name.into() })
 }
 
-pub(super) fn fib(result: &str, flags: &[&str]) -> Value {
-    json!({"fib": {"result": result, "flags": flags}})
+pub(super) fn stop() -> Statement {
+    Statement::Return(None)
 }
 
-pub(super) fn snat(address: IpAddr) -> Value {
-    json!({"snat": {"addr": address, "family": Family::of(address).pick("ip", "ip6")}})
-}
-
-pub(super) fn discard() -> Value {
-    json!({"drop": null})
+pub(super) fn discard() -> Statement {
+    Statement::Drop(None)
 }

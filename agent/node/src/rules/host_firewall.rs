@@ -22,7 +22,7 @@ pub fn report(board: &Board, old_chain: &str, exempt: impl FnOnce() -> Vec<(IpAd
         }
         Err(error) => notices.push(format!("{error:#}")),
     }
-    board.set_notices("rivals", notices);
+    board.set_notices("host firewall", notices);
 }
 
 /// A flow that began while the rules were away is tracked as untranslated, and would stay so for

@@ -4,11 +4,10 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
     path::PathBuf,
-    sync::{Arc, mpsc},
+    sync::Arc,
     time::Duration,
 };
 
-use berth_dataplane::{config_watch::Touch, nft::monitor::Commit};
 use berth_policy::masquerade::{Options, Policy, Translation};
 use berth_proto::kernel::{Element, Member, Set};
 
@@ -47,32 +46,4 @@ pub enum Event {
     BarrierPassed(u64),
     /// The policy to fall back on after a restart.
     PolicyAccepted(Arc<Policy>),
-}
-
-/// All that wakes the rules thread.
-pub(super) enum Message {
-    Command(Command),
-    File(Touch),
-    Commit(Commit),
-}
-
-#[derive(Clone)]
-pub struct Handle(mpsc::Sender<Message>);
-
-impl Handle {
-    /// Never blocks. The agent exits if the rules thread stops, so there is no error to handle.
-    pub fn send(&self, command: Command) {
-        _ = self.0.send(Message::Command(command));
-    }
-}
-
-/// Holds the commands that are sent before the reconciler starts.
-pub struct Inbox {
-    pub(super) sender: mpsc::Sender<Message>,
-    pub(super) receiver: mpsc::Receiver<Message>,
-}
-
-pub fn channel() -> (Handle, Inbox) {
-    let (sender, receiver) = mpsc::channel();
-    (Handle(sender.clone()), Inbox { sender, receiver })
 }

@@ -1,30 +1,24 @@
 //! Decides which policy is in force: the newest good config, else the last good one, else the defaults.
 
-use std::{collections::BTreeSet, path::PathBuf, time::Duration};
+use std::collections::BTreeSet;
 
 use berth_dataplane::nft::Listing;
 use berth_policy::masquerade::{self, Options, Policy};
 use berth_proto::{
-    condition::{POLICY_VALID, State},
-    config_files, digest, hex,
+    condition::State,
+    digest, hex,
     kernel::{Element, Set},
     reason::Reason,
     status::PolicyStatus,
 };
 use ipnet::{IpNet, Ipv4Subnets, Ipv6Subnets};
 
-use super::messages::Files;
-use crate::board::Board;
-
-/// Editors truncate a file or move it away before they write it, and neither means "use the defaults".
-pub const GRACE: Duration = Duration::from_millis(250);
+use super::{effects::Effect, messages::Files};
 
 pub struct PolicySource {
-    board: Board,
     options: Options,
-    pub file: Option<PathBuf>,
     /// None until there is a config or a last good policy.
-    pub policy: Option<Policy>,
+    policy: Option<Policy>,
     /// A digest of the config last judged.
     seen: Option<[u8; 6]>,
     /// The files that had content at the last reading.
@@ -37,14 +31,13 @@ pub struct PolicySource {
 pub enum Reading {
     Unchanged,
     Changed,
-    /// Read again after [`GRACE`].
-    Doubtful,
+    /// A file has lost its content, perhaps only for a moment. The next reading counts.
+    Emptied,
 }
 
 impl PolicySource {
-    pub fn new(board: Board, options: Options, file: Option<PathBuf>, retained: Option<Policy>) -> Self {
-        let mut source =
-            Self { board, options, file, policy: None, seen: None, filled: BTreeSet::new(), unannounced: None };
+    pub fn new(options: Options, retained: Option<Policy>) -> Self {
+        let mut source = Self { options, policy: None, seen: None, filled: BTreeSet::new(), unannounced: None };
         let defaults = Policy::defaults(&options);
         match retained {
             Some(policy) if policy.exempt_ranges() == defaults.exempt_ranges() && policy.snat.is_empty() => {
@@ -53,73 +46,68 @@ impl PolicySource {
             Some(policy) => source.adopt(policy, "retained", String::new(), Vec::new()),
             None => {}
         }
-        source.board.set_condition(POLICY_VALID, &State::no(Reason::Starting, "the config has not been read yet"));
         source
     }
 
-    pub fn read_files(&mut self) -> Reading {
-        let Some(path) = &self.file else { return Reading::Unchanged };
-        let files = match config_files::read(path) {
+    pub fn policy(&self) -> Option<&Policy> {
+        self.policy.as_ref()
+    }
+
+    pub fn on_files(&mut self, files: Result<Files, String>, out: &mut Vec<Effect>) -> Reading {
+        let files = match files {
             Ok(files) => files,
             Err(error) => {
                 self.seen = None;
-                return self.refuse(&format!("{error:#}"));
+                return self.refuse(&error, out);
             }
         };
         let filled = files.iter().filter(|(_, bytes)| !bytes.is_empty()).map(|(name, _)| name.clone()).collect();
         let before = std::mem::replace(&mut self.filled, filled);
-        if before.is_subset(&self.filled) { self.judge(&files, None) } else { Reading::Doubtful }
+        if before.is_subset(&self.filled) { self.judge(&files, None, out) } else { Reading::Emptied }
     }
 
-    pub fn judge(&mut self, files: &Files, version: Option<String>) -> Reading {
+    pub fn judge(&mut self, files: &Files, version: Option<String>, out: &mut Vec<Effect>) -> Reading {
         let parts = files.iter().flat_map(|(name, bytes)| [name.as_bytes(), bytes]);
         let sum = digest(&parts.chain(version.as_ref().map(String::as_bytes)).collect::<Vec<_>>());
         if self.seen.replace(sum) == Some(sum) {
             return Reading::Unchanged;
         }
         match masquerade::parse(files, &self.options) {
-            Err(error) => self.refuse(&error.to_string()),
+            Err(error) => self.refuse(&error.to_string(), out),
             Ok(parsed) => {
-                self.board.count(|tally| tally.configs_accepted += 1);
                 let (source, state) = match files.is_empty() {
                     true => ("defaults", State::yes(Reason::Defaults, "there is no config, so the defaults apply")),
                     false => ("config", State::yes(Reason::Loaded, parsed.warnings.join("; "))),
                 };
                 let version = version.or_else(|| (!files.is_empty()).then(|| hex(&sum))).unwrap_or_default();
                 self.adopt(parsed.policy, source, version, parsed.warnings);
-                self.board.set_condition(POLICY_VALID, &state);
+                out.push(Effect::ConfigJudged { is_accepted: true, state });
                 Reading::Changed
             }
         }
     }
 
-    fn refuse(&mut self, why: &str) -> Reading {
-        self.board.count(|tally| tally.configs_refused += 1);
+    fn refuse(&mut self, why: &str, out: &mut Vec<Effect>) -> Reading {
         let defaults = Policy::defaults(&self.options);
         let has_none = self.policy.is_none();
         if has_none {
             self.adopt(defaults.clone(), "defaults", String::new(), Vec::new());
         }
         let instead = if self.policy == Some(defaults) { "the defaults apply" } else { "the last good policy stays" };
-        self.board.set_condition(
-            POLICY_VALID,
-            &State::no(Reason::Invalid, format!("the config is refused, and {instead}: {why}")),
-        );
+        let state = State::no(Reason::Invalid, format!("the config is refused, and {instead}: {why}"));
+        out.push(Effect::ConfigJudged { is_accepted: false, state });
         if has_none { Reading::Changed } else { Reading::Unchanged }
     }
 
     fn adopt(&mut self, policy: Policy, source: &str, version: String, warnings: Vec<String>) {
-        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         let ranges = policy.non_masquerade.len() + policy.masquerade.len();
         self.unannounced = Some(PolicyStatus { source: source.into(), version, ranges, warnings, writes: 0 });
         self.policy = Some(policy);
     }
 
-    /// Shows the policy, now that it is in force.
-    pub fn announce(&mut self) {
-        if let Some(shown) = self.unannounced.take() {
-            self.board.edit(|status| status.policy = PolicyStatus { writes: status.policy.writes, ..shown });
-        }
+    /// The policy's status, if it has not been shown yet. Call once the kernel has its rules.
+    pub fn take_unannounced(&mut self) -> Option<PolicyStatus> {
+        self.unannounced.take()
     }
 }
 

@@ -69,7 +69,9 @@ pub fn of_condition(it: &Condition) -> Finding {
         }
         "Contested" => "stop the program that undoes berth's work, such as a network manager or another plugin",
         "Drifted" | "RulesMissing" => "the agent is mending it; run the doctor again",
-        "RulesFailed" => "the agent needs nft on its PATH, and a kernel with nf_tables and nft_masq",
+        "RulesFailed" => {
+            "the agent needs NET_ADMIN, a kernel with nf_tables and nft_masq, and the table inet berth to itself"
+        }
         "PeerUnreachable" if it.message.contains("overlaps") => {
             "delete the stale Node, or join it again with a free podCIDR"
         }

@@ -1,0 +1,42 @@
+//! The features that need rules. Each adds its sets, chains and rules to the table.
+
+mod masquerade;
+mod offload;
+mod pod_sources;
+mod transport;
+
+use berth_proto::status::Dropped;
+pub use offload::RESET_MARK;
+
+use super::{
+    model::Table,
+    settings::{Rules, Scope},
+    syntax::{FORWARD, INPUT},
+};
+
+impl Rules {
+    /// In a shared chain, the features' rules run in the order of these calls.
+    pub fn table(&self) -> Table {
+        let mut table = Table::default();
+        masquerade::add_to(&mut table, self);
+        if let Scope::Pods { offload, tunnel } = self.scope {
+            pod_sources::add_to(&mut table);
+            if let Some(tunnel) = tunnel {
+                transport::add_to(&mut table, tunnel, &self.own_addresses);
+            }
+            offload::add_to(&mut table, offload, tunnel.map(|tunnel| tunnel.port));
+        }
+        table
+    }
+}
+
+/// Why the counting rules of a chain drop packets.
+pub fn drop_cause(chain: &str) -> Option<Dropped> {
+    let causes = [
+        (pod_sources::SOURCES, Dropped::ForgedSource),
+        (masquerade::INVALID, Dropped::Untranslatable),
+        (FORWARD, Dropped::TunnelSender),
+        (INPUT, Dropped::TunnelSender),
+    ];
+    causes.into_iter().find(|(counting, _)| counting.0 == chain).map(|(_, cause)| cause)
+}

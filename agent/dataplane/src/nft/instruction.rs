@@ -1,0 +1,148 @@
+//! The instructions that the kernel runs for a rule. netlink calls them expressions.
+//!
+//! An instruction is built with the attributes that the kernel reports for it, so that one that was compiled equals
+//! one that was read back.
+
+use std::collections::BTreeMap;
+
+use berth_proto::net::Family;
+
+use crate::{
+    netfilter::nest,
+    nfnetlink::{Attributes, terminated},
+    nft_attributes as nfta,
+};
+
+/// The register that holds the value in hand. Registers 1 to 4 hold 16 bytes each.
+pub(super) const VALUE: u32 = 1;
+const VERDICT: u32 = 0;
+
+#[derive(Clone, Debug)]
+pub(super) struct Instruction {
+    pub name: String,
+    pub attributes: BTreeMap<u16, Vec<u8>>,
+}
+
+impl Instruction {
+    pub fn new(name: &str, numbers: &[(u16, u32)]) -> Self {
+        let attributes = numbers.iter().map(|(kind, number)| (*kind, number.to_be_bytes().into())).collect();
+        Self { name: name.into(), attributes }
+    }
+
+    pub fn with(mut self, kind: u16, bytes: &[u8]) -> Self {
+        self.attributes.insert(kind, bytes.into());
+        self
+    }
+
+    fn with_value(self, kind: u16, value: &[u8]) -> Self {
+        self.with(kind, &nest(&[(nfta::DATA_VALUE, value)]))
+    }
+
+    pub fn parse(expression: Attributes<'_>) -> Self {
+        let attributes = crate::socket::attributes(expression.get(nfta::EXPRESSION_DATA).bytes());
+        Self {
+            name: expression.get(nfta::EXPRESSION_NAME).text(),
+            attributes: attributes.map(|(kind, bytes)| (kind, bytes.into())).collect(),
+        }
+    }
+
+    pub fn get(&self, kind: u16) -> Attributes<'_> {
+        Attributes::new(self.attributes.get(&kind).map_or(&[], Vec::as_slice))
+    }
+
+    pub fn number(&self, kind: u16) -> u32 {
+        self.get(kind).int().unwrap_or(0).cast_unsigned()
+    }
+
+    pub fn value(&self, kind: u16) -> &[u8] {
+        self.get(kind).get(nfta::DATA_VALUE).bytes()
+    }
+
+    /// The attributes that decide what the instruction does. The kernel leaves out some zeros and adds others, and a
+    /// later kernel may report attributes that berth does not know.
+    fn settings(&self) -> impl Iterator<Item = (&u16, &Vec<u8>)> {
+        let last_known = match self.name.as_str() {
+            "counter" | "notrack" => 0,
+            "immediate" | "rt" => 2,
+            "cmp" | "fib" | "masq" | "meta" => 3,
+            "ct" | "numgen" => 4,
+            "byteorder" | "limit" | "lookup" => 5,
+            "exthdr" | "nat" => 7,
+            "bitwise" | "payload" => 8,
+            _ => u16::MAX,
+        };
+        self.attributes.range(..=last_known).filter(|(_, bytes)| **bytes != [0; 4])
+    }
+
+    pub fn constant(register: u32, value: &[u8]) -> Self {
+        Self::new("immediate", &[(nfta::IMMEDIATE_DREG, register)]).with_value(nfta::IMMEDIATE_DATA, value)
+    }
+
+    pub fn verdict(code: i32, chain: Option<&str>) -> Self {
+        let mut verdict = nest(&[(nfta::VERDICT_CODE, &code.to_be_bytes())]);
+        verdict.extend(chain.into_iter().flat_map(|chain| nest(&[(nfta::VERDICT_CHAIN, &terminated(chain))])));
+        Self::new("immediate", &[(nfta::IMMEDIATE_DREG, VERDICT)])
+            .with(nfta::IMMEDIATE_DATA, &nest(&[(nfta::DATA_VERDICT, &verdict)]))
+    }
+
+    pub fn compare(operator: i32, value: &[u8]) -> Self {
+        Self::new("cmp", &[(nfta::CMP_SREG, VALUE), (nfta::CMP_OPERATOR, operator.cast_unsigned())])
+            .with_value(nfta::CMP_DATA, value)
+    }
+
+    pub fn lookup(set: &str, is_inverted: bool) -> Self {
+        Self::new("lookup", &[(nfta::LOOKUP_SREG, VALUE), (nfta::LOOKUP_FLAGS, is_inverted.into())])
+            .with(nfta::LOOKUP_SET, &terminated(set))
+    }
+
+    pub fn mask(mask: &[u8]) -> Self {
+        let numbers =
+            [(nfta::BITWISE_SREG, VALUE), (nfta::BITWISE_DREG, VALUE), (nfta::BITWISE_LEN, mask.len() as u32)];
+        Self::new("bitwise", &numbers)
+            .with_value(nfta::BITWISE_MASK, mask)
+            .with_value(nfta::BITWISE_XOR, &vec![0; mask.len()])
+    }
+
+    /// The kernel compares bytes, so `<` and `>` need a number in network order.
+    pub fn to_network_order(len: u32) -> Self {
+        let numbers = [
+            (nfta::BYTEORDER_SREG, VALUE),
+            (nfta::BYTEORDER_DREG, VALUE),
+            (nfta::BYTEORDER_OP, libc::NFT_BYTEORDER_HTON as u32),
+            (nfta::BYTEORDER_LEN, len),
+            (nfta::BYTEORDER_SIZE, len),
+        ];
+        Self::new("byteorder", &numbers)
+    }
+
+    pub fn limit(packets_per_second: u32, burst: u32) -> Self {
+        Self::new("limit", &[(nfta::LIMIT_BURST, burst), (nfta::LIMIT_TYPE, libc::NFT_LIMIT_PKTS as u32)])
+            .with(nfta::LIMIT_RATE, &u64::from(packets_per_second).to_be_bytes())
+            .with(nfta::LIMIT_SECONDS, &1u64.to_be_bytes())
+    }
+
+    /// Takes the address from [`VALUE`], and the first and last port from the registers in `ports`.
+    pub fn snat(family: Family, ports: Option<[u32; 2]>, flags: u32) -> Self {
+        let mut numbers = vec![
+            (nfta::NAT_TYPE, libc::NFT_NAT_SNAT as u32),
+            (nfta::NAT_FAMILY, family.pick(libc::NFPROTO_IPV4, libc::NFPROTO_IPV6) as u32),
+            (nfta::NAT_ADDRESS_MIN, VALUE),
+            (nfta::NAT_ADDRESS_MAX, VALUE),
+            (nfta::NAT_FLAGS, flags | nfta::NAT_HAS_ADDRESS),
+        ];
+        numbers.extend([nfta::NAT_PORT_MIN, nfta::NAT_PORT_MAX].into_iter().zip(ports.into_iter().flatten()));
+        Self::new("nat", &numbers)
+    }
+
+    pub fn masquerade(ports: Option<[u32; 2]>, flags: u32) -> Self {
+        let mut numbers = vec![(nfta::MASQ_FLAGS, flags)];
+        numbers.extend([nfta::MASQ_PORT_MIN, nfta::MASQ_PORT_MAX].into_iter().zip(ports.into_iter().flatten()));
+        Self::new("masq", &numbers)
+    }
+}
+
+impl PartialEq for Instruction {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name && self.settings().eq(other.settings())
+    }
+}

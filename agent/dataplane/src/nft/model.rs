@@ -1,0 +1,130 @@
+//! berth's table in the `nftables` crate's types.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use berth_proto::{
+    kernel::{Element, Set},
+    net::Family,
+};
+use nftables::{
+    expr::{Expression, Range},
+    schema::{self, NfCmd, NfListObject, NfObject, Nftables, SetFlag, SetType, SetTypeValue},
+    types::{NfChainPolicy, NfChainType, NfFamily, NfHook},
+};
+
+/// In the `inet` family.
+pub const TABLE: &str = "berth";
+/// The chain whose rules hold the policy's fixed source addresses.
+pub(super) const TRANSLATE: &str = "translate";
+
+/// The contents of the table's sets.
+pub type Members = BTreeMap<Set, BTreeSet<Element>>;
+
+pub(super) type Rule = schema::Rule<'static>;
+
+/// A chain's name and, for a base chain, its type, hook and priority.
+#[derive(Clone, Copy)]
+pub(super) struct Chain(pub &'static str, pub Option<(NfChainType, NfHook, i32)>);
+
+#[derive(Debug, Default)]
+pub struct Table {
+    /// Each with the key of its elements in [`Members`]. As expressions, 65,536 ranges would take tens of megabytes.
+    pub(super) sets: Vec<(schema::Set<'static>, Set, Family)>,
+    pub(super) chains: Vec<(schema::Chain<'static>, Vec<Rule>)>,
+}
+
+impl Table {
+    /// Declares a set; one for each family, if it holds addresses.
+    pub(super) fn add_set(&mut self, set: Set) {
+        let types: &[_] = match set {
+            Set::Uplinks => &[(Family::V4, SetType::Ifname)],
+            _ => &[(Family::V4, SetType::Ipv4Addr), (Family::V6, SetType::Ipv6Addr)],
+        };
+        for &(family, set_type) in types {
+            let head = schema::Set {
+                family: NfFamily::INet,
+                table: TABLE.into(),
+                name: set_name(set, family).into(),
+                set_type: SetTypeValue::Single(set_type),
+                flags: has_intervals(set).then(|| [SetFlag::Interval].into()),
+                ..schema::Set::default()
+            };
+            self.sets.push((head, set, family));
+        }
+    }
+
+    /// Appends rules to a chain, which the first feature to name it declares.
+    pub(super) fn append(&mut self, Chain(name, hook): Chain, rules: impl IntoIterator<Item = Rule>) {
+        let rules = rules.into_iter().map(|rule| Rule {
+            family: NfFamily::INet,
+            table: TABLE.into(),
+            chain: name.into(),
+            ..rule
+        });
+        if let Some((_, earlier)) = self.chains.iter_mut().find(|(head, _)| head.name == name) {
+            return earlier.extend(rules);
+        }
+        let head = schema::Chain {
+            family: NfFamily::INet,
+            table: TABLE.into(),
+            name: name.into(),
+            _type: hook.map(|(kind, ..)| kind),
+            hook: hook.map(|(_, hook, _)| hook),
+            prio: hook.map(|(.., priority)| priority),
+            policy: hook.map(|_| NfChainPolicy::Accept),
+            ..schema::Chain::default()
+        };
+        self.chains.push((head, rules.collect()));
+    }
+
+    /// The commands by which `nft` would make the table. Tests compare its work with berth's.
+    pub fn to_nftables(&self, members: &Members) -> Nftables<'static> {
+        let table = schema::Table { family: NfFamily::INet, name: TABLE.into(), handle: None };
+        let sets = self.sets.iter().map(|(head, set, family)| {
+            let elements: Vec<_> = members_of(members, *set, *family).map(expression).collect();
+            let elem = (!elements.is_empty()).then(|| elements.into());
+            NfListObject::Set(Box::new(schema::Set { elem, ..head.clone() }))
+        });
+        let chains = self.chains.iter().map(|(head, _)| NfListObject::Chain(head.clone()));
+        let rules = self.chains.iter().flat_map(|(_, rules)| rules).cloned().map(NfListObject::Rule);
+        let objects = [NfListObject::Table(table)].into_iter().chain(sets).chain(chains).chain(rules);
+        Nftables { objects: objects.map(|object| NfObject::CmdObject(NfCmd::Add(object))).collect() }
+    }
+}
+
+fn expression(element: &Element) -> Expression<'static> {
+    let text = |value: &dyn ToString| Expression::String(value.to_string().into());
+    match element {
+        Element::Name(name) => text(name),
+        Element::Range(first, last) if first == last => text(first),
+        Element::Range(first, last) => Expression::Range(Box::new(Range { range: [text(first), text(last)] })),
+    }
+}
+
+pub fn set_name(set: Set, family: Family) -> String {
+    let stem = match set {
+        Set::Exempt => "exempt",
+        Set::Local => "local",
+        Set::Pods => "pods",
+        Set::Nodes => "nodes",
+        Set::Claims => "claims",
+        Set::Stable => "stable",
+        Set::Uplinks => return "uplinks".into(),
+    };
+    format!("{stem}{}", family.pick(4, 6))
+}
+
+pub(super) fn has_intervals(set: Set) -> bool {
+    !matches!(set, Set::Nodes | Set::Uplinks)
+}
+
+pub(super) fn family_of(element: &Element) -> Family {
+    match element {
+        Element::Range(first, _) => Family::of(*first),
+        Element::Name(_) => Family::V4,
+    }
+}
+
+pub(super) fn members_of(members: &Members, set: Set, family: Family) -> impl Iterator<Item = &Element> {
+    members.get(&set).into_iter().flatten().filter(move |element| family_of(element) == family)
+}

@@ -1,0 +1,136 @@
+//! Reads berth's table from the kernel, and no other table's rules or elements.
+//!
+//! Replies are read in place. netlink-packet-netfilter's parser formats a whole message for each item of a list,
+//! which would take minutes for a large set.
+
+use anyhow::{Context, Result};
+use berth_proto::{
+    kernel::{self, Element},
+    net::Family,
+};
+
+use super::{
+    instruction::Instruction,
+    keys::DataType,
+    listing::{Chain, Hook, KEY_TYPES, Listing, Rule, Set, SetKind},
+    model::{TABLE, has_intervals, set_name},
+    set_elements::{Entry, from_entries},
+};
+use crate::{
+    nfnetlink::{Attributes, Request, terminated},
+    nft_attributes as nfta,
+    socket::{self, found},
+};
+
+/// Rises with every transaction in the namespace, whoever makes it.
+pub fn generation() -> socket::Result<u32> {
+    let request = Request::new(libc::NFT_MSG_GETGEN, libc::NFPROTO_UNSPEC, &[]);
+    Ok(request.get(|answer| answer.get(nfta::GENERATION_ID).int())?.unwrap_or(0).cast_unsigned())
+}
+
+/// None if there is no table. If someone changes the table meanwhile, the listing may mix both states; the monitor
+/// reports that change. Changes to other tables never make it start again.
+pub fn read() -> Result<Option<Listing>> {
+    let flags = about_table(libc::NFT_MSG_GETTABLE).get(|table| table.get(nfta::TABLE_FLAGS).int());
+    let Some(flags) = found(flags).context("cannot read nftables; berth needs NET_ADMIN")? else { return Ok(None) };
+    let mut is_odd = flags.unwrap_or(0) != 0;
+    for verb in [libc::NFT_MSG_GETOBJ, nfta::GET_FLOWTABLE] {
+        about_table(verb).for_each(|object| is_odd |= is_ours(object)).context("cannot list the table's objects")?;
+    }
+    let chains = chains().context("cannot list the table's chains")?;
+    Ok(Some(Listing::new(chains, sets().context("cannot list the table's sets")?, is_odd)))
+}
+
+fn about_table(verb: i32) -> Request {
+    Request::new(verb, libc::NFPROTO_INET, &[(nfta::TABLE, &terminated(TABLE))])
+}
+
+fn is_ours(object: Attributes<'_>) -> bool {
+    object.get(nfta::TABLE).text() == TABLE
+}
+
+fn chains() -> Result<Vec<Chain>> {
+    // The kernel lists the chains of every table in the family.
+    let mut chains = about_table(libc::NFT_MSG_GETCHAIN).dump(|_, chain| {
+        let hook = chain.get(nfta::CHAIN_HOOK);
+        let hook = hook.get(nfta::HOOK_NUMBER).int().zip(hook.get(nfta::HOOK_PRIORITY).int());
+        // A bound chain is part of a rule, and goes with it.
+        let is_bound = chain.get(nfta::CHAIN_FLAGS).int().unwrap_or(0) & nfta::CHAIN_IS_BOUND != 0;
+        (is_ours(chain) && !is_bound).then(|| Chain {
+            name: chain.get(nfta::CHAIN_NAME).text(),
+            hook: hook.map(|(number, priority)| Hook { kind: chain.get(nfta::CHAIN_TYPE).text(), number, priority }),
+            drops: chain.get(nfta::CHAIN_POLICY).int() == Some(libc::NF_DROP),
+            rules: Vec::new(),
+        })
+    })?;
+    about_table(libc::NFT_MSG_GETRULE).for_each(|rule| {
+        let name = rule.get(nfta::RULE_CHAIN).text();
+        if let Some(chain) = chains.iter_mut().find(|chain| chain.name == name) {
+            chain.rules.push(Rule {
+                handle: rule.get(nfta::RULE_HANDLE).long().unwrap_or(0),
+                comment: comment(rule.get(nfta::RULE_USERDATA).bytes()),
+                instructions: rule.get(nfta::RULE_EXPRESSIONS).each().map(Instruction::parse).collect(),
+            });
+        }
+    })?;
+    Ok(chains)
+}
+
+fn comment(userdata: &[u8]) -> String {
+    if let [nfta::USERDATA_COMMENT, _len, comment @ ..] = userdata { socket::text(comment) } else { String::new() }
+}
+
+fn sets() -> Result<Vec<Set>> {
+    let mut sets = Vec::new();
+    about_table(libc::NFT_MSG_GETSET).for_each(|set| {
+        let flags = set.get(nfta::SET_FLAGS).int().unwrap_or(0);
+        // An anonymous set is part of a rule, and goes with it.
+        if flags & libc::NFT_SET_ANONYMOUS == 0 {
+            let (name, kind) = (set.get(nfta::SET_NAME).text(), set_kind(set, flags));
+            sets.push(Set { name, kind, elements: Vec::new(), has_odd_elements: false });
+        }
+    })?;
+    for set in &mut sets {
+        if let SetKind::Plain { key, has_intervals } = set.kind {
+            (set.elements, set.has_odd_elements) = read_elements(&set.name, key, has_intervals)?;
+        }
+    }
+    Ok(sets)
+}
+
+fn set_kind(set: Attributes<'_>, flags: i32) -> SetKind {
+    let number = |kind| set.get(kind).int().unwrap_or(0).cast_unsigned();
+    let is_plain = flags & !libc::NFT_SET_INTERVAL == 0
+        && set.get(nfta::SET_DESCRIPTION).get(nfta::DESCRIPTION_SIZE).int().is_none()
+        && set.get(nfta::SET_EXPRESSION).bytes().is_empty();
+    let key = KEY_TYPES
+        .iter()
+        .find(|(key, id, _)| *id == number(nfta::SET_KEY_TYPE) && key.len() as u32 == number(nfta::SET_KEY_LEN));
+    match key {
+        Some(&(key, ..)) if is_plain => SetKind::Plain { key, has_intervals: flags != 0 },
+        _ => SetKind::Other,
+    }
+}
+
+/// The elements of one of the table's sets of addresses, in order. A missing set has none.
+pub(crate) fn elements(set: kernel::Set, family: Family) -> Result<Vec<Element>> {
+    Ok(read_elements(&set_name(set, family), DataType::Address(family), has_intervals(set))?.0)
+}
+
+fn read_elements(set: &str, key: DataType, has_intervals: bool) -> Result<(Vec<Element>, bool)> {
+    let names = [(nfta::TABLE, &terminated(TABLE)[..]), (nfta::SET_NAME, &terminated(set))];
+    let (mut entries, mut has_odd) = (Vec::new(), false);
+    Request::new(libc::NFT_MSG_GETSETELEM, libc::NFPROTO_INET, &names).for_each(|page| {
+        for entry in page.get(nfta::SET_ELEMENTS).each() {
+            let bytes = entry.get(nfta::ELEMENT_KEY).get(nfta::DATA_VALUE).bytes();
+            let is_end = entry.get(nfta::ELEMENT_FLAGS).int().unwrap_or(0) & libc::NFT_SET_ELEM_INTERVAL_END != 0;
+            let has_extras = !entry.get(nfta::ELEMENT_EXPRESSION).bytes().is_empty()
+                || !comment(entry.get(nfta::ELEMENT_USERDATA).bytes()).is_empty();
+            // A catch-all has no key.
+            has_odd |= has_extras || bytes.len() != key.len();
+            entries.extend((bytes.len() == key.len()).then(|| Entry::new(bytes, !is_end)));
+        }
+    })?;
+    let (elements, has_strays) = from_entries(entries, key, has_intervals);
+    Ok((elements, has_odd || has_strays))
+}

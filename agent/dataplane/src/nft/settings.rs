@@ -1,0 +1,30 @@
+//! What decides the rules of berth's table.
+
+use std::net::IpAddr;
+
+use berth_policy::masquerade::Translation;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rules {
+    pub scope: Scope,
+    pub translation: Translation,
+    pub snat: Vec<IpAddr>,
+    /// The addresses by which other nodes know this one. Empty where berth does not route between nodes.
+    pub own_addresses: Vec<IpAddr>,
+}
+
+/// Whose traffic the table handles.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// Everything that leaves the node, as ip-masq-agent does.
+    Everything { ipv6: bool },
+    /// berth's pods. `offload` is the fast path's mark bit.
+    Pods { offload: Option<u32>, tunnel: Option<TunnelRules> },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TunnelRules {
+    pub port: u16,
+    /// The packet mark that keeps a packet for another node out of the tunnel.
+    pub mark: u32,
+}

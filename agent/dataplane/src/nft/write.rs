@@ -1,0 +1,170 @@
+//! Sends transactions to the kernel.
+
+use anyhow::{Context, Result, anyhow, bail};
+use netlink_packet_netfilter::{
+    NetfilterHeader, NetfilterMessage, NetfilterProtoFamily,
+    nftables::{
+        self as nl, ChainAttribute, ChainMessage, DataAttribute, ExpressionAttribute, Expressions, HookNumber,
+        ListAttribute, NfTablesMessage, RuleAttribute, RuleMessage, SetAttribute, SetElementAttribute, SetElementFlags,
+        SetElementList, SetElementMessage, SetFlags, SetMessage, TableAttribute, TableMessage,
+    },
+};
+use nix::errno::Errno;
+use rtnetlink::packet_core::{DefaultNla, Emitable, NLM_F_APPEND, NLM_F_CREATE, NetlinkSerializable};
+
+use super::{
+    instruction::Instruction,
+    keys::DataType,
+    listing::{Hook, KEY_TYPES, Rule, SetKind},
+    model::TABLE,
+    set_elements::{Entry, to_entries},
+    transaction::{Change, Elements, Transaction},
+};
+use crate::{
+    nfnetlink::{Batch, BatchSocket, Refusal},
+    nft_attributes as nfta,
+};
+
+/// An attribute holds at most 64 KiB, and an IPv6 range takes 64 bytes.
+const ELEMENTS_PER_MESSAGE: usize = 512;
+
+pub struct Writer(BatchSocket);
+
+impl Writer {
+    pub fn open() -> Result<Self> {
+        BatchSocket::open().map(Self).context("cannot open a netlink socket for nftables")
+    }
+
+    /// The netlink port that the kernel's notifications give as the author of this writer's transactions.
+    pub fn port(&self) -> u32 {
+        self.0.port()
+    }
+
+    pub fn commit(&self, transaction: &Transaction) -> Result<()> {
+        let (mut batch, mut authors) = (Batch::default(), Vec::new());
+        for change in &transaction.0 {
+            encode(change, &mut |message, flags| {
+                let message = NetfilterMessage::new(NetfilterHeader::new(NetfilterProtoFamily::Inet, 0, 0), message);
+                let kind = NetlinkSerializable::message_type(&message);
+                message.emit(batch.push(kind, flags, Emitable::buffer_len(&message)));
+                authors.push(change);
+            })?;
+        }
+        self.0.commit(batch).map_err(|Refusal { errno, message }| {
+            let change = message.and_then(|at| authors.get(at));
+            let change = change.map_or_else(|| "commit the transaction".into(), ToString::to_string);
+            let hint = match errno {
+                Errno::EPERM => "; berth needs NET_ADMIN, and no other program may own the table",
+                Errno::EMSGSIZE => "; in a user namespace, raise the sysctl net.core.wmem_max",
+                _ => "",
+            };
+            anyhow!("in the table inet {TABLE}, the kernel refused to {change}: {}{hint}", errno.desc())
+        })
+    }
+}
+
+fn encode(change: &Change, send: &mut dyn FnMut(NfTablesMessage, u16)) -> Result<()> {
+    let table = || TableMessage { attributes: vec![TableAttribute::Name(TABLE.into())] };
+    match change {
+        Change::AddTable => send(NfTablesMessage::NewTable(table()), NLM_F_CREATE),
+        Change::DeleteTable => send(NfTablesMessage::DeleteTable(table()), 0),
+        Change::AddChain { name, hook, drops } => {
+            let settings = hook.iter().flat_map(|hook| base_chain(hook, *drops));
+            send(NfTablesMessage::NewChain(chain(name, settings)), NLM_F_CREATE);
+        }
+        Change::DeleteChain(name) => send(NfTablesMessage::DeleteChain(chain(name, [])), 0),
+        Change::AddRule { chain, before, rule } => {
+            let place = [RuleAttribute::Chain(chain.clone())].into_iter().chain(before.map(RuleAttribute::Position));
+            let flags = NLM_F_CREATE | if before.is_none() { NLM_F_APPEND } else { 0 };
+            send(NfTablesMessage::NewRule(rules(place.chain(rule_content(rule)))), flags);
+        }
+        Change::DeleteRule { chain, handle } => {
+            let rule = [RuleAttribute::Chain(chain.clone()), RuleAttribute::Handle(*handle)];
+            send(NfTablesMessage::DeleteRule(rules(rule)), 0);
+        }
+        Change::DeleteAllRules => send(NfTablesMessage::DeleteRule(rules([])), 0),
+        Change::AddSet(name, kind) => send(NfTablesMessage::NewSet(set(name, set_settings(*kind)?)), NLM_F_CREATE),
+        Change::DeleteSet(name) => send(NfTablesMessage::DeleteSet(set(name, [])), 0),
+        Change::AddElements(list) => pages(list).for_each(|it| send(NfTablesMessage::NewSetElement(it), NLM_F_CREATE)),
+        Change::DeleteElements(list) => pages(list).for_each(|it| send(NfTablesMessage::DeleteSetElement(it), 0)),
+        Change::DeleteAllElements(name) => send(NfTablesMessage::DeleteSetElement(elements(name, None)), 0),
+    }
+    Ok(())
+}
+
+fn chain(name: &str, settings: impl IntoIterator<Item = ChainAttribute>) -> ChainMessage {
+    let names = [ChainAttribute::Table(TABLE.into()), ChainAttribute::Name(name.into())];
+    ChainMessage { attributes: names.into_iter().chain(settings).collect() }
+}
+
+fn base_chain(Hook { kind, number, priority }: &Hook, drops: bool) -> [ChainAttribute; 3] {
+    let number = nl::Hook::Number(HookNumber::Inet(number.cast_unsigned().into()));
+    [
+        ChainAttribute::Hook(vec![number, nl::Hook::Priority(priority.cast_unsigned())]),
+        ChainAttribute::Type(kind.clone()),
+        ChainAttribute::Policy(if drops { libc::NF_DROP } else { libc::NF_ACCEPT }.cast_unsigned()),
+    ]
+}
+
+fn rules(attributes: impl IntoIterator<Item = RuleAttribute>) -> RuleMessage {
+    RuleMessage { attributes: [RuleAttribute::Table(TABLE.into())].into_iter().chain(attributes).collect() }
+}
+
+fn rule_content(rule: &Rule) -> impl Iterator<Item = RuleAttribute> {
+    let expression = |Instruction { name, attributes }: &Instruction| {
+        let attributes = attributes.iter().map(|(kind, bytes)| DefaultNla::new(*kind, bytes.clone())).collect();
+        let data = Expressions::Other { expression_type: name.clone(), attributes };
+        ListAttribute::Element(vec![ExpressionAttribute::Name(name.clone()), ExpressionAttribute::Data(data)])
+    };
+    let comment = userdata(nfta::USERDATA_COMMENT, &[rule.comment.as_bytes(), &[0]].concat());
+    let comment = (!rule.comment.is_empty()).then_some(RuleAttribute::UserData(comment));
+    [RuleAttribute::Expressions(rule.instructions.iter().map(expression).collect())].into_iter().chain(comment)
+}
+
+fn set(name: &str, settings: impl IntoIterator<Item = SetAttribute>) -> SetMessage {
+    let names = [SetAttribute::Table(TABLE.into()), SetAttribute::Name(name.into())];
+    SetMessage { attributes: names.into_iter().chain(settings).collect() }
+}
+
+fn set_settings(kind: SetKind) -> Result<[SetAttribute; 5]> {
+    let SetKind::Plain { key, has_intervals } = kind else { bail!("berth cannot make a set of this kind") };
+    let (_, key_type, _) = KEY_TYPES.iter().find(|(it, ..)| *it == key).context("a set cannot have such keys")?;
+    // Without the byte order, nft prints names backwards. Newer versions also note the key's expression, on which
+    // nft 1.0.6 crashes.
+    let order = if key == DataType::Interface { nfta::HOST_ORDER } else { nfta::NETWORK_ORDER };
+    Ok([
+        SetAttribute::Flags(if has_intervals { SetFlags::Interval } else { SetFlags::empty() }),
+        SetAttribute::KeyType(*key_type),
+        SetAttribute::KeyLen(key.len() as u32),
+        // The kernel demands one, though rules and elements find the set by its name.
+        SetAttribute::Id(1),
+        SetAttribute::UserData(userdata(nfta::USERDATA_KEY_ORDER, &order.to_ne_bytes())),
+    ])
+}
+
+fn elements(set: &str, entries: Option<Vec<ListAttribute<SetElementAttribute>>>) -> SetElementMessage {
+    let names = [SetElementList::Table(TABLE.into()), SetElementList::Set(set.into())];
+    SetElementMessage { attributes: names.into_iter().chain(entries.map(SetElementList::Elements)).collect() }
+}
+
+fn pages(list: &Elements) -> impl Iterator<Item = SetElementMessage> {
+    let entry = |entry: Entry, more: Option<SetElementAttribute>| {
+        let key = SetElementAttribute::Key(DataAttribute::Value(entry.key().into()));
+        ListAttribute::Element([key].into_iter().chain(more).collect())
+    };
+    list.elements.chunks(ELEMENTS_PER_MESSAGE).map(move |page| {
+        let mut entries = Vec::new();
+        for (start, end) in page.iter().map(|element| to_entries(element, list.has_intervals)) {
+            let is_open = list.has_intervals && end.is_none();
+            let note = || userdata(nfta::USERDATA_ELEMENT_FLAGS, &nfta::RANGE_IS_OPEN.to_ne_bytes());
+            entries.push(entry(start, is_open.then(note).map(SetElementAttribute::UserData)));
+            entries.extend(end.map(|end| entry(end, Some(SetElementAttribute::Flags(SetElementFlags::IntervalEnd)))));
+        }
+        elements(&list.set, Some(entries))
+    })
+}
+
+/// A note that the kernel stores for `nft`.
+fn userdata(kind: u8, value: &[u8]) -> Vec<u8> {
+    [&[kind, value.len() as u8], value].concat()
+}
