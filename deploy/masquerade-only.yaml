@@ -68,7 +68,7 @@ spec:
             requests:
               cpu: 10m
               memory: 16Mi
-            # nft needs most of this while it loads the longest allowed list of ranges.
+            # Leaves room to load the longest allowed list of ranges.
             limits:
               memory: 256Mi
           startupProbe:

@@ -15,7 +15,6 @@ jobs:
   test:
     uses: ./.github/workflows/ci.yml
 
-  # The image takes nft and its libraries from the machine that builds it, so each architecture has its own.
   build:
     strategy:
       matrix:

@@ -64,6 +64,15 @@ fn foreign_pod(node: &Node) -> Pod {
     pod
 }
 
+/// Gives another table an interval set, as a firewall with a blocklist has. No two of its ranges touch.
+pub fn add_foreign_ranges(netns: &Netns, count: u32) {
+    let range = |index: u32| format!("{}/29", std::net::Ipv4Addr::from_bits((100 << 24) + 16 * index));
+    let ranges = (0..count).map(range).collect::<Vec<_>>().join(",");
+    netns.nft(&format!(
+        "table inet blocklist {{ set a {{ type ipv4_addr; flags interval; elements = {{ {ranges} }}; }}; }}"
+    ));
+}
+
 /// Watches packets arrive at the outside host, so that any destination can be tried.
 pub struct Probe {
     capture: RefCell<Capture>,

@@ -8,8 +8,7 @@ use std::process::{Child, Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use berth_tests::image::{self, Image};
 
-use crate::shell::{Run, cargo, rustc_info, say, target_dir, which};
-use crate::tools;
+use crate::shell::{Run, cargo, rustc_info, say, target_dir};
 
 const IMAGE: &str = concat!("berth.dev/berth:", env!("CARGO_PKG_VERSION"));
 const PROGRAMS: [&str; 2] = ["berth", "berth-cni"];
@@ -26,7 +25,6 @@ pub struct Args {
 
 /// Fills `target/dist` and returns its path.
 pub fn run(args: Args) -> Result<PathBuf> {
-    tools::programs(&[("nft", "nftables"), ("/etc/protocols", "netbase")])?;
     let built = match args.bin_dir {
         Some(folder) => folder,
         None => build()?,
@@ -135,8 +133,6 @@ fn pack(dist: &Path) -> Result<()> {
         .link("/ip-masq-agent", "usr/bin/berth")
         .program("/usr/bin/berth", &dist.join("berth"))?
         .program("/usr/bin/berth-cni", &dist.join("berth-cni"))?
-        .program("/usr/sbin/nft", &which("nft").context("nft is not installed")?)?
-        .file("/etc/protocols", fs::read("/etc/protocols").context("cannot read /etc/protocols")?)
         .folder("/run")
         // Runtimes name a pod's namespace as /var/run/netns/NAME.
         .link("/var/run", "/run")

@@ -39,6 +39,7 @@ pub fn run(args: Args) -> Result<()> {
     let mut job = format!("uname -r\nmodprobe -a tun nf_nat_ftp\nexport BERTH_BIN_DIR={}\nfailed=\n", quote(&binaries));
     job += &format!("export BERTH_RELEASED_DIR={}\n", quote(released::binaries()?));
     job += &format!("export BERTH_FRR_DIR={}\n", quote(tools::frr()?));
+    job += &format!("export BERTH_NEW_NFT={}\n", quote(tools::new_nft()?));
     if args.suites.iter().any(|name| name == "cluster") {
         job += &format!("export BERTH_KUBERNETES_DIR={}\n", quote(tools::for_cluster_tests()?));
     }

@@ -60,6 +60,63 @@ pub fn frr() -> Result<PathBuf> {
     unpacked("frr")
 }
 
+/// The path of Debian 13's nft 1.1, unpacked with its libraries. It comes from the Debian mirror that apt uses.
+pub fn new_nft() -> Result<PathBuf> {
+    const PACKAGES: [&str; 9] = [
+        "nftables",
+        "libnftables1",
+        "libnftnl11",
+        "libmnl0",
+        "libxtables12",
+        "libjansson4",
+        "libgmp10",
+        "libedit2",
+        "libc6",
+    ];
+    let folder = cache()?.join("nft-trixie");
+    let program = folder.join("nft");
+    if program.exists() {
+        return Ok(program);
+    }
+    say(format!("downloading Debian 13's nftables into {}", folder.display()));
+    apt_update()?;
+    let mirrors = Command::new("apt-get").args(["indextargets", "--format", "$(REPO_URI)", "Label: Debian"]).read()?;
+    let mirror = mirrors.lines().next().context("apt has no Debian mirror, from which to take nft 1.1")?;
+
+    // Sources and lists of its own keep the machine's apt as it is.
+    let scratch = tempfile::tempdir()?;
+    let [sources, lists, packages] = ["sources.list", "lists", "packages"].map(|name| scratch.path().join(name));
+    fs::write(
+        &sources,
+        format!("deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] {mirror} trixie main\n"),
+    )?;
+    [&lists, &packages].into_iter().try_for_each(fs::create_dir)?;
+    let apt = |verb| {
+        let mut command = Command::new("apt-get");
+        command.current_dir(&packages).args([verb, "-qq", "-oDir::Etc::SourceParts=-", "-oAcquire::Languages=none"]);
+        command.arg(format!("-oDir::Etc::SourceList={}", sources.display()));
+        command.arg(format!("-oDir::State::Lists={}", lists.display()));
+        command.arg(format!("-oDir::Cache={}", scratch.path().display()));
+        command
+    };
+    apt("update").run()?;
+    apt("download").args(PACKAGES).run()?;
+    for package in fs::read_dir(&packages)? {
+        Command::new("dpkg-deb").arg("-x").args([&package?.path(), &folder]).run()?;
+    }
+
+    // It needs a newer C library than the machine may have, and so that library's own loader.
+    let libraries = format!("${{0%/*}}/usr/lib/{}-linux-gnu", env::consts::ARCH);
+    let script = format!(
+        "#!/bin/sh\nexec \"{libraries}\"/ld-linux-* --library-path \"{libraries}\" \"${{0%/*}}/usr/sbin/nft\" \"$@\"\n"
+    );
+    let partial = program.with_extension("partial");
+    fs::write(&partial, script)?;
+    fs::set_permissions(&partial, fs::Permissions::from_mode(0o755))?;
+    fs::rename(&partial, &program)?;
+    Ok(program)
+}
+
 fn unpacked(package: &str) -> Result<PathBuf> {
     let folder = cache()?.join(package);
     let complete = folder.join(".complete");

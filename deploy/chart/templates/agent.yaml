@@ -77,7 +77,7 @@ spec:
               cpu: {{ $only | ternary "10m" "50m" }}
               memory: {{ $only | ternary "16Mi" "64Mi" }}
             {{- if $only }}
-            # nft needs most of this while it loads the longest allowed list of ranges.
+            # Leaves room to load the longest allowed list of ranges.
             {{- else }}
             # The eBPF maps count towards this. There is no CPU limit, which would slow pod start-up.
             {{- end }}

@@ -4,6 +4,7 @@ mod callers;
 mod marks;
 mod pods;
 mod routing;
+mod rules;
 mod underlays;
 mod vpn;
 

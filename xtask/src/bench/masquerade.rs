@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use berth_tests::lab::{Family, Node, PATIENCE, Protocol};
-use berth_tests::masquerade::{Mode, Site};
+use berth_tests::masquerade::{Mode, Site, add_foreign_ranges};
 
 use super::cpu::Meter;
 use super::report::Spread;
@@ -14,6 +14,7 @@ use crate::shell::{is_rerun, say};
 use crate::suites;
 
 const LONG_LIST: u32 = 10_000;
+const FOREIGN_RANGES: u32 = 300_000;
 const SAMPLES: usize = 9;
 const PAIRS: usize = 61;
 const CONNECTIONS: u32 = 300;
@@ -33,8 +34,12 @@ pub fn run() -> Result<()> {
     }
     say("measuring, which takes under a minute");
     let figure = |what, unit, limit, samples| Figure { what, unit, samples, limit };
+    let crowded = beside_a_foreign_set()?;
     let figures = [
         figure("A file edit is in force", "ms", 100.0, edits(3)?),
+        figure("The same, beside a foreign set of 300,000 ranges", "ms", 100.0, crowded.edits),
+        figure("That edit over a quiet node's", "times", 1.5, crowded.edit_ratios),
+        figure("Peak memory there over a quiet node's", "times", 1.1, vec![crowded.memory_ratio]),
         figure("Flushed rules are back", "ms", 500.0, flushes()?),
         figure("10,000 ranges are in force", "ms", 1000.0, edits(LONG_LIST)?),
         figure("A new connection, 10,000 ranges over 3", "times", 1.05, connection_ratios()?),
@@ -87,15 +92,39 @@ fn time_until(site: &Site, destination: IpAddr, masquerade: bool, change: impl F
     Ok(taken.as_secs_f64() * 1e3)
 }
 
-/// Each edit replaces every range.
+/// Replaces every range.
+fn edit(site: &Site, ranges: u32, serial: u32) -> Result<f64> {
+    let (text, last) = (config(ranges, serial), Ipv4Addr::from_bits(nth_range(ranges - 1).to_bits() + 16 * serial));
+    ensure!(site.masquerades(last.into()), "{last} was exempt before the edit");
+    time_until(site, last.into(), false, || site.node.write_config(text))
+}
+
 fn edits(ranges: u32) -> Result<Vec<f64>> {
     let site = start(ranges);
-    let edit = |serial| {
-        let (text, last) = (config(ranges, serial), Ipv4Addr::from_bits(nth_range(ranges - 1).to_bits() + 16 * serial));
-        ensure!(site.masquerades(last.into()), "{last} was exempt before the edit");
-        time_until(&site, last.into(), false, || site.node.write_config(text))
-    };
-    (1..=SAMPLES as u32).map(edit).collect()
+    (1..=SAMPLES as u32).map(|serial| edit(&site, ranges, serial)).collect()
+}
+
+struct Crowded {
+    edits: Vec<f64>,
+    edit_ratios: Vec<f64>,
+    memory_ratio: f64,
+}
+
+/// Alternates with a quiet node. The set is loaded while the agent runs, so its notifications count too.
+fn beside_a_foreign_set() -> Result<Crowded> {
+    let (quiet, crowded) = (start(3), start(3));
+    add_foreign_ranges(&crowded.node, FOREIGN_RANGES);
+    let (mut edits, mut edit_ratios) = (Vec::new(), Vec::new());
+    for serial in 1..=SAMPLES as u32 {
+        let taken = edit(&crowded, 3, serial)?;
+        edit_ratios.push(taken / edit(&quiet, 3, serial)?);
+        edits.push(taken);
+    }
+    Ok(Crowded {
+        edits,
+        edit_ratios,
+        memory_ratio: crowded.agent.memory_mib("VmHWM") / quiet.agent.memory_mib("VmHWM"),
+    })
 }
 
 /// There are fewer samples than the repairs after which the agent backs off. The time includes the flush itself.

@@ -183,8 +183,10 @@ fn black_box(suite: &Suite, binaries: &Path, filter: &str) -> Result<Command> {
     let path = extra.map(|folder| format!("{}:{}", folder.display(), root_path()));
     let released = ["coexistence", "fastpath", "paths"].contains(&&*suite.name).then(released::binaries).transpose()?;
     let frr = (suite.name == "coexistence").then(tools::frr).transpose()?;
+    let new_nft = (suite.name == "coexistence").then(tools::new_nft).transpose()?;
     let mut variables = vec![("BERTH_BIN_DIR", binaries.as_os_str()), (scenarios::SELECT, filter.as_ref())];
     variables.extend(released.as_ref().map(|folder| ("BERTH_RELEASED_DIR", folder.as_os_str())));
+    variables.extend(new_nft.as_ref().map(|program| ("BERTH_NEW_NFT", program.as_os_str())));
     variables.extend(frr.as_ref().map(|folder| ("BERTH_FRR_DIR", folder.as_os_str())));
     variables.extend(kubernetes.as_ref().map(|folder| ("BERTH_KUBERNETES_DIR", folder.as_os_str())));
     variables.extend(path.as_ref().map(|path| ("PATH", path.as_ref())));

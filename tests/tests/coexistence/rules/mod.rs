@@ -1,0 +1,6 @@
+//! berth's nftables table beside `nft`, and beside other programs' tables.
+
+mod differences;
+mod neighbours;
+mod oracle;
+mod support;
