@@ -7,7 +7,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     mem,
     net::IpAddr,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use berth_dataplane::nft::{Listing, Members, Rules, Scope, Transaction};
@@ -18,10 +18,10 @@ use berth_proto::{
 };
 
 use super::effects::{Effect, Snapshot, Timer};
-use crate::{
-    damper::{Damper, contested},
-    mender::RETRY,
-};
+use crate::damper::{Damper, contested};
+
+/// After the kernel has refused a change.
+const RETRY: Duration = Duration::from_secs(1);
 
 pub struct TableSync {
     rules: Rules,
