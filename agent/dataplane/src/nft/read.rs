@@ -3,7 +3,9 @@
 //! Replies are read in place. netlink-packet-netfilter's parser formats a whole message for each item of a list,
 //! which would take minutes for a large set.
 
-use anyhow::{Context, Result};
+use std::{thread, time::Duration};
+
+use anyhow::{Context, Result, bail};
 use berth_proto::{
     kernel::{self, Element},
     net::Family,
@@ -21,6 +23,8 @@ use crate::{
     nft_attributes as nfta,
     socket::{self, found},
 };
+
+const DUMP_TRIES: usize = 20;
 
 /// Rises with every transaction in the namespace, whoever makes it.
 pub fn generation() -> socket::Result<u32> {
@@ -118,6 +122,21 @@ pub(crate) fn elements(set: kernel::Set, family: Family) -> Result<Vec<Element>>
 }
 
 fn read_elements(set: &str, key: DataType, has_intervals: bool) -> Result<(Vec<Element>, bool)> {
+    // The kernel resizes a hash table soon after a large write. A dump meanwhile repeats some entries for each that it
+    // misses.
+    for _ in 0..DUMP_TRIES {
+        let (entries, has_odd) = dump_entries(set, key)?;
+        if entries.is_sorted_by(|a, b| a < b) {
+            let (elements, has_strays) = from_entries(&entries, key, has_intervals);
+            return Ok((elements, has_odd || has_strays));
+        }
+        thread::sleep(Duration::from_millis(5));
+    }
+    bail!("the set {set} kept changing while it was read")
+}
+
+/// The entries in order, and whether any is of a kind that berth never makes.
+fn dump_entries(set: &str, key: DataType) -> Result<(Vec<Entry>, bool)> {
     let names = [(nfta::TABLE, &terminated(TABLE)[..]), (nfta::SET_NAME, &terminated(set))];
     let (mut entries, mut has_odd) = (Vec::new(), false);
     Request::new(libc::NFT_MSG_GETSETELEM, libc::NFPROTO_INET, &names).for_each(|page| {
@@ -131,6 +150,6 @@ fn read_elements(set: &str, key: DataType, has_intervals: bool) -> Result<(Vec<E
             entries.extend((bytes.len() == key.len()).then(|| Entry::new(bytes, !is_end)));
         }
     })?;
-    let (elements, has_strays) = from_entries(entries, key, has_intervals);
-    Ok((elements, has_odd || has_strays))
+    entries.sort_unstable();
+    Ok((entries, has_odd))
 }

@@ -43,11 +43,8 @@ pub(super) fn to_entries(element: &Element, has_intervals: bool) -> (Entry, Opti
     }
 }
 
-/// The elements in order, and whether some entries are part of none.
-pub(super) fn from_entries(mut entries: Vec<Entry>, key: DataType, has_intervals: bool) -> (Vec<Element>, bool) {
-    entries.sort_unstable();
-    // A hash table that is resized during a dump repeats entries.
-    entries.dedup();
+/// Takes entries in order. Returns their elements, and whether some entries are part of none.
+pub(super) fn from_entries(entries: &[Entry], key: DataType, has_intervals: bool) -> (Vec<Element>, bool) {
     let DataType::Address(family) = key else {
         let mut names: Vec<_> = entries.iter().map(|entry| Element::Name(text(entry.key()).into())).collect();
         names.sort_unstable();
@@ -79,7 +76,7 @@ mod tests {
     }
 
     fn entries(elements: &[Element]) -> Vec<Entry> {
-        let pairs = elements.iter().rev().map(|element| to_entries(element, true));
+        let pairs = elements.iter().map(|element| to_entries(element, true));
         pairs.flat_map(|(start, end)| [start].into_iter().chain(end)).collect()
     }
 
@@ -89,7 +86,7 @@ mod tests {
         let v6 = vec![range("::", "::ffff:ffff"), range("1::", "ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff")];
         for (family, elements) in [(Family::V4, v4), (Family::V6, v6)] {
             assert_eq!(entries(&elements).len(), 2 * elements.len() - 1);
-            assert_eq!(from_entries(entries(&elements), DataType::Address(family), true), (elements, false));
+            assert_eq!(from_entries(&entries(&elements), DataType::Address(family), true), (elements, false));
         }
     }
 
@@ -97,8 +94,9 @@ mod tests {
     fn half_a_range_is_a_stray_but_nfts_first_entry_is_not() {
         let elements = vec![range("10.0.0.0", "10.0.0.255")];
         let with = |key: [u8; 4], is_start| {
-            let all = [entries(&elements), vec![Entry::new(&key, is_start)]].concat();
-            from_entries(all, DataType::Address(Family::V4), true)
+            let mut all = [entries(&elements), vec![Entry::new(&key, is_start)]].concat();
+            all.sort();
+            from_entries(&all, DataType::Address(Family::V4), true)
         };
         assert_eq!(with([0; 4], false), (elements.clone(), false));
         assert_eq!(with([9; 4], true), (elements.clone(), true));

@@ -136,3 +136,14 @@ fn the_longest_list_replaces_another_and_a_refusal_changes_nothing() {
     writer.commit(&Transaction::of_members(removals.chain(additions()).collect())).unwrap();
     assert!(read(&netns).members(Set::Exempt) == Some(list(8).collect()));
 }
+
+#[test]
+fn many_nodes_read_back_whole_while_the_kernel_resizes_their_set() {
+    let (netns, rules) = (Netns::new(), rules(FULL));
+    let nodes = (0..5000).map(|index| Family::V4.address((10 << 24) + index)).map(|it| Element::Range(it, it));
+    let members = Members::from([(Set::Nodes, nodes.collect())]);
+    for _ in 0..5 {
+        write(&netns, &rules, &members);
+        write(&netns, &rules, &Members::new());
+    }
+}
