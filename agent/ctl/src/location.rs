@@ -39,18 +39,3 @@ pub fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
     let unbracketed = || text.strip_prefix('[')?.replacen("]:", ":", 1).parse().ok();
     text.parse().ok().or_else(unbracketed).ok_or("write ADDRESS:PORT, as in 192.0.2.1:9743 or [2001:db8::1]:9743")
 }
-
-#[derive(Clone, Copy, Debug)]
-pub enum MetricsAddress {
-    Fixed(SocketAddr),
-    /// This port on the Node's address, once it has one.
-    OfNode(u16),
-}
-
-/// Also reads `[]:PORT`, which `[$(POD_IP)]:9743` becomes until a cloud provider gives the Node an address.
-pub fn metrics_address(text: &str) -> Result<MetricsAddress, &'static str> {
-    match text.strip_prefix("[]:").and_then(|port| port.parse().ok()) {
-        Some(port) => Ok(MetricsAddress::OfNode(port)),
-        None => listen_address(text).map(MetricsAddress::Fixed),
-    }
-}

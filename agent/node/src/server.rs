@@ -14,16 +14,17 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use berth_proto::wire::{Code, Failure, MAX_REQUEST, Request, Response};
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
+use serde::Serialize;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest},
     net::{UnixListener, UnixStream},
     time::timeout,
 };
 
-use crate::{Node, owner::Answer};
+use crate::{attachments::messages::Answer, start::NodeHandle};
 
 /// How long a client may take to send its request, and to take the answer.
-const CLIENT_PATIENCE: Duration = Duration::from_secs(5);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub fn bind(path: &Path) -> Result<UnixListener> {
     let bind = || -> Result<UnixListener> {
@@ -41,35 +42,38 @@ pub fn bind(path: &Path) -> Result<UnixListener> {
 }
 
 /// Answers one request. `heard` is called once it has arrived, when the client can no longer be stuck.
-pub async fn serve(node: Node, mut stream: UnixStream, heard: impl FnOnce()) {
-    let request = timeout(CLIENT_PATIENCE, read(&mut stream)).await;
+pub async fn serve(node: NodeHandle, mut stream: UnixStream, heard: impl FnOnce()) {
+    let request = timeout(CLIENT_TIMEOUT, read(&mut stream)).await;
     let request = request.unwrap_or_else(|_| Err(Code::TRY_LATER.because("the request took too long to arrive")));
     heard();
     let answer = match request {
-        Ok((Request::Status, _)) => {
-            // With thousands of pods this takes long enough to hold up an ADD.
-            let write = move || serde_json::to_vec(&Response::Ok(node.board.status()));
-            tokio::task::spawn_blocking(write).await.unwrap_or_else(|error| Err(serde::ser::Error::custom(error)))
-        }
+        Ok((Request::Status, _)) => encode_aside(move || node.status.status()).await,
+        Ok((Request::Details, _)) => encode_aside(move || node.status.details()).await,
         Ok((Request::Explain(question), _)) => {
-            serde_json::to_vec(&Response::from(crate::diagnose::explain::answer(node.board.clone(), question).await))
+            serde_json::to_vec(&Response::from(crate::diagnose::explain::answer(node.status.clone(), question).await))
         }
         Ok((request, namespace)) => serde_json::to_vec(&Response::from(ask_and_count(&node, request, namespace).await)),
         Err(failure) => serde_json::to_vec(&Response::<()>::Error(failure)),
     };
     if let Ok(mut answer) = answer {
         answer.push(b'\n');
-        _ = timeout(CLIENT_PATIENCE, stream.write_all(&answer)).await;
+        _ = timeout(CLIENT_TIMEOUT, stream.write_all(&answer)).await;
     }
 }
 
-async fn ask_and_count(node: &Node, request: Request, namespace: Option<OwnedFd>) -> Answer {
+/// With thousands of pods the status takes long enough to hold up an ADD, so it is made on another thread.
+async fn encode_aside<T: Serialize>(make: impl FnOnce() -> T + Send + 'static) -> serde_json::Result<Vec<u8>> {
+    let encode = move || serde_json::to_vec(&Response::Ok(make()));
+    tokio::task::spawn_blocking(encode).await.unwrap_or_else(|error| Err(serde::ser::Error::custom(error)))
+}
+
+async fn ask_and_count(node: &NodeHandle, request: Request, namespace: Option<OwnedFd>) -> Answer {
     let (is_add, is_del) = (matches!(request, Request::Add(_)), matches!(request, Request::Del { .. }));
     let started = Instant::now();
     let answer = node.ask(request, namespace).await;
     if is_add || is_del {
         let (took, error) = (started.elapsed(), answer.as_ref().err().map(|failure| failure.code));
-        node.board.count(|tally| if is_add { &mut tally.adds } else { &mut tally.dels }.count(took, error));
+        node.status.count(|tally| if is_add { &mut tally.adds } else { &mut tally.dels }.count(took, error));
     }
     answer
 }

@@ -4,6 +4,7 @@ use std::{fmt, net::IpAddr};
 
 use ipnet::IpNet;
 
+use super::net::Family;
 use crate::{
     digest,
     net::{Mac, number},
@@ -149,13 +150,18 @@ pub enum Item {
 impl Item {
     /// Whether adding one replaces the other.
     pub fn same_slot(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::Remote(a), Self::Remote(b)) => (a.device, a.mac) == (b.device, b.mac),
-            (Self::Neighbour(a), Self::Neighbour(b)) => (a.device, a.address) == (b.device, b.address),
-            (Self::Route(a), Self::Route(b)) => (a.table, a.to, a.metric) == (b.table, b.to, b.metric),
-            (Self::NextHop(a), Self::NextHop(b)) => a.id == b.id,
-            (Self::Group(a), Self::Group(b)) => a.id == b.id,
-            _ => self == other,
+        self.slot() == other.slot()
+    }
+
+    /// The item without all that a replacement may change.
+    pub fn slot(&self) -> Self {
+        match *self {
+            Self::Remote(it) => Self::Remote(Neighbour { address: Family::V4.address(0), ..it }),
+            Self::Neighbour(it) => Self::Neighbour(Neighbour { mac: Mac::default(), ..it }),
+            Self::Route(it) => Self::Route(Route { table: it.table, ..Route::new(it.to, it.metric) }),
+            Self::NextHop(it) => Self::NextHop(NextHop { device: 0, via: None, ..it }),
+            Self::Group(it) => Self::Group(NextHopGroup { members: [0; 6], ..it }),
+            other => other,
         }
     }
 

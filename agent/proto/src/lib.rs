@@ -12,6 +12,7 @@ pub mod findings;
 pub mod kernel;
 pub mod names;
 pub mod net;
+pub mod notice;
 pub mod reason;
 pub mod status;
 mod text;

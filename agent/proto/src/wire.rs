@@ -38,6 +38,8 @@ pub enum Request {
     Ready,
     /// The document at `/status`.
     Status,
+    /// The same with typed notices, for `berth doctor`.
+    Details,
     Explain(Question),
 }
 

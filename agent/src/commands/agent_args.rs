@@ -9,14 +9,17 @@ use std::{
 use anyhow::{Result, ensure};
 use berth_ctl::{
     ip_masq_agent::{GoSwitch, MasqArgs},
-    location::Location,
+    location::{self, Location},
 };
 use berth_dataplane::fastpath::{self, Hook};
 use berth_ipam::supply::Settings;
 use berth_node::{
-    FastPathMode, Pods,
-    routing::peers::{NodeFacts, TunnelMode, View},
+    routing::{
+        messages::RoutingSettings,
+        peers::{NodeFacts, TunnelMode},
+    },
     rules,
+    settings::{FastPathMode, MetricsAddress, PodSettings, Standalone},
 };
 use berth_policy::masquerade::{Options, Translation, duration};
 use berth_proto::{
@@ -54,8 +57,8 @@ pub struct Args {
 
     /// Where to serve /metrics alone, for Prometheus. []:PORT is the Node's address, once it has one.
     #[arg(long, env = "BERTH_METRICS_LISTEN", value_name = "ADDRESS:PORT")]
-    #[arg(value_parser = berth_ctl::location::metrics_address)]
-    pub metrics_listen: Option<berth_ctl::location::MetricsAddress>,
+    #[arg(value_parser = metrics_address)]
+    pub metrics_listen: Option<MetricsAddress>,
 
     /// The masquerade config to watch. In a cluster the ConfigMap is watched instead.
     #[arg(long, env = "BERTH_MASQ_CONFIG", value_name = "PATH", default_value = "/etc/config/ip-masq-agent")]
@@ -217,7 +220,7 @@ impl Args {
     }
 
     /// None with `--masquerade-only`.
-    pub fn pods(&self) -> Result<Option<Pods>> {
+    pub fn pods(&self) -> Result<Option<PodSettings>> {
         if self.masquerade_only {
             let serves_pods = !self.pod_cidr.is_empty() || self.cni_bin_dir.is_some() || self.cni_conf_dir.is_some();
             ensure!(
@@ -236,7 +239,7 @@ impl Args {
             !has_ipv6 || self.mtu.is_none_or(|mtu| mtu >= IPV6_MIN_MTU),
             "--mtu must be at least 1280 for an IPv6 block"
         );
-        let local = NodeFacts { addresses: self.node_address.clone(), blocks: self.pod_cidr.clone() };
+        let node = NodeFacts { addresses: self.node_address.clone(), blocks: self.pod_cidr.clone() };
         let peers = self.peer.iter().map(|peer| (berth_proto::list(&peer.addresses), peer.clone())).collect();
         let tunnel_mode = match self.tunnel {
             Tunnel::Auto => TunnelMode::Auto,
@@ -248,10 +251,10 @@ impl Args {
             FastPathHook::Tcx => Some(Hook::Tcx),
             FastPathHook::Clsact => Some(Hook::Clsact),
         };
-        Ok(Some(Pods {
+        Ok(Some(PodSettings {
             state_dir: self.location.state_dir.clone(),
             socket: self.location.socket.clone(),
-            view: if self.in_cluster() { Vec::new() } else { vec![View::Local(local), View::Peers(peers)] },
+            standalone: (!self.in_cluster()).then_some(Standalone { node, peers }),
             fast_path_mode: match self.fast_path {
                 FastPath::Auto => FastPathMode::Auto,
                 FastPath::On => FastPathMode::On,
@@ -263,12 +266,23 @@ impl Args {
                 flows: self.fast_path_flows,
                 hook,
             },
-            tunnel_mode: (!self.no_node_routes).then_some(tunnel_mode),
-            tunnel_port: self.vxlan_port,
+            routing: RoutingSettings {
+                tunnel_mode: (!self.no_node_routes).then_some(tunnel_mode),
+                tunnel_port: self.vxlan_port,
+                mark: self.fast_path_mark,
+                prepares_rollback: self.prepare_rollback,
+                mtu: self.mtu,
+            },
             route_protocol: if self.prepare_rollback { FIRST_RELEASE_PROTOCOL } else { self.route_protocol },
-            prepares_rollback: self.prepare_rollback,
-            mtu: self.mtu,
             growth: Settings { spare: self.spare_addresses, return_delay: self.block_return_delay },
         }))
+    }
+}
+
+/// Also reads `[]:PORT`, which `[$(POD_IP)]:9743` becomes until a cloud provider gives the Node an address.
+fn metrics_address(text: &str) -> Result<MetricsAddress, &'static str> {
+    match text.strip_prefix("[]:").and_then(|port| port.parse().ok()) {
+        Some(port) => Ok(MetricsAddress::OfNode(port)),
+        None => location::listen_address(text).map(MetricsAddress::Fixed),
     }
 }

@@ -7,12 +7,22 @@ use berth_node::diagnose::doctor::{
     facts::{self, Facts},
     judge,
 };
-use berth_proto::{findings::Report, wire::Request};
+use berth_proto::{
+    findings::Report,
+    notice::Details,
+    status::Status,
+    wire::{Failure, Request},
+};
 
 pub fn run(args: &Args) -> Result<()> {
     let target = args.bundle.as_deref().map(bundle::Target::open).transpose()?;
     let silence = |error: anyhow::Error| format!("{}: {}", args.location.socket.display(), error.root_cause());
-    let agent = args.location.ask(&Request::Status).map_err(silence);
+    // An agent of the last release knows only the request for its status.
+    let from_status = |_| args.location.ask::<Status>(&Request::Status).map(Details::from);
+    let is_refusal = |error: &anyhow::Error| error.is::<Failure>();
+    let agent =
+        args.location.ask(&Request::Details).or_else(|it| if is_refusal(&it) { from_status(it) } else { Err(it) });
+    let agent = agent.map_err(silence);
     let facts = facts::gather(agent, args.cni_conf_dir.as_deref(), args.masq_chain.as_ref())?;
     let report = Report::new(judge::CHECKS.map(|(name, _)| name), judge::findings(&facts));
     bundle::deliver(target, || contents(&facts, &report), &report, args.output)

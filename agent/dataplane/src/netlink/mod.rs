@@ -2,6 +2,7 @@
 
 mod addresses;
 mod connection;
+pub mod foreign_routes;
 mod items;
 mod link;
 pub mod monitor;

@@ -1,6 +1,6 @@
 //! Turns the node's rtnetlink notifications into batches of changes. It hears nothing from inside pods.
 
-use std::{collections::HashSet, os::fd::AsRawFd, time::Duration};
+use std::{collections::HashSet, net::IpAddr, os::fd::AsRawFd, time::Duration};
 
 use berth_proto::{
     attachment::is_host_interface,
@@ -13,6 +13,7 @@ use nix::{
 use rtnetlink::sys;
 
 use super::{
+    foreign_routes::{is_of_no_network, is_to_a_subnet},
     link::Link,
     neighbours::{self, Tenure},
     nexthops,
@@ -24,6 +25,8 @@ use crate::socket::{BUFFER, Message, Result, Socket, attribute, word};
 /// One operation sends several notifications. Waiting for them keeps this thread out of an ADD's way.
 const GATHER: Duration = Duration::from_millis(10);
 const MAX_READS: usize = 20_000;
+/// In one batch. A routing daemon may load a million, and they must not pile up in memory.
+const MAX_FOREIGN_ROUTES: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Change {
@@ -49,8 +52,12 @@ pub enum Change {
     /// One of a device's dynamic neighbour entries has a new state or MAC.
     Resolved(u32),
     /// A program has deleted one of a device's neighbour entries.
-    EntryDeleted(u32),
+    EntryDeleted(u32, IpAddr),
     ForeignRoute(Route),
+    /// The route to one of the node's own subnets has come or gone.
+    SubnetRoute,
+    /// More foreign routes have changed than are worth listing.
+    ManyForeignRoutes,
     ForeignRule,
     /// Notifications were lost.
     Overflow,
@@ -60,6 +67,8 @@ pub struct Monitor {
     socket: sys::Socket,
     buffer: Vec<u8>,
     protocol: u8,
+    /// How many the present batch has had.
+    foreign_routes: usize,
 }
 
 impl Monitor {
@@ -71,12 +80,13 @@ impl Monitor {
             &[RTNLGRP_IPV6_IFADDR, RTNLGRP_IPV6_ROUTE, RTNLGRP_IPV6_RULE, RTNLGRP_IPV6_NETCONF],
         ];
         let socket = Socket::subscribe(sys::protocols::NETLINK_ROUTE, &groups.concat())?;
-        Ok(Self { socket, buffer: vec![0; BUFFER], protocol })
+        Ok(Self { socket, buffer: vec![0; BUFFER], protocol, foreign_routes: 0 })
     }
 
     /// Blocks until there is a change.
     pub fn wait(&mut self) -> Result<HashSet<Change>> {
         let mut changes = HashSet::new();
+        self.foreign_routes = 0;
         while changes.is_empty() {
             self.read(MsgFlags::empty(), &mut changes)?;
         }
@@ -102,7 +112,12 @@ impl Monitor {
             }
             received => received?,
         };
-        changes.extend(Message::all(&self.buffer[..len]).filter_map(|message| change(message, self.protocol)));
+        for change in Message::all(&self.buffer[..len]).filter_map(|message| change(message, self.protocol)) {
+            let is_foreign_route = matches!(change, Change::ForeignRoute(_));
+            self.foreign_routes += usize::from(is_foreign_route);
+            let is_too_many = is_foreign_route && self.foreign_routes > MAX_FOREIGN_ROUTES;
+            changes.insert(if is_too_many { Change::ManyForeignRoutes } else { change });
+        }
         Ok(true)
     }
 }
@@ -127,13 +142,16 @@ fn change(message: Message, protocol: u8) -> Option<Change> {
         RTM_NEWNETCONF => Change::Sysctl(word(attribute(message.attributes(4), NETCONFA_IFINDEX)?, 0)? as i32),
         RTM_NEWROUTE | RTM_DELROUTE => match FoundRoute::read(message, protocol)? {
             found if found.ours => Change::Item { item: Item::Route(found.route), present: kind == RTM_NEWROUTE },
-            found if found.route.table == u32::from(RT_TABLE_LOCAL) => return None,
+            found if found.route.table == u32::from(RT_TABLE_LOCAL) || is_of_no_network(&found) => return None,
+            found if is_to_a_subnet(&found) => Change::SubnetRoute,
             found => Change::ForeignRoute(found.route),
         },
         RTM_NEWNEIGH | RTM_DELNEIGH => match neighbours::read(message)? {
             (Item::Neighbour(entry), Tenure::Dynamic) if kind == RTM_NEWNEIGH => Change::Resolved(entry.device),
             // The kernel names the program that asked, and nobody for its own changes.
-            (Item::Neighbour(entry), Tenure::Unresolved) if message.sender() != 0 => Change::EntryDeleted(entry.device),
+            (Item::Neighbour(entry), Tenure::Unresolved) if message.sender() != 0 => {
+                Change::EntryDeleted(entry.device, entry.address)
+            }
             (item, tenure) => Change::Item { item, present: tenure == Tenure::Permanent && kind == RTM_NEWNEIGH },
         },
         RTM_NEWRULE | RTM_DELRULE => match rules::read(message, protocol)? {

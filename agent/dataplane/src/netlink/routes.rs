@@ -134,23 +134,33 @@ impl Netlink {
     }
 
     /// The routes of every table that `keep` accepts, but for the kernel's local and multicast ones.
-    pub fn routes(&mut self, keep: impl Fn(&FoundRoute) -> bool) -> Result<Vec<FoundRoute>> {
-        self.list_routes(None, keep)
+    pub fn routes(&mut self, keep: impl FnMut(&FoundRoute) -> bool) -> Result<Vec<FoundRoute>> {
+        self.list_routes(RouteProtocol::Unspec, None, keep)
+    }
+
+    /// berth's routes that `keep` accepts. The kernel picks them out, so other programs' routes cost little.
+    pub fn own_routes(&mut self, keep: impl Fn(&Route) -> bool) -> Result<Vec<Route>> {
+        let found = self.list_routes(self.protocol.into(), None, |found| found.ours && keep(&found.route))?;
+        Ok(found.into_iter().map(|found| found.route).collect())
     }
 
     /// berth's routes through one device.
     pub(super) fn routes_through(&mut self, device: u32) -> Result<Vec<FoundRoute>> {
-        self.list_routes(Some(device), |found| found.ours)
+        self.list_routes(self.protocol.into(), Some(device), |found| found.ours)
     }
 
-    fn list_routes(&mut self, device: Option<u32>, keep: impl Fn(&FoundRoute) -> bool) -> Result<Vec<FoundRoute>> {
-        let (mut request, protocol) = (RouteMessage::default(), self.protocol);
+    fn list_routes(
+        &mut self,
+        protocol: RouteProtocol,
+        device: Option<u32>,
+        mut keep: impl FnMut(&FoundRoute) -> bool,
+    ) -> Result<Vec<FoundRoute>> {
+        let (mut request, own_protocol) = (RouteMessage::default(), self.protocol);
         request.attributes.extend(device.map(RouteAttribute::Oif));
-        (request.header.table, request.header.protocol, request.header.kind) =
-            (0, RouteProtocol::Unspec, RouteType::Unspec);
+        (request.header.table, request.header.protocol, request.header.kind) = (0, protocol, RouteType::Unspec);
         self.dump(Rtm::GetRoute(request), |message| {
-            let in_local_table = *message.payload().get(4)? == libc::RT_TABLE_LOCAL;
-            (!in_local_table).then(|| FoundRoute::read(message, protocol))?.filter(&keep)
+            let found = FoundRoute::read(message, own_protocol)?;
+            (found.route.table != u32::from(libc::RT_TABLE_LOCAL) && keep(&found)).then_some(found)
         })
     }
 }

@@ -6,15 +6,16 @@ use std::{
 };
 
 use berth_proto::{
+    alias,
     attachment::is_host_interface,
-    kernel::{ForeignRule, MAIN_TABLE, Route, TUNNEL},
-    net::is_host,
+    kernel::{ForeignRule, Route, TUNNEL},
 };
 use ipnet::IpNet;
 use nix::errno::Errno;
 
 use super::{
     connection::Netlink,
+    foreign_routes::{ForeignRoutes, Interest},
     link::{Link, Setting},
 };
 use crate::{socket::Result, sysctl};
@@ -26,9 +27,11 @@ pub struct Survey {
     pub links: BTreeMap<u32, Link>,
     /// The node's own, by device.
     pub addresses: Vec<(u32, IpAddr)>,
-    /// Of the main table, one for each next hop.
+    /// Those of the main table that matter, one for each next hop.
     pub routes: Vec<Route>,
     pub rules: Vec<ForeignRule>,
+    /// The running devices whose reverse-path filter is strict.
+    pub strict: BTreeSet<u32>,
     /// Ethernet devices that lead to networks.
     pub uplinks: BTreeSet<u32>,
     /// Addresses within the blocks that the node or another plugin's pods use, with their users.
@@ -36,33 +39,24 @@ pub struct Survey {
 }
 
 impl Survey {
+    /// The devices, and the routes that need no other node's address to be of interest.
     pub fn take(host: &mut Netlink, blocks: &[IpNet]) -> Result<Self> {
-        let is_foreign = |link: &Link| !is_host_interface(&link.name) && link.name != TUNNEL;
+        let mut survey = Self::of_devices(host, blocks)?;
+        survey.add_routes(&ForeignRoutes::read(host, &Interest { blocks: blocks.into(), ..Interest::default() })?);
+        Ok(survey)
+    }
+
+    /// All but what follows from the routes, which are dear to read where there are many.
+    pub fn of_devices(host: &mut Netlink, blocks: &[IpNet]) -> Result<Self> {
+        // The alias gives away a veth that was renamed.
+        let is_foreign = |link: &Link| {
+            !is_host_interface(&link.name) && link.name != TUNNEL && alias::decode(&link.alias, link.mtu).is_none()
+        };
         let links = host.links()?.into_iter().filter(is_foreign).map(|link| (link.index, link)).collect();
         let mut survey = Self { links, addresses: host.addresses(None)?, rules: host.rules()?.1, ..Self::default() };
         survey.addresses.retain(|(device, _)| survey.links.contains_key(device));
+        survey.strict = survey.strict_devices();
         let in_blocks = |address: &IpAddr| blocks.iter().any(|block| block.contains(address));
-
-        for found in host.routes(|found| !found.ours)? {
-            let Route { to, via, table, .. } = found.route;
-            if matches!(to, IpNet::V6(to) if to.addr().is_unicast_link_local() || to.addr().is_multicast()) {
-                continue;
-            }
-            for link in found.devices().filter_map(|device| survey.links.get(&device)) {
-                if is_host(&to) && in_blocks(&to.addr()) {
-                    survey.held.insert(to.addr(), format!("another plugin's pod, routed through {}", link.name));
-                }
-                // A veth that leads to one address is another plugin's pod.
-                let leads_to_a_pod = link.kind == "veth" && is_host(&to) && via.is_none();
-                if link.ethernet && link.mtu >= berth_ebpf_types::ALWAYS_FITS.into() && !leads_to_a_pod {
-                    survey.uplinks.insert(link.index);
-                }
-            }
-            if table == MAIN_TABLE {
-                let hops = found.hops.iter().map(|&(device, via)| Route { device: Some(device), via, ..found.route });
-                survey.routes.extend(hops.chain(found.hops.is_empty().then_some(found.route)));
-            }
-        }
         // A bridge's pods have no routes here, so look inside their namespaces.
         for link in survey.links.values().filter(|link| link.kind == "veth" && link.peer_namespace.is_some()) {
             let inside = match host.addresses(link.peer_namespace) {
@@ -83,12 +77,33 @@ impl Survey {
         Ok(survey)
     }
 
+    pub fn add_routes(&mut self, routes: &ForeignRoutes) {
+        self.routes.clone_from(&routes.main);
+        for (link, leads_to_a_network) in routes.devices.iter().filter_map(|(at, it)| Some((self.links.get(at)?, *it)))
+        {
+            // A veth that leads to single addresses alone is another plugin's pod.
+            if link.ethernet
+                && link.mtu >= berth_ebpf_types::ALWAYS_FITS.into()
+                && (leads_to_a_network || link.kind != "veth")
+            {
+                self.uplinks.insert(link.index);
+            }
+        }
+        for (address, devices) in &routes.host_routes {
+            if let Some(link) = devices.iter().find_map(|device| self.links.get(device)) {
+                self.held
+                    .entry(*address)
+                    .or_insert_with(|| format!("another plugin's pod, routed through {}", link.name));
+            }
+        }
+    }
+
     pub fn device_of(&self, address: IpAddr) -> Option<&Link> {
         self.links.get(&self.addresses.iter().find(|(_, own)| *own == address)?.0)
     }
 
-    /// The running devices whose reverse-path filter is strict. The higher of two settings counts.
-    pub fn strict_devices(&self) -> BTreeSet<u32> {
+    /// The higher of a device's setting and the node's counts.
+    fn strict_devices(&self) -> BTreeSet<u32> {
         let all = sysctl::read("ipv4/conf/all/rp_filter").ok().and_then(|value| value.parse().ok());
         let is_strict =
             |link: &&Link| link.running && link.name != "lo" && link.sysctl(Setting::RP_FILTER).max(all) == Some(1);

@@ -2,6 +2,7 @@
 
 mod conflist;
 mod files;
+pub mod keep;
 pub mod others;
 
 use std::{
@@ -13,6 +14,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use berth_proto::notice::Notice;
 use conflist::{Conflist, without_bom};
 use files::{DRAFT, Identity, MAX_CONFIG_BYTES, has_plugin, holds_program, identity, read_config, replace};
 pub use others::is_config;
@@ -42,7 +44,7 @@ pub struct Installer {
 struct Invalid {
     identity: Option<Identity>,
     since: Instant,
-    notice: String,
+    notice: Notice,
 }
 
 fn parse(bytes: &[u8]) -> Result<Conflist, String> {
@@ -97,9 +99,9 @@ impl Installer {
                 let since = invalid.filter(|it| it.identity == seen).map_or_else(Instant::now, |it| it.since);
                 if since.elapsed() < WRITER_TIMEOUT {
                     let (path, seconds) = (path.display(), WRITER_TIMEOUT.as_secs());
-                    let notice = format!(
-                        "the runtime cannot load {path}: {why}; correct it, or berth replaces it after {seconds} s"
-                    );
+                    let cause = format!("the runtime cannot load {path}: {why}");
+                    let notice =
+                        Notice::with_cure(cause, format!("correct it, or berth replaces it after {seconds} s"));
                     self.invalid = Some(Invalid { identity: seen, since, notice: notice.clone() });
                     ensure!(self.last_valid.is_some(), notice);
                     return Ok(false);
@@ -144,28 +146,26 @@ impl Installer {
     }
 
     /// Another network's configuration that the runtime would choose instead.
-    pub fn rival(&self) -> Option<String> {
-        others::rival(self.conf_dir.as_ref()?)
+    pub fn other_network(&self) -> Option<Notice> {
+        others::preferred(self.conf_dir.as_ref()?)
     }
 
-    /// What an administrator should know after [`Installer::ensure`].
-    pub fn notices(&self) -> Vec<String> {
+    /// What an administrator should know of berth's conflist after [`Installer::ensure`].
+    pub fn notices(&self) -> Vec<Notice> {
         let invalid = self.invalid.as_ref().map(|it| it.notice.clone());
-        let others = [self.rival(), invalid, self.rejected()].into_iter().flatten();
-        others.chain(self.missing_plugins()).collect()
+        invalid.into_iter().chain(self.rejected()).chain(self.missing_plugins()).collect()
     }
 
-    fn rejected(&self) -> Option<String> {
+    fn rejected(&self) -> Option<Notice> {
         let path = self.conf_dir.as_ref()?.join(REJECTED);
         let why = parse(&read_config(&path).ok()?).err().unwrap_or_else(|| "it was unfinished".into());
-        Some(format!(
-            "berth replaced a conflist that the runtime could not load ({why}); \
-             copy what you need from {} to {CONFLIST}, and delete it",
-            path.display()
+        Some(Notice::with_cure(
+            format!("berth replaced a conflist that the runtime could not load ({why})"),
+            format!("copy what you need from {} to {CONFLIST}, and delete it", path.display()),
         ))
     }
 
-    fn missing_plugins(&self) -> Vec<String> {
+    fn missing_plugins(&self) -> Vec<Notice> {
         let (Some(folder), Some(list)) = (&self.bin_dir, &self.last_valid) else { return Vec::new() };
         let notice = |name| {
             let effect = match (list.chains(name), name) {
@@ -173,7 +173,8 @@ impl Installer {
                 (false, "portmap") => "pods' hostPorts do not work".into(),
                 (false, _) => return None,
             };
-            Some(format!("{} has no {name}, so {effect}; install the standard CNI plugins there", folder.display()))
+            let cause = format!("{} has no {name}, so {effect}", folder.display());
+            Some(Notice::with_cure(cause, "install the standard CNI plugins there"))
         };
         ["portmap", "bandwidth"].into_iter().filter(|name| !has_plugin(folder, name)).filter_map(notice).collect()
     }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use berth_proto::clip;
+use berth_proto::{clip, notice::Notice};
 use serde_json::Value;
 
 use super::{CONFLIST, PLUGIN, conflist::without_bom, files::read_config};
@@ -49,20 +49,13 @@ fn names_a_default(multus: &Value) -> bool {
 }
 
 /// Says so if the runtime prefers a configuration in `folder` that does not lead to berth.
-pub fn rival(folder: &Path) -> Option<String> {
+pub fn preferred(folder: &Path) -> Option<Notice> {
     let entries = folder.read_dir().ok()?.flatten().filter(|entry| !entry.path().is_dir());
     let names = entries.map(|entry| entry.file_name().to_string_lossy().into_owned());
     let first = names.filter(|name| is_config(name)).min().filter(|first| first.as_str() < CONFLIST)?;
     let summary = Some(Summary::read(&folder.join(&first))).filter(|it| !it.calls_berth)?;
     let cure = if summary.plugins.iter().any(|it| is_multus(it)) { MULTUS_CURE } else { "remove it" };
-    Some(format!("the runtime uses {first} {}, and it does not call berth; {cure}", precedence(folder)))
-}
-
-/// Whether [`rival`] wrote this notice about `folder`.
-pub fn is_rival_notice(notice: &str, folder: &Path) -> bool {
-    notice.contains(&precedence(folder))
-}
-
-fn precedence(folder: &Path) -> String {
-    format!("in {} before {CONFLIST}", folder.display())
+    let cause =
+        format!("the runtime uses {first} in {} before {CONFLIST}, and it does not call berth", folder.display());
+    Some(Notice::with_cure(cause, cure))
 }

@@ -18,7 +18,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::meters::Meters;
+use crate::health::meters::Meters;
 
 // Known values are served from the start, as `increase` cannot see a series' first step.
 const REPAIRS: [&str; 9] = ["address", "files", "link", "neighbour", "program", "resync", "route", "rules", "sysctl"];

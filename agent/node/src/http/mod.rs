@@ -2,6 +2,7 @@
 
 pub mod connections;
 mod host;
+pub mod listeners;
 mod metrics;
 mod page;
 
@@ -29,10 +30,10 @@ use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use serde_json::json;
 use tokio::{net::TcpStream, sync::Mutex};
 
-use crate::meters::Meters;
+use crate::health::meters::Meters;
 
 /// A connection serves one request, within this time and this size.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_REQUEST: usize = 16 << 10;
 
 /// What the endpoint shows.
@@ -61,7 +62,7 @@ impl Endpoint {
     }
 
     /// Keeps slow answers off the thread that serves ADD. They take turns, so that however many clients
-    /// there are, they have one of the threads that DEL needs. A turn outlasts a client that hangs up.
+    /// there are, they have one thread. A turn outlasts a client that hangs up.
     async fn aside(self, answer: impl FnOnce(&dyn Source) -> Response + Send + 'static) -> Response {
         let turn = self.turn.lock_owned().await;
         let answer = tokio::task::spawn_blocking(move || (answer(&*self.source), turn).0).await;
@@ -137,5 +138,5 @@ pub async fn serve(router: Router, stream: TcpStream) {
     });
     let mut http = hyper::server::conn::http1::Builder::new();
     http.keep_alive(false).half_close(true).max_buf_size(MAX_REQUEST);
-    _ = tokio::time::timeout(PATIENCE, http.serve_connection(TokioIo::new(stream), answer)).await;
+    _ = tokio::time::timeout(TIMEOUT, http.serve_connection(TokioIo::new(stream), answer)).await;
 }

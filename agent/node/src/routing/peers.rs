@@ -28,18 +28,6 @@ impl NodeFacts {
     }
 }
 
-/// News of the cluster's nodes.
-#[derive(Clone, Debug)]
-pub enum View {
-    /// This node. It has no blocks if its Node is missing.
-    Local(NodeFacts),
-    /// Every other node. Until this has come, none is known to be gone.
-    Peers(std::collections::BTreeMap<String, NodeFacts>),
-    Peer(String, Option<NodeFacts>),
-    Claims(crate::holds::model::News),
-    Blocks(crate::blocks::model::News),
-}
-
 /// `ADDRESS[,ADDRESS]=CIDR[,CIDR]`
 impl FromStr for NodeFacts {
     type Err = String;
@@ -58,6 +46,11 @@ fn first_of(addresses: &[IpAddr], family: Family) -> Option<IpAddr> {
     addresses.iter().copied().find(|address| family.has(*address))
 }
 
+/// Which of a node's addresses its end of the tunnel has. IPv4 has the smaller header.
+pub fn tunnel_endpoint(addresses: &[IpAddr]) -> Option<IpAddr> {
+    Family::BOTH.into_iter().find_map(|family| first_of(addresses, family))
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TunnelMode {
     Auto,
@@ -73,7 +66,7 @@ pub struct Underlay {
     pub addresses: Vec<IpAddr>,
     /// The device with the first IPv4 one.
     pub home: Option<u32>,
-    /// The main table's routes that are not berth's, one for each next hop.
+    /// Other programs' routes in the main table that may lead to nodes, one for each next hop.
     pub routes: Vec<Route>,
     /// Devices without ARP, such as a VPN's. They carry only the addresses that they were set up for.
     pub point_to_point: BTreeSet<u32>,
@@ -94,9 +87,9 @@ pub struct TunnelEnd {
 }
 
 impl Underlay {
-    /// Where this node's end of the tunnel is. IPv4 has the smaller header.
+    /// Where this node's end of the tunnel is.
     pub fn endpoint(&self) -> Option<IpAddr> {
-        Family::BOTH.into_iter().find_map(|family| first_of(&self.addresses, family))
+        tunnel_endpoint(&self.addresses)
     }
 
     /// The next hops of the main table's best route.

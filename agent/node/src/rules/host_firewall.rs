@@ -3,31 +3,37 @@
 use std::net::IpAddr;
 
 use berth_dataplane::{conntrack, host_firewall, netlink::Netlink};
-use berth_proto::{condition::State, reason::Reason};
+use berth_proto::{
+    condition::State,
+    notice::{Notice, Part, Topic},
+    reason::Reason,
+};
 
-use crate::board::{Board, Part};
+use crate::health::StatusRegistry;
 
 /// Shows an old masquerade chain, and forward chains that drop by default.
-pub fn report(board: &Board, old_chain: &str, exempt: impl FnOnce() -> Vec<(IpAddr, IpAddr)>) {
-    let mut notices = host_firewall::dropping_chains().unwrap_or_else(|error| vec![format!("{error:#}")]);
-    match host_firewall::old_chains(old_chain) {
+pub fn report(status: &StatusRegistry, old_chain: &str, exempt: impl FnOnce() -> Vec<(IpAddr, IpAddr)>) {
+    let notices = |texts: Vec<String>| texts.into_iter().map(Notice::new).collect();
+    let dropping = host_firewall::dropping_chains().unwrap_or_else(|error| vec![format!("{error:#}")]);
+    status.set_notices(Topic::HostFirewall, notices(dropping));
+    let old_chains = match host_firewall::old_chains(old_chain) {
         Ok(chains) => {
             let exempt = if chains.is_empty() { Vec::new() } else { exempt() };
             let conflict = chains.iter().find_map(|chain| {
                 let address = chain.disagrees(&exempt)?;
                 Some(State::no(Reason::OldChain, format!("{address} is exempt but is still masqueraded: {chain}")))
             });
-            board.set_part(Part::OldChain, conflict.unwrap_or_else(State::in_sync));
-            notices.extend(chains.iter().map(ToString::to_string));
+            status.set_part(Part::OldChain, conflict.unwrap_or_else(State::in_sync));
+            chains.iter().map(ToString::to_string).collect()
         }
-        Err(error) => notices.push(format!("{error:#}")),
-    }
-    board.set_notices("host firewall", notices);
+        Err(error) => vec![format!("{error:#}")],
+    };
+    status.set_notices(Topic::OldChain, notices(old_chains));
 }
 
 /// A flow that began while the rules were away is tracked as untranslated, and would stay so for
 /// as long as it kept trying. Those that were answered are working, and are left alone.
-pub fn restart_untranslated_flows(board: &Board, exempt: &[(IpAddr, IpAddr)]) {
+pub fn restart_untranslated_flows(status: &StatusRegistry, exempt: &[(IpAddr, IpAddr)]) {
     let own = Netlink::open().and_then(|mut host| host.addresses(None)).unwrap_or_default();
     let is_own = |address: IpAddr| own.iter().any(|(_, own)| *own == address);
     let is_exempt = |address| exempt.get(exempt.partition_point(|it| it.1 < address)).is_some_and(|it| it.0 <= address);
@@ -40,7 +46,7 @@ pub fn restart_untranslated_flows(board: &Board, exempt: &[(IpAddr, IpAddr)]) {
             && !is_own(destination)
     });
     if let Err(error) = deleted {
-        board.warn(
+        status.warn(
             None,
             Reason::FlushFailed,
             &format!("cannot delete the conntrack entries of untranslated flows: {error}"),

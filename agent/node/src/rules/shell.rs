@@ -16,6 +16,7 @@ use berth_policy::masquerade::Policy;
 use berth_proto::{
     condition::{POLICY_VALID, State},
     config_files,
+    notice::{Notice, Part, Topic},
     reason::Reason,
     status::{Drift, PolicyStatus},
 };
@@ -27,9 +28,9 @@ use super::{
     reconciler::Reconciler,
 };
 use crate::{
-    agenda::Agenda,
-    board::{Board, Part},
-    thread::spawn,
+    delay_queue::DelayQueue,
+    health::StatusRegistry,
+    thread::{receive_until, spawn},
 };
 
 /// Legacy iptables sends no notifications.
@@ -54,7 +55,7 @@ pub fn channel() -> (Handle, Inbox) {
 }
 
 pub fn start(
-    board: Board,
+    status: StatusRegistry,
     config: Config,
     scope: Scope,
     stored_policy: Option<Policy>,
@@ -72,18 +73,21 @@ pub fn start(
     let touches = sender.clone();
     let watch = config.file.as_ref().map(|file| ConfigWatch::new(file, move |it| _ = touches.send(Input::File(it))));
     let watch = watch.transpose().unwrap_or_else(|error| {
-        board.set_notices("watch", vec![format!("{error:#}, so edits apply only at each resyncInterval")]);
+        status.set_notices(
+            Topic::ConfigWatch,
+            vec![Notice::new(format!("{error:#}, so edits apply only at each resyncInterval"))],
+        );
         None
     });
-    board.set_condition(POLICY_VALID, &State::no(Reason::Starting, "the config has not been read yet"));
+    status.set_condition(POLICY_VALID, &State::no(Reason::Starting, "the config has not been read yet"));
     let shell = Shell {
         reconciler: Reconciler::new(&config, scope, stored_policy, present.as_ref()),
-        timers: Agenda::new(),
+        timers: DelayQueue::default(),
         writer,
         file: config.file,
         watch,
         old_chain: config.old_chain,
-        board: board.clone(),
+        status: status.clone(),
         on_event: Box::new(on_event),
     };
     spawn("rules", move || shell.run(&receiver))?;
@@ -91,7 +95,7 @@ pub fn start(
         loop {
             for commit in monitor.wait()? {
                 // A new firewall rule then holds at once, and not only when the leases end.
-                board.revoke_leases();
+                status.revoke_leases();
                 if commit.touched_ours || commit.touched_host_firewall {
                     sender.send(Input::Commit(commit)).ok().context("the rules thread has stopped")?;
                 }
@@ -102,28 +106,28 @@ pub fn start(
 
 struct Shell {
     reconciler: Reconciler,
-    timers: Agenda<Timer>,
+    timers: DelayQueue<Timer>,
     writer: Writer,
     file: Option<PathBuf>,
     watch: Option<ConfigWatch>,
     old_chain: String,
-    board: Board,
+    status: StatusRegistry,
     on_event: Box<dyn Fn(Event) + Send>,
 }
 
 impl Shell {
     fn run(mut self, inbox: &Receiver<Input>) -> Result<()> {
         // The first reading marks where this agent's counts start.
-        self.board.read_drops();
-        self.timers.after(Timer::CheckHostFirewall, HOST_FIREWALL_POLL);
+        self.status.read_drops();
+        self.timers.schedule(Timer::CheckHostFirewall, Instant::now() + HOST_FIREWALL_POLL);
         let effects = self.reconciler.start(Instant::now());
         self.perform_all(effects);
         loop {
-            for input in self.timers.receive(inbox).into_iter().chain(inbox.try_iter().take(1000)) {
+            for input in receive_until(inbox, self.timers.next_due())?.into_iter().chain(inbox.try_iter().take(1000)) {
                 self.handle(input);
             }
-            self.board.beat("rules");
-            if let Some(timer) = self.timers.take_due() {
+            self.status.beat("rules");
+            if let Some(timer) = self.timers.pop_due(Instant::now()) {
                 self.handle(Input::Due(timer));
             }
         }
@@ -143,54 +147,54 @@ impl Shell {
     fn perform(&mut self, effect: Effect) -> Option<Input> {
         let why = |error: anyhow::Error| format!("{error:#}");
         match effect {
-            Effect::Schedule(timer, when) => self.timers.at(timer, when),
-            Effect::Reschedule(timer, when) => self.timers.move_to(timer, when),
+            Effect::Schedule(timer, when) => self.timers.schedule(timer, when),
+            Effect::Reschedule(timer, when) => self.timers.reschedule(timer, when),
             Effect::ReadFiles => {
                 self.watch.iter_mut().for_each(ConfigWatch::renew);
                 return Some(Input::FilesRead(config_files::read(self.file.as_ref()?).map_err(why)));
             }
             Effect::ReadGeneration => return Some(Input::GenerationRead(nft::generation().ok())),
             Effect::ReadTable => return Some(Input::TableRead(read_table().map_err(why))),
-            Effect::SaveCounters => self.board.read_drops(),
+            Effect::SaveCounters => self.status.read_drops(),
             Effect::Write(transaction) => {
                 let result = self.writer.commit(&transaction);
                 match &result {
-                    Ok(()) => self.board.edit(|status| status.policy.writes += 1),
+                    Ok(()) => self.status.edit(|it| it.policy.writes += 1),
                     Err(error) => tracing::debug!("{error:#}"),
                 }
                 return Some(Input::Written(result.map_err(why)));
             }
             Effect::CheckHostFirewall => {
                 let started = Instant::now();
-                host_firewall::report(&self.board, &self.old_chain, || self.reconciler.exempt());
+                host_firewall::report(&self.status, &self.old_chain, || self.reconciler.exempt());
                 // Large tables are read less often.
                 let pause = (started.elapsed() * 500).clamp(HOST_FIREWALL_POLL, Duration::from_secs(60));
-                self.timers.after(Timer::CheckHostFirewall, pause);
+                self.timers.schedule(Timer::CheckHostFirewall, Instant::now() + pause);
             }
-            Effect::RestartFlows { exempt } => host_firewall::restart_untranslated_flows(&self.board, &exempt),
+            Effect::RestartFlows { exempt } => host_firewall::restart_untranslated_flows(&self.status, &exempt),
             Effect::ReleaseMemory => process::release_memory(),
             Effect::Emit(event) => {
                 if let Event::PolicyAccepted(policy) = &event {
-                    self.board.set_policy(policy.clone());
+                    self.status.set_policy(policy.clone());
                 }
                 (self.on_event)(event);
             }
             Effect::ConfigJudged { is_accepted, state } => {
-                self.board.count(|it| if is_accepted { it.configs_accepted += 1 } else { it.configs_refused += 1 });
-                self.board.set_condition(POLICY_VALID, &state);
+                self.status.count(|it| if is_accepted { it.configs_accepted += 1 } else { it.configs_refused += 1 });
+                self.status.set_condition(POLICY_VALID, &state);
             }
             Effect::ShowPolicy(policy) => {
                 policy.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-                self.board.edit(|status| status.policy = PolicyStatus { writes: status.policy.writes, ..policy });
+                self.status.edit(|it| it.policy = PolicyStatus { writes: it.policy.writes, ..policy });
             }
             Effect::ShowRules { state, in_force } => {
                 (self.on_event)(Event::InForce(in_force));
                 let why = (!in_force).then(|| state.message.clone());
-                self.board.set_part(Part::Rules, state);
-                self.board.set_pending("rules", why);
+                self.status.set_part(Part::Rules, state);
+                self.status.set_pending("rules", why);
             }
             Effect::CountRepair(drift) => {
-                self.board.repaired(None, &Drift { kind: "rules", what: format!("the rules: {drift}") });
+                self.status.repaired(None, &Drift { kind: "rules", what: format!("the rules: {drift}") });
             }
         }
         None

@@ -18,7 +18,7 @@ use berth_proto::{
 };
 
 use super::effects::{Effect, Snapshot, Timer};
-use crate::damper::{Damper, contested};
+use crate::repair::{RateLimiter, contested};
 
 /// After the kernel has refused a change.
 const RETRY: Duration = Duration::from_secs(1);
@@ -35,7 +35,7 @@ pub struct TableSync {
     /// The generation at which the table was last read and found right.
     verified_at: Option<u32>,
     phase: Phase,
-    repairs: Damper,
+    repairs: RateLimiter,
 }
 
 /// The answer that a sync is waiting for.
@@ -80,7 +80,7 @@ impl TableSync {
             is_suspect: true,
             verified_at: None,
             phase: Phase::Idle,
-            repairs: Damper::default(),
+            repairs: RateLimiter::default(),
         }
     }
 

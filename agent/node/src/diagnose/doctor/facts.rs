@@ -20,13 +20,14 @@ use berth_proto::{
     attachment::VETH_PREFIX,
     kernel::Set,
     net::{Family, number},
+    notice::{Details, Notice, Part, Topic},
     status::Status,
 };
 use ipnet::IpNet;
 use serde::Serialize;
 
 use super::files::{self, CniConfig};
-use crate::cni_install::{USUAL_CONF_DIR, others::is_rival_notice};
+use crate::cni_install::USUAL_CONF_DIR;
 
 /// How many ranges of each set are tried against other programs' nat chains.
 const SAMPLES: usize = 32;
@@ -48,6 +49,11 @@ pub struct Facts {
     /// Its status, or why there is none.
     #[serde(skip)]
     pub agent: Result<Status, String>,
+    #[serde(skip)]
+    pub notices: Vec<(Topic, Notice)>,
+    /// The part that gives the agent's `Programmed` its reason.
+    #[serde(skip)]
+    pub fault: Option<Part>,
     pub masquerade_only: bool,
     pub blocks: Vec<IpNet>,
     /// Those that this kernel has, by their path below `/proc/sys/net`.
@@ -69,9 +75,9 @@ pub struct Facts {
     pub cni_configs: Vec<CniConfig>,
     /// The masquerade config's path, and files that may be meant for it.
     pub lookalikes: Option<(String, Vec<String>)>,
-    /// The agent's notices of things that the doctor has looked at itself.
+    /// The topics of the agent's notices that the doctor has looked at itself.
     #[serde(skip)]
-    pub covered: Vec<String>,
+    pub covered: Vec<Topic>,
     /// What could not be read.
     pub gaps: Vec<String>,
 }
@@ -99,6 +105,8 @@ impl Default for Facts {
             version: env!("CARGO_PKG_VERSION"),
             kernel: String::new(),
             agent: Ok(Status::default()),
+            notices: Vec::new(),
+            fault: None,
             masquerade_only: false,
             blocks: Vec::new(),
             sysctls: BTreeMap::new(),
@@ -119,9 +127,9 @@ impl Default for Facts {
     }
 }
 
-/// `agent` is its status, or why there is none. The other two override the agent's settings.
+/// `agent` is its answer, or why there is none. The other two override the agent's settings.
 pub fn gather(
-    agent: Result<Status, String>,
+    agent: Result<Details, String>,
     cni_conf_dir: Option<&Path>,
     masq_chain: Option<&String>,
 ) -> Result<Facts> {
@@ -131,7 +139,9 @@ pub fn gather(
     );
     let mut facts = Facts {
         kernel: std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default().trim().into(),
-        agent,
+        notices: agent.as_ref().map(|it| it.notices.clone()).unwrap_or_default(),
+        fault: agent.as_ref().ok().and_then(|it| it.fault),
+        agent: agent.map(|it| it.status),
         sysctls: SYSCTLS.iter().filter_map(|path| Some((*path, sysctl::read(path).ok()?.parse().ok()?))).collect(),
         network: Network::read().context("cannot read the node's devices and routes")?,
         ..Facts::default()
@@ -152,11 +162,12 @@ pub fn gather(
 
     let usual = (settings.is_none() && !facts.masquerade_only).then(|| PathBuf::from(USUAL_CONF_DIR));
     let agents = settings.as_ref().and_then(|it| it.cni_conf_dir.clone());
-    if let Some(folder) = cni_conf_dir.map(PathBuf::from).or(agents).or(usual).filter(|_| !facts.masquerade_only) {
+    if let Some(folder) =
+        cni_conf_dir.map(PathBuf::from).or(agents.clone()).or(usual).filter(|_| !facts.masquerade_only)
+    {
         facts.cni_configs = files::cni_configs(&folder);
         // The doctor judges the folder as it is now, and the agent's notice can be one poll behind.
-        let notices = facts.agent.iter().flat_map(|status| &status.notices);
-        facts.covered.extend(notices.filter(|notice| is_rival_notice(notice, &folder)).cloned());
+        facts.covered.extend((Some(&folder) == agents.as_ref()).then_some(Topic::OtherNetwork));
     }
     let beside = |path: &Path| (path.display().to_string(), files::lookalikes(path));
     facts.lookalikes = settings.as_ref().and_then(|it| it.masq_config.as_deref()).map(beside);
@@ -200,12 +211,11 @@ impl Facts {
 
     /// Tries other programs' chains on made-up packets. None is sent.
     fn read_chains(&mut self, old_chain: &str) -> Result<()> {
-        let notices = host_firewall::dropping_chains()?;
         if self.masquerade_only {
             // Another plugin's pods have devices and addresses that berth does not know.
             return Ok(());
         }
-        self.covered.extend(notices);
+        self.covered.push(Topic::HostFirewall);
         let veth = format!("{VETH_PREFIX}0000000000");
         let uplink = self.network.devices.iter().find(|it| it.is_uplink).map_or("", |it| &it.name);
         for family in self.families() {
@@ -240,8 +250,8 @@ impl Facts {
     }
 
     fn read_old_chains(&mut self, name: &str) -> Result<()> {
+        self.covered.push(Topic::OldChain);
         for chain in host_firewall::old_chains(name)? {
-            self.covered.push(chain.to_string());
             let conflict = chain.disagrees(&self.exempt);
             self.old_chains.push(OldChain { label: chain.label(), cure: host_firewall::retire(name), conflict });
         }

@@ -29,10 +29,10 @@ use berth_proto::{
 };
 use tokio::{sync::Semaphore, time::timeout};
 
-use crate::{Board, rules::policy_in};
+use crate::{health::StatusRegistry, rules::policy_in};
 
 const MAX_FLOWS: usize = 1000;
-const PATIENCE: Duration = Duration::from_secs(8);
+const TIMEOUT: Duration = Duration::from_secs(8);
 /// Each answer walks the conntrack table, so they take turns.
 static TURN: Semaphore = Semaphore::const_new(1);
 
@@ -49,19 +49,19 @@ struct Knowledge {
 }
 
 /// Changes nothing, sends no packet and resolves no name.
-pub async fn answer(board: Board, question: Question) -> Result<Explanation, Failure> {
+pub async fn answer(registry: StatusRegistry, question: Question) -> Result<Explanation, Failure> {
     let work = async {
         let turn = TURN.acquire().await.ok()?;
         let run = move || {
             let _turn = turn;
-            let answer = Knowledge::of_agent(&board).answer(&question);
+            let answer = Knowledge::of_agent(&registry).answer(&question);
             process::release_memory();
             answer
         };
         tokio::task::spawn_blocking(run).await.ok()
     };
     let busy = || Err(Code::TRY_LATER.because("the agent is busy with other explanations; ask again"));
-    timeout(PATIENCE, work).await.ok().flatten().unwrap_or_else(busy)
+    timeout(TIMEOUT, work).await.ok().flatten().unwrap_or_else(busy)
 }
 
 /// The answer while the agent is away. `silence` says how that shows, and `old_chain` names ip-masq-agent's.
@@ -85,8 +85,8 @@ pub fn from_kernel(question: &Question, silence: &str, old_chain: &str) -> Resul
 }
 
 impl Knowledge {
-    fn of_agent(board: &Board) -> Self {
-        let Status { conditions, attachments, policy, settings, .. } = board.status();
+    fn of_agent(registry: &StatusRegistry) -> Self {
+        let Status { conditions, attachments, policy, settings, .. } = registry.status();
         let pod = |it: AttachmentStatus| LocalPod {
             name: if it.pod.is_empty() { it.key.container_id.clone() } else { it.pod },
             container_id: it.key.container_id,
@@ -106,10 +106,10 @@ impl Knowledge {
                 fault: false,
             });
         }
-        let maps = board.maps();
+        let maps = registry.maps();
         Self {
             pods: attachments.into_iter().map(pod).collect(),
-            policy: board.policy(),
+            policy: registry.policy(),
             masquerade_only: settings.masquerade_only,
             old_chain: settings.masq_chain,
             fast_path_off: failing(FAST_PATH).filter(|_| maps.is_none()).map(|it| it.message.clone()),

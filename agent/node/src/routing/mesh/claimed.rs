@@ -1,49 +1,25 @@
 //! The mesh's routes and set members for claimed addresses.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use berth_proto::{
-    kernel::{CLAIM_METRIC, Item, MAIN_TABLE, Member, Route, Rule, Set, UNHELD_METRIC},
+    kernel::{CLAIM_METRIC, Item, MAIN_TABLE, Route, Rule, Set, UNHELD_METRIC},
     net::Family,
 };
 use ipnet::IpNet;
 
-use super::{Delta, Mesh, tally};
+use super::{
+    Delta, Mesh,
+    table::{Claimed, Entry, Table},
+    tally,
+};
 use crate::{
-    holds::model::first_addresses,
-    routing::{
-        peers::{NodeFacts, plan},
-        placement::Placement,
-    },
+    claims::{messages::first_addresses, placement::Placement},
+    routing::peers::{NodeFacts, plan},
 };
 
 /// The kernel needs an entry for each address that it answers for.
 pub const MAX_ANNOUNCED: usize = 256;
-
-/// A placement as this node sees it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Claimed {
-    pub placement: Placement,
-    pub is_here: bool,
-    /// The device on which this node answers for it.
-    pub uplink: Option<u32>,
-}
-
-#[derive(Debug)]
-struct Entry {
-    claimed: Claimed,
-    items: Box<[Item]>,
-    members: Box<[Member]>,
-}
-
-#[derive(Debug, Default)]
-pub(super) struct Table {
-    entries: BTreeMap<IpNet, Entry>,
-    by_node: BTreeSet<(String, IpNet)>,
-    here: BTreeSet<IpNet>,
-    /// Whether the entries in `here` were planned for a mesh with a tunnelled node.
-    tunnels: bool,
-}
 
 impl Mesh {
     pub fn claimed(&self, net: &IpNet) -> Option<&Claimed> {
@@ -52,6 +28,12 @@ impl Mesh {
 
     pub fn claimed_here(&self) -> impl Iterator<Item = (IpNet, &Claimed)> {
         self.claims.here.iter().filter_map(|net| Some((*net, self.claimed(net)?)))
+    }
+
+    /// The claims that a Node of this name holds.
+    pub fn claimed_on<'a>(&'a self, name: &'a str) -> impl Iterator<Item = (IpNet, &'a Claimed)> {
+        let from_node = self.claims.by_node.range((name.to_owned(), Family::V4.everything())..);
+        from_node.take_while(move |(node, _)| node == name).filter_map(|(_, net)| Some((*net, self.claimed(net)?)))
     }
 
     pub fn set_claimed(&mut self, net: IpNet, claimed: Option<Claimed>, delta: &mut Delta) {
@@ -71,8 +53,7 @@ impl Mesh {
 
     /// Plans again what depends on a node that has changed.
     pub(super) fn follow_node(&mut self, name: &str, delta: &mut Delta) {
-        let from_node = self.claims.by_node.range((name.to_owned(), Family::V4.everything())..);
-        let mut nets: Vec<IpNet> = from_node.take_while(|(node, _)| node == name).map(|(_, net)| *net).collect();
+        let mut nets: Vec<IpNet> = self.claimed_on(name).map(|(net, _)| net).collect();
         let tunnels = self.counts.tunnelled > 0;
         if std::mem::replace(&mut self.claims.tunnels, tunnels) != tunnels {
             nets.extend(&self.claims.here);
@@ -151,7 +132,7 @@ mod tests {
     use berth_proto::attachment::Key;
 
     use super::*;
-    use crate::holds::model::{Hold, NodeId};
+    use crate::claims::messages::{Hold, NodeId};
 
     fn held_on(node: &str) -> Option<Claimed> {
         let key = Key { container_id: "c".into(), ifname: "eth0".into() };

@@ -2,9 +2,9 @@
 
 use berth_proto::{
     condition::{ALLOCATED, Condition, FAST_PATH, POLICY_VALID},
-    findings::MISNAMED_KEY,
     list,
     net::Family,
+    notice::{Notice, Part, Topic},
     reason::Reason,
     status::BlockStatus,
 };
@@ -31,52 +31,64 @@ pub fn health(facts: &Facts) -> Vec<Finding> {
             )];
         }
     };
-    let is_judged_elsewhere = |it: &Condition| match it.reason.as_str() {
-        "OldChain" => facts.old_chains.iter().any(|chain| chain.conflict.is_some()),
-        "Starting" => false,
+    let is_judged_elsewhere = |it: &Condition| match it.reason() {
+        Some(Reason::OldChain) => facts.old_chains.iter().any(|chain| chain.conflict.is_some()),
+        Some(Reason::Starting) => false,
         _ => [ALLOCATED, POLICY_VALID].contains(&it.kind.as_str()),
     };
-    let failing = status
-        .conditions
-        .0
-        .iter()
-        .filter(|it| !it.holds() && it.reason != Reason::Disabled && !is_judged_elsewhere(it));
-    let notices = status.notices.iter().filter(|it| !facts.covered.contains(it) && !it.starts_with(MISNAMED_KEY));
-    let notices = notices.map(|notice| match notice.split_once("; ") {
-        Some((cause, cure)) => Finding::new(Warning, cause, cure),
-        None if notice.starts_with("this node cannot get another") => Finding::new(Warning, notice, MORE_BLOCKS),
-        None if notice.contains("watch of") => {
-            Finding::new(Warning, notice, "check the way to the API server, and berth's RBAC")
-        }
-        None => Finding::new(Warning, notice, format!("see {LOG}")),
+    let failing = status.conditions.0.iter().filter(|it| !it.holds() && it.reason != Reason::Disabled);
+    let failing = failing.filter(|it| !is_judged_elsewhere(it)).map(|it| of_condition(facts, it));
+    let notices =
+        facts.notices.iter().filter(|(topic, _)| *topic != Topic::ConfigMapKey && !facts.covered.contains(topic));
+    let notices = notices.map(|(topic, Notice { cause, cure })| {
+        Finding::new(Warning, cause, cure.clone().unwrap_or_else(|| usual_cure(*topic)))
     });
-    failing.map(of_condition).chain(notices).collect()
+    failing.chain(notices).collect()
 }
 
-pub fn of_condition(it: &Condition) -> Finding {
-    let cure = match it.reason.as_str() {
-        "Starting" => "wait a moment; if it lasts, check the way to the API server",
-        "NoBlock" if it.message.starts_with("this node has no IPv") => MORE_BLOCKS,
-        "NoBlock" => {
+fn usual_cure(topic: Topic) -> String {
+    match topic {
+        Topic::Blocks => MORE_BLOCKS.into(),
+        Topic::Watch(_) | Topic::StatusWrites | Topic::ClaimWrites | Topic::BlockWrites | Topic::CapacityWrites => {
+            "check the way to the API server, and berth's RBAC".into()
+        }
+        Topic::Unreadable(_) => "correct that field, or delete the object".into(),
+        Topic::HostFirewall | Topic::OldChain => "run the command that the finding gives".into(),
+        _ => format!("see {LOG}"),
+    }
+}
+
+pub fn of_condition(facts: &Facts, it: &Condition) -> Finding {
+    let grows = facts.agent.as_ref().is_ok_and(|status| status.grows);
+    let cure = match it.reason() {
+        Some(Reason::Starting) => "wait a moment; if it lasts, check the way to the API server",
+        Some(Reason::NoBlock) if grows => MORE_BLOCKS,
+        Some(Reason::NoBlock) => {
             "create a node-block IPClass with a pool, or give the Node spec.podCIDRs, with kube-controller-manager's \
             --allocate-node-cidrs and --cluster-cidr"
         }
-        "BlockFull" => MORE_ADDRESSES,
-        "StoreFailed" => "free space on the disk of --state-dir, or make it writable",
-        "Invalid" => "correct the config; `berth check-config` tries it offline",
-        "Unsupported" => {
+        Some(Reason::BlockFull) => MORE_ADDRESSES,
+        Some(Reason::StoreFailed) => "free space on the disk of --state-dir, or make it writable",
+        Some(Reason::Invalid) => "correct the config; `berth check-config` tries it offline",
+        Some(Reason::Unsupported) => {
             "mount a BPF file system or upgrade the kernel, then restart the agent; or run it with --fast-path off"
         }
-        "Contested" => "stop the program that undoes berth's work, such as a network manager or another plugin",
-        "Drifted" | "RulesMissing" => "the agent is mending it; run the doctor again",
-        "RulesFailed" => {
+        Some(Reason::Contested) => {
+            "stop the program that undoes berth's work, such as a network manager or another plugin"
+        }
+        Some(Reason::Drifted | Reason::RulesMissing) => "the agent is mending it; run the doctor again",
+        Some(Reason::RulesFailed) => {
             "the agent needs NET_ADMIN, a kernel with nf_tables and nft_masq, and the table inet berth to itself"
         }
-        "PeerUnreachable" if it.message.contains("overlaps") => {
+        Some(Reason::PeerUnreachable) if facts.fault == Some(Part::PeerBlocks) => {
             "delete the stale Node, or join it again with a free podCIDR"
         }
-        "PeerUnreachable" => "allow the tunnel with --tunnel auto, and give both Nodes an InternalIP of one family",
-        "PluginMissing" => "make --cni-bin-dir and --cni-conf-dir writable, and keep berth-cni beside berth",
+        Some(Reason::PeerUnreachable) => {
+            "allow the tunnel with --tunnel auto, and give both Nodes an InternalIP of one family"
+        }
+        Some(Reason::PluginMissing) => {
+            "make --cni-bin-dir and --cni-conf-dir writable, and keep berth-cni beside berth"
+        }
         _ => "remove what the message names; the agent tries again by itself",
     };
     // Without the fast path, traffic is only slower.
@@ -87,7 +99,7 @@ pub fn of_condition(it: &Condition) -> Finding {
 pub fn addresses(facts: &Facts) -> Vec<Finding> {
     let Ok(status) = &facts.agent else { return Vec::new() };
     let failing = status.conditions.get(ALLOCATED).filter(|it| !it.holds() && it.reason != Reason::Starting);
-    let mut found: Vec<_> = failing.map(of_condition).into_iter().collect();
+    let mut found: Vec<_> = failing.map(|it| of_condition(facts, it)).into_iter().collect();
     for family in Family::BOTH.into_iter().filter(|_| failing.is_none() && !status.grows) {
         let blocks: Vec<_> = status.blocks.iter().filter(|it| family.has(it.cidr.addr()) && !it.draining).collect();
         let sum = |count: fn(&BlockStatus) -> &String| {

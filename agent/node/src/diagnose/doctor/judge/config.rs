@@ -1,12 +1,7 @@
 //! Configuration that does not do what its author meant.
 
 use berth_policy::masquerade::{PRIVATE, Policy};
-use berth_proto::{
-    condition::POLICY_VALID,
-    findings::{MISNAMED_KEY, RENAME_KEY},
-    list,
-    reason::Reason,
-};
+use berth_proto::{condition::POLICY_VALID, findings::RENAME_KEY, list, notice::Topic, reason::Reason};
 
 use super::{Facts, Fault, Finding, Warning, agent::of_condition};
 use crate::cni_install::others::{MULTUS_CURE, is_multus};
@@ -36,14 +31,14 @@ pub fn cni(facts: &Facts) -> Vec<Finding> {
 pub fn masquerade(facts: &Facts) -> Vec<Finding> {
     let Ok(status) = &facts.agent else { return Vec::new() };
     let condition = status.conditions.get(POLICY_VALID);
-    let mut found: Vec<_> = condition.filter(|it| it.reason == Reason::Invalid).map(of_condition).into_iter().collect();
+    let mut found: Vec<_> =
+        condition.filter(|it| it.reason == Reason::Invalid).map(|it| of_condition(facts, it)).into_iter().collect();
     let cure = "correct the config; `berth check-config` tries it offline";
     // The warnings are of the last good config, which a refused one has replaced.
     let warnings = if found.is_empty() { status.policy.warnings.as_slice() } else { &[] };
     found.extend(warnings.iter().map(|warning| Finding::new(Warning, warning, cure)));
-    found.extend(
-        status.notices.iter().filter(|it| it.starts_with(MISNAMED_KEY)).map(|it| Finding::new(Fault, it, RENAME_KEY)),
-    );
+    let misnamed = facts.notices.iter().filter(|(topic, _)| *topic == Topic::ConfigMapKey);
+    found.extend(misnamed.map(|(_, notice)| Finding::new(Fault, &notice.cause, RENAME_KEY)));
     if let Some((path, alike)) =
         facts.lookalikes.as_ref().filter(|_| condition.is_some_and(|it| it.reason == Reason::Defaults))
     {

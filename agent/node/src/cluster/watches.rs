@@ -1,0 +1,121 @@
+//! The watches of Kubernetes' own kinds: Nodes, this node's Pods, and the masquerade ConfigMap.
+
+use berth_api::{
+    names::{CONFIG, NAMESPACE},
+    objects::{Node, Pod},
+    watch::{Event, Name, Watch},
+};
+use berth_proto::{
+    list,
+    notice::{Notice, Topic, Watched},
+};
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::Client;
+
+use super::{event::ClusterEvent, listed::Listed, listener::Listener};
+use crate::{
+    blocks::{
+        api::BlockApi,
+        messages::{BlockEvent, OwnNode},
+    },
+    claims::messages::{ClaimEvent, NodeId},
+    health::reporter::{Reporter, SeenObject},
+    routing::peers::NodeFacts,
+};
+
+fn facts_of(node: &Node) -> NodeFacts {
+    NodeFacts { addresses: node.peer_addresses(), blocks: node.blocks() }
+}
+
+/// What the node's state hears of its own Node, which is None if that is missing.
+pub fn own_node_events(name: &str, node: Option<&Node>) -> [ClusterEvent; 3] {
+    let own = node.map(OwnNode::of).unwrap_or_default();
+    [
+        ClusterEvent::Local(node.map(facts_of).unwrap_or_default()),
+        ClusterEvent::Claims(ClaimEvent::ThisNode(NodeId { name: name.into(), uid: own.uid.clone() })),
+        ClusterEvent::Blocks(BlockEvent::Node(own)),
+    ]
+}
+
+pub async fn nodes(client: &Client, own_name: &str, listener: &impl Listener, reporter: &Reporter, blocks: &BlockApi) {
+    let see_own = |node: Option<&Node>| {
+        own_node_events(own_name, node).into_iter().for_each(|event| listener.see(event));
+        blocks.see_node(node.map(OwnNode::of).unwrap_or_default());
+        reporter.see_node(node);
+    };
+    // The own Node is passed on at once, so that pods need not wait for the rest of a long list.
+    let keep = |node: Node| {
+        if node.name() == own_name {
+            see_own(Some(&node));
+        }
+        Some(facts_of(&node))
+    };
+    let each = |event| match event {
+        Event::Listed(listing) => {
+            let mut peers = Listed::of(listing, |it| it.name);
+            if peers.objects.remove(own_name).is_none() && !peers.unreadable.contains(own_name) {
+                see_own(None);
+            }
+            listener.see(ClusterEvent::Peers(peers));
+        }
+        Event::Changed { name, object, .. } if name.name != own_name => {
+            listener.see(ClusterEvent::Peer(name.name, object))
+        }
+        Event::Changed { object: None, .. } => see_own(None),
+        Event::Notices(notices) => listener.notify_of_watch(Watched::Nodes, notices),
+        _ => {}
+    };
+    Watch::all(client.clone()).run(keep, each).await;
+}
+
+pub async fn pods(client: &Client, node_name: &str, listener: &impl Listener, reporter: &Reporter) {
+    let tell = |event| listener.see(ClusterEvent::Blocks(event));
+    let rename = |Name { namespace, name }| (namespace, name);
+    let keep = |pod: Pod| Some((pod.need(), SeenObject::of_pod(&pod)));
+    let each = |event: Event<(Option<_>, SeenObject)>| match event {
+        Event::Listed(listing) => {
+            let Listed { objects, unreadable } = Listed::of(listing, rename);
+            let needs = objects.iter().filter_map(|(name, (need, _))| Some((name.clone(), need.clone()?))).collect();
+            tell(BlockEvent::Pods(Listed { objects: needs, unreadable }));
+            reporter.see_pods(objects.into_iter().map(|(name, (_, seen))| (name, seen)));
+        }
+        Event::Changed { name, object, .. } => {
+            let (name, (need, seen)) = (rename(name), object.unzip());
+            tell(BlockEvent::Pod(name.clone(), need.flatten()));
+            reporter.see(name, seen);
+        }
+        Event::Notices(notices) => listener.notify_of_watch(Watched::Pods, notices),
+        _ => {}
+    };
+    Watch::all(client.clone()).fields(&format!("spec.nodeName={node_name}")).run(keep, each).await;
+}
+
+pub async fn config(client: &Client, listener: &impl Listener) {
+    let configure = |map: Option<ConfigMap>| {
+        let map = map.unwrap_or_default();
+        let (files, misnamed) = config_files(&map);
+        listener.notify(Topic::ConfigMapKey, misnamed);
+        listener.configure(files, map.metadata.resource_version.unwrap_or_default());
+    };
+    let each = |event| match event {
+        Event::Listed(listing) if listing.unreadable.is_empty() => configure(listing.objects.into_values().next()),
+        Event::Changed { object, .. } => configure(object),
+        Event::Notices(notices) => listener.notify_of_watch(Watched::ConfigMap, notices),
+        _ => {}
+    };
+    Watch::namespaced(client.clone(), NAMESPACE).fields(&format!("metadata.name={CONFIG}")).run(Some, each).await;
+}
+
+/// The config's files, and a notice if the ConfigMap has keys but none of those.
+fn config_files(map: &ConfigMap) -> (Vec<(String, Vec<u8>)>, Option<Notice>) {
+    let text = map.data.iter().flatten().map(|(key, text)| (key, text.as_bytes()));
+    let all: Vec<_> =
+        text.chain(map.binary_data.iter().flatten().map(|(key, bytes)| (key, bytes.0.as_slice()))).collect();
+    let wanted = all.iter().filter(|(key, _)| *key == "config" || key.starts_with("ip-masq"));
+    let files: Vec<_> = wanted.map(|(key, bytes)| (format!("ConfigMap key {key}"), bytes.to_vec())).collect();
+    let misnamed = (files.is_empty() && !all.is_empty()).then(|| {
+        let keys = list(all.iter().take(5).map(|it| it.0));
+        Notice::new(format!("the ConfigMap has no key named config, only {keys}, so the defaults apply"))
+    });
+    (files, misnamed)
+}

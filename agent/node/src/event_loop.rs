@@ -1,0 +1,155 @@
+//! Feeds events to the node's state, and passes its effects on to the threads that carry them out.
+//!
+//! It makes no call that could wait for the disk or the kernel.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    net::IpAddr,
+    os::fd::OwnedFd,
+    sync::{Arc, mpsc},
+    time::Instant,
+};
+
+use anyhow::Result;
+use berth_dataplane::{conntrack, netlink::Namespace};
+use berth_proto::{reason::Reason, wire::Request};
+use ipnet::IpNet;
+use tokio::{
+    runtime::Handle,
+    sync::{mpsc::UnboundedSender, oneshot},
+};
+use tracing::{Span, field};
+
+use crate::{
+    attachments::{
+        messages::{Answer, CallId, VethJob, Wait},
+        veths::{CallFiles, Veths},
+    },
+    cluster::command::ApiCommand,
+    links::{Links, LoopInput, RoutingInput},
+    state::{Effect, Event, NodeState},
+    store::messages::Batch,
+    thread::receive_until,
+};
+
+/// A call of the plugin that has no answer yet.
+struct Call {
+    reply: oneshot::Sender<Answer>,
+    passed: Option<Arc<OwnedFd>>,
+    namespace: Option<Namespace>,
+    span: Span,
+}
+
+/// Where effects go.
+pub struct Outlets {
+    pub links: Links,
+    pub veths: Veths,
+    pub store: mpsc::Sender<Batch>,
+    /// None without a cluster.
+    pub api: Option<UnboundedSender<ApiCommand>>,
+    pub started: mpsc::Sender<()>,
+    /// Lends a thread for each conntrack flush.
+    pub runtime: Handle,
+}
+
+pub struct EventLoop {
+    state: NodeState,
+    outlets: Outlets,
+    calls: BTreeMap<CallId, Call>,
+    last_call: CallId,
+}
+
+impl EventLoop {
+    pub fn new(state: NodeState, outlets: Outlets) -> Self {
+        Self { state, outlets, calls: BTreeMap::new(), last_call: CallId(0) }
+    }
+
+    pub fn run(mut self, inbox: &mpsc::Receiver<LoopInput>) -> Result<()> {
+        loop {
+            // One input and one timer in turn, so that a burst of either does not hold up the other.
+            match receive_until(inbox, self.state.next_timer())? {
+                Some(LoopInput::Call(request, passed, reply)) => self.accept(request, passed, reply),
+                Some(LoopInput::Opened(call, namespace)) => {
+                    self.calls.entry(call).and_modify(|call| call.namespace = Some(namespace));
+                }
+                Some(LoopInput::Kernel(changes)) => {
+                    changes.iter().for_each(|it| self.handle(Event::Kernel(it.clone())))
+                }
+                Some(LoopInput::Event(event)) => self.handle(event),
+                None => {}
+            }
+            if self.state.next_timer().is_some_and(|due| due <= Instant::now()) {
+                self.handle(Event::Timer);
+            }
+        }
+    }
+
+    fn accept(&mut self, request: Request, passed: Option<OwnedFd>, reply: oneshot::Sender<Answer>) {
+        let span = match &request {
+            Request::Add(add) => {
+                let pod = add.sandbox.pod.as_ref().map(field::display);
+                tracing::debug_span!("ADD", attachment = %add.key, pod)
+            }
+            _ => Span::none(),
+        };
+        self.last_call.0 += 1;
+        self.calls.insert(self.last_call, Call { reply, passed: passed.map(Arc::new), namespace: None, span });
+        self.handle(Event::Call(self.last_call, request));
+    }
+
+    fn handle(&mut self, event: Event) {
+        self.state.handle(event, Instant::now()).into_iter().for_each(|effect| self.perform(effect));
+    }
+
+    pub fn perform(&mut self, effect: Effect) {
+        let Outlets { links, store, api, started, .. } = &self.outlets;
+        match effect {
+            Effect::Answer(call, answer) => self.answer(call, answer),
+            Effect::Waiting(call, wait) => self.trace_wait(call, wait),
+            Effect::Veth(job) => self.submit(job),
+            Effect::Save(batch) => _ = store.send(batch),
+            Effect::Flush { ranges, in_use } => self.flush(ranges, in_use),
+            Effect::Api(command) => _ = api.as_ref().map(|api| api.send(command)),
+            Effect::Routing(command) => _ = links.routing.send(RoutingInput::Command(command)),
+            Effect::FastPath(command) => _ = links.fast_path.send(command),
+            Effect::RevokeLeases => links.status.revoke_leases(),
+            Effect::Status(update) => links.status.apply(update),
+            Effect::Started => _ = started.send(()),
+        }
+    }
+
+    fn answer(&mut self, call: CallId, answer: Answer) {
+        let Some(Call { reply, span, .. }) = self.calls.remove(&call) else { return };
+        if !span.is_none() {
+            tracing::debug!(parent: &span, error = answer.as_ref().err().map(field::display), "answered");
+        }
+        _ = reply.send(answer);
+    }
+
+    fn trace_wait(&self, call: CallId, wait: Wait) {
+        if let Some(Call { span, .. }) = self.calls.get(&call) {
+            tracing::debug!(parent: span, waits_for = %wait, "waiting");
+        }
+    }
+
+    fn submit(&mut self, job: VethJob) {
+        let call = match &job {
+            VethJob::Probe { call, .. } | VethJob::Build { call, .. } => self.calls.get_mut(call),
+            _ => None,
+        };
+        let files = call.map(|call| CallFiles { passed: call.passed.clone(), namespace: call.namespace.take() });
+        self.outlets.veths.submit(job, files.unwrap_or_default());
+    }
+
+    fn flush(&self, ranges: Vec<IpNet>, in_use: HashSet<IpAddr>) {
+        let links = self.outlets.links.clone();
+        self.outlets.runtime.spawn_blocking(move || {
+            if let Err(error) = conntrack::delete_addresses(&ranges, |address| in_use.contains(&address)) {
+                let message = format!("cannot delete freed addresses' conntrack entries: {error}");
+                links.status.warn(None, Reason::FlushFailed, &message);
+            }
+            links.status.revoke_leases();
+            links.tell_state(Event::Flushed);
+        });
+    }
+}

@@ -1,0 +1,7 @@
+//! Keeps the eBPF programs on the right devices. Attaching waits for RCU, so this has a thread, and no ADD does it.
+
+pub mod command;
+mod io;
+mod machine;
+
+pub use io::FastPath;

@@ -1,0 +1,10 @@
+//! What the agent says of itself: the status, the counts for `/metrics`, and conditions and Events in the API.
+
+pub mod meters;
+mod registry;
+pub mod report;
+pub(crate) mod reporter;
+mod totals;
+pub mod update;
+
+pub use registry::StatusRegistry;

@@ -1,0 +1,68 @@
+//! Turns the kernel's counters, which come and go with pods and rules and outlive the agent, into counts that only rise.
+
+use std::collections::BTreeMap;
+
+use berth_dataplane::{drops, fastpath::Maps};
+use berth_proto::status::{Dropped, Traffic};
+
+/// It has a lock of its own, which no ADD takes.
+#[derive(Default)]
+pub struct Totals {
+    traffic: Traffic,
+    /// Each pod's last reading, by interface index.
+    pods: BTreeMap<u32, Traffic>,
+    dropped: BTreeMap<Dropped, u64>,
+    earlier_fast_path_drops: u64,
+    /// Each rule's last reading, by handle. None before the first.
+    rules: Option<BTreeMap<u64, u64>>,
+}
+
+fn growth(now: u64, before: u64) -> u64 {
+    now.checked_sub(before).unwrap_or(now)
+}
+
+impl Totals {
+    /// Leaves out what an earlier agent has counted.
+    pub fn start(&mut self, maps: &Maps) {
+        self.read_pods(maps);
+        (self.traffic, self.earlier_fast_path_drops) = (Traffic::default(), maps.drops());
+    }
+
+    /// The counts so far.
+    pub fn read(&mut self, maps: Option<&Maps>) -> (Traffic, BTreeMap<Dropped, u64>) {
+        if let Some(maps) = maps {
+            self.read_pods(maps);
+            self.dropped.insert(Dropped::FastPathRewrite, growth(maps.drops(), self.earlier_fast_path_drops));
+        }
+        self.read_rules();
+        (self.traffic, self.dropped.clone())
+    }
+
+    /// Takes a pod's counters out of the kernel, and keeps its traffic in the totals.
+    pub fn stop_counting(&mut self, maps: &Maps, ifindex: u32) {
+        self.read_pod(maps, ifindex);
+        maps.stop_counting(ifindex);
+        self.pods.remove(&ifindex);
+    }
+
+    fn read_pods(&mut self, maps: &Maps) {
+        maps.counted().into_iter().for_each(|ifindex| self.read_pod(maps, ifindex));
+    }
+
+    fn read_pod(&mut self, maps: &Maps, ifindex: u32) {
+        let Some(now) = maps.traffic(ifindex) else { return };
+        let before = self.pods.insert(ifindex, now).unwrap_or_default();
+        self.traffic = self.traffic.join(now.join(before, growth), u64::wrapping_add);
+    }
+
+    pub fn read_rules(&mut self) {
+        // Without the right to read the table, `Programmed` says so.
+        let Ok(counters) = drops::read() else { return };
+        if let Some(before) = self.rules.replace(counters.iter().map(|it| (it.handle, it.packets)).collect()) {
+            for counter in counters {
+                let before = before.get(&counter.handle).copied().unwrap_or(0);
+                *self.dropped.entry(counter.cause).or_default() += growth(counter.packets, before);
+            }
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! Runs the routing machine against the kernel.
+
+use std::{collections::BTreeSet, sync::mpsc::Receiver, time::Instant};
+
+use anyhow::{Context, Result, ensure};
+use berth_dataplane::{
+    announce,
+    netlink::{
+        Netlink,
+        foreign_routes::{self, ForeignRoutes, Interest},
+        survey::Survey,
+        tunnel::Tunnel,
+    },
+    process, sysctl,
+};
+use berth_proto::{
+    kernel::{Item, POD_METRIC, Route, TUNNEL, UNHELD_METRIC, UNREACHABLE_METRIC},
+    notice::Part,
+    reason::Reason,
+};
+use ipnet::IpNet;
+
+use super::{
+    effect::{Purpose, RoutingEffect, RoutingEvent},
+    machine::Routing,
+    mesh::claimed::MAX_ANNOUNCED,
+    messages::RoutingSettings,
+    peers::NodeFacts,
+};
+use crate::{
+    claims::messages::first_addresses,
+    links::{Links, RoutingInput},
+    state::event::Event,
+    sysctls::Sysctls,
+    thread::receive_until,
+};
+
+pub struct RoutingLoop {
+    routing: Routing,
+    host: Netlink,
+    sysctls: Sysctls,
+    links: Links,
+}
+
+impl RoutingLoop {
+    pub fn new(settings: RoutingSettings, host: Netlink, links: Links) -> Self {
+        Self { routing: Routing::new(settings, Instant::now()), host, sysctls: Sysctls::default(), links }
+    }
+
+    pub fn run(mut self, inbox: &Receiver<RoutingInput>) -> Result<()> {
+        loop {
+            match receive_until(inbox, self.routing.next_timer())? {
+                Some(RoutingInput::Command(command)) => self.handle(RoutingEvent::Command(command)),
+                Some(RoutingInput::Kernel(changes)) => {
+                    changes.iter().for_each(|change| self.handle(RoutingEvent::Kernel(change.clone())));
+                }
+                None => {}
+            }
+            self.handle(RoutingEvent::Timer);
+        }
+    }
+
+    fn handle(&mut self, event: RoutingEvent) {
+        for effect in self.routing.handle(event, Instant::now()) {
+            let is_large = matches!(effect, RoutingEffect::ReadItems(_));
+            self.perform(effect).into_iter().for_each(|outcome| self.handle(outcome));
+            if is_large {
+                process::release_memory();
+            }
+        }
+    }
+
+    fn perform(&mut self, effect: RoutingEffect) -> Option<RoutingEvent> {
+        let Self { host, links, .. } = self;
+        match effect {
+            RoutingEffect::Survey { blocks, interest } => {
+                return Some(RoutingEvent::Surveyed(survey(host, &blocks, interest.as_ref()).map(Box::new)));
+            }
+            RoutingEffect::LookUp(addresses, changes) => {
+                // After a failure the subnets' routes decide, until the next dump.
+                let routes = addresses.into_iter().flat_map(|it| foreign_routes::look_up(host, it).unwrap_or_default());
+                return Some(RoutingEvent::LookedUp(routes.collect(), changes));
+            }
+            RoutingEffect::FindTunnel(tunnel) => {
+                return Some(RoutingEvent::TunnelFound(tunnel, tunnel.find(host).ok().flatten()));
+            }
+            RoutingEffect::MakeTunnel(tunnel) => return Some(RoutingEvent::TunnelMade(tunnel, tunnel.make(host))),
+            RoutingEffect::CountTunnel => {
+                return Some(RoutingEvent::TunnelCounted(Tunnel::counts(host).ok().flatten()));
+            }
+            RoutingEffect::ReadItems(tunnel) => return Some(RoutingEvent::ItemsRead(read_items(host, tunnel))),
+            RoutingEffect::Write { add, remove, confirm, purpose } => {
+                return Some(write(host, &add, &remove, &confirm, purpose));
+            }
+            RoutingEffect::DeleteTunnel => {
+                _ = host.delete_link(TUNNEL).inspect_err(|error| tracing::warn!("cannot delete {TUNNEL}: {error}"));
+            }
+            RoutingEffect::KeepSysctls(mut wanted) => {
+                // A device may have gone since the survey.
+                wanted.retain(|(path, _)| {
+                    !path.contains("/conf/") || path.contains("/all/") || sysctl::read(path).is_ok()
+                });
+                self.sysctls.keep(&links.status, &wanted, |state| links.status.set_part(Part::Sysctls, state));
+            }
+            RoutingEffect::Announce(link, net) => {
+                let addresses = first_addresses((net.network(), net.broadcast()), MAX_ANNOUNCED);
+                if let Err(error) = announce::announce(&link, addresses) {
+                    let message = format!("cannot announce {net} on {}: {error:#}", link.name);
+                    links.status.warn(None, Reason::AnnounceFailed, &message);
+                }
+            }
+            RoutingEffect::Report(report) => links.tell_state(Event::Routing(report)),
+            RoutingEffect::BarrierPassed(ticket) => links.tell_state(Event::BarrierPassed(ticket)),
+            RoutingEffect::Rules(command) => links.rules.send(command),
+            RoutingEffect::FastPath(command) => _ = links.fast_path.send(command),
+            RoutingEffect::RevokeLeases => links.status.revoke_leases(),
+            RoutingEffect::Status(update) => links.status.apply(update),
+        }
+        None
+    }
+}
+
+fn survey(
+    host: &mut Netlink,
+    blocks: &[IpNet],
+    interest: Option<&Interest>,
+) -> Result<(Survey, Option<ForeignRoutes>)> {
+    let routes = interest.map(|interest| ForeignRoutes::read(host, interest)).transpose()?;
+    Ok((Survey::of_devices(host, blocks)?, routes))
+}
+
+fn read_items(host: &mut Netlink, tunnel: Option<u32>) -> Result<BTreeSet<Item>> {
+    let routes = host.own_routes(|route| route.metric != POD_METRIC)?;
+    Ok(routes.into_iter().map(Item::Route).chain(host.other_items(tunnel)?).collect())
+}
+
+fn write(host: &mut Netlink, add: &[Item], remove: &[Item], confirm: &[Route], purpose: Purpose) -> RoutingEvent {
+    // One refusal must not keep the other nodes' routes out.
+    let mut outcome = Ok(());
+    for item in add {
+        outcome = outcome.and(host.put(item).with_context(|| format!("cannot add {item}")));
+    }
+    for item in remove {
+        outcome = outcome.and(host.remove(item).with_context(|| format!("cannot remove {item}")));
+    }
+    RoutingEvent::Written(purpose, outcome.and_then(|()| confirm.iter().try_for_each(|it| confirm_route(host, it))))
+}
+
+/// Asks the kernel which way it would send a packet for another node's block.
+fn confirm_route(host: &mut Netlink, route: &Route) -> Result<()> {
+    let chosen = host.route_to(route.to.network())?;
+    let is_overridden = chosen.is_some_and(|it| !it.ours && it.route.to == route.to && !it.route.same_hop(route));
+    ensure!(
+        !is_overridden,
+        "another program's route to {0} overrides berth's; remove it with `ip route del {0}`",
+        route.to
+    );
+    Ok(())
+}
+
+/// With neither a store nor an API server, the blocks' unreachable routes still name them. The pooled blocks, which
+/// have a claim's route as well, come second.
+pub fn node_in_kernel(host: &mut Netlink) -> Result<(NodeFacts, Vec<IpNet>)> {
+    let routes = host.own_routes(|route| [UNREACHABLE_METRIC, UNHELD_METRIC].contains(&route.metric))?;
+    let with = |metric| routes.iter().filter(move |route| route.metric == metric).map(|route| route.to);
+    let (pooled, blocks) = with(UNREACHABLE_METRIC).partition(|block| with(UNHELD_METRIC).any(|it| it == *block));
+    Ok((NodeFacts { addresses: Tunnel::endpoint_of(host)?.into_iter().collect(), blocks }, pooled))
+}

@@ -1,0 +1,40 @@
+//! All that the agent does beyond masquerading, as its flags set it.
+
+use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf};
+
+use berth_dataplane::fastpath;
+use berth_ipam::supply;
+
+use crate::routing::{messages::RoutingSettings, peers::NodeFacts};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FastPathMode {
+    Auto,
+    On,
+    Off,
+}
+
+pub struct PodSettings {
+    pub state_dir: PathBuf,
+    pub socket: PathBuf,
+    /// None in a cluster.
+    pub standalone: Option<Standalone>,
+    pub fast_path_mode: FastPathMode,
+    pub fast_path: fastpath::Settings,
+    pub routing: RoutingSettings,
+    pub route_protocol: u8,
+    pub growth: supply::Settings,
+}
+
+/// What the flags say in place of the Nodes.
+pub struct Standalone {
+    pub node: NodeFacts,
+    pub peers: BTreeMap<String, NodeFacts>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum MetricsAddress {
+    Fixed(SocketAddr),
+    /// This port on the Node's address, once it has one.
+    OfNode(u16),
+}

@@ -1,0 +1,201 @@
+//! Starts the agent's threads, and gives the way in to them.
+
+use std::{
+    os::fd::OwnedFd,
+    sync::{Arc, mpsc},
+    time::Instant,
+};
+
+use anyhow::{Context, Result};
+use berth_dataplane::{
+    fastpath::Hook,
+    netlink::{Netlink, monitor::Monitor, veth::Veth},
+    nft::{Scope, TunnelRules},
+    process,
+};
+use berth_ipam::Ledger;
+use berth_proto::{
+    notice::{Notice, Topic},
+    reason::Reason,
+    wire::{Code, Request},
+};
+use tokio::{
+    runtime::Handle,
+    sync::{mpsc::UnboundedSender, oneshot},
+};
+
+use crate::{
+    attachments::{
+        messages::Answer,
+        recovery,
+        veths::{self, Veths},
+    },
+    blocks::BlocksAtBoot,
+    cluster::{command::ApiCommand, event::ClusterEvent},
+    event_loop::{EventLoop, Outlets},
+    fast_path::FastPath,
+    health::StatusRegistry,
+    links::{Links, LoopInput, RoutingInput},
+    routing::{
+        io::{RoutingLoop, node_in_kernel},
+        messages::RoutingCommand,
+    },
+    rules,
+    settings::PodSettings,
+    state::{Boot, Effect, Event, NodeState},
+    store::{Store, writer::StoreWriter},
+    thread::spawn,
+};
+
+/// The way in to the running agent.
+#[derive(Clone)]
+pub struct NodeHandle {
+    pub status: StatusRegistry,
+    /// None if the agent only masquerades.
+    links: Option<Links>,
+    rules: rules::Handle,
+}
+
+impl NodeHandle {
+    /// Returns once the store and the kernel agree. It blocks, so it must not run on a thread that an async runtime
+    /// shares. Without `pods` the agent only masquerades, and without `api` it has no cluster.
+    pub fn start(
+        status: StatusRegistry,
+        masquerade: rules::Config,
+        pods: Option<PodSettings>,
+        api: Option<UnboundedSender<ApiCommand>>,
+        runtime: Handle,
+    ) -> Result<Self> {
+        let (rules, rules_inbox) = rules::channel();
+        let Some(settings) = pods else {
+            let scope = Scope::Everything { ipv6: masquerade.options.ipv6 };
+            rules::start(status.clone(), masquerade, scope, None, rules_inbox, |_| {})?;
+            return Ok(Self { status, links: None, rules });
+        };
+        let (event_loop, loop_inbox) = mpsc::channel();
+        let (routing, routing_inbox) = mpsc::channel();
+        let (fast_path, fast_path_inbox) = mpsc::channel();
+        let links = Links { event_loop, routing, fast_path, rules: rules.clone(), status: status.clone() };
+        // Subscribed before anything is read, so that no change falls between the two.
+        let monitor = Monitor::open(settings.route_protocol)
+            .context("cannot follow the kernel's changes; berth needs to run as root")?;
+        let mut host = Netlink::open().context("cannot open a netlink socket")?.with_protocol(settings.route_protocol);
+        let (mut store, ledger) = open_store(&settings, &status)?;
+        let fast_path = FastPath::load(&settings, status.clone(), rules.clone())?;
+        let (stored_policy, boot) = (store.read_policy(), recover(&settings, ledger, &store, &mut host, &status)?);
+
+        let (state, effects) = NodeState::start(boot, Instant::now());
+        let ((to_store, batches), (started, has_started)) = (mpsc::channel(), mpsc::channel());
+        let uses_clsact = fast_path.hook() == Some(Hook::Clsact);
+        let veths = Veths::start(&links, &settings.socket, settings.route_protocol, uses_clsact)?;
+        let mut event_loop =
+            EventLoop::new(state, Outlets { links: links.clone(), veths, store: to_store, api, started, runtime });
+        if let Some(standalone) = settings.standalone {
+            _ = links.routing.send(RoutingInput::Command(RoutingCommand::Peers(standalone.peers.into())));
+        }
+        effects.into_iter().for_each(|effect: Effect| event_loop.perform(effect));
+        let report = tell(&links, Event::Store);
+        // A reboot shows by the lack of berth's routes, so it must be in the store before those are made.
+        store.save(batches.try_iter(), &report);
+        spawn("store", move || store.run(&batches, report))?;
+        spawn("event-loop", move || event_loop.run(&loop_inbox))?;
+        let routing = RoutingLoop::new(settings.routing, host, links.clone());
+        spawn("routing", move || routing.run(&routing_inbox))?;
+        follow_kernel(monitor, links.clone())?;
+
+        // These two replace what the last agent left, so they must first have been told of every device and block.
+        has_started.recv()?;
+        let routing = settings.routing;
+        let tunnel = routing.tunnel_mode.map(|_| TunnelRules { port: routing.tunnel_port, mark: routing.mark });
+        let scope = Scope::Pods { offload: fast_path.mark(), tunnel };
+        rules::start(status.clone(), masquerade, scope, stored_policy, rules_inbox, tell(&links, event_of_rules))?;
+        spawn("fast-path", move || fast_path.run(&fast_path_inbox))?;
+        process::release_memory();
+        Ok(Self { status, links: Some(links), rules })
+    }
+
+    pub fn see(&self, event: ClusterEvent) {
+        if let Some(links) = &self.links {
+            links.tell_state(Event::Cluster(event));
+        }
+    }
+
+    /// The ConfigMap's files, or none if there is no ConfigMap.
+    pub fn configure(&self, files: Vec<(String, Vec<u8>)>, version: String) {
+        self.rules.send(rules::Command::Config { files, version });
+    }
+
+    /// Passes on a call of the plugin.
+    pub(crate) async fn ask(&self, request: Request, namespace: Option<OwnedFd>) -> Answer {
+        let no_pods = || Code::UNAVAILABLE.because("this agent only masquerades, and serves no pods");
+        let (reply, answer) = oneshot::channel();
+        _ = self.links.as_ref().ok_or_else(no_pods)?.event_loop.send(LoopInput::Call(request, namespace, reply));
+        answer.await.map_err(|_| no_pods())?
+    }
+}
+
+fn tell<T>(links: &Links, wrap: fn(T) -> Event) -> impl Fn(T) + Send + use<T> {
+    let links = links.clone();
+    move |outcome| links.tell_state(wrap(outcome))
+}
+
+fn event_of_rules(event: rules::Event) -> Event {
+    match event {
+        rules::Event::InForce(is_in_force) => Event::RulesInForce(is_in_force),
+        rules::Event::BarrierPassed(ticket) => Event::BarrierPassed(ticket),
+        rules::Event::PolicyAccepted(policy) => Event::PolicyAccepted(policy),
+    }
+}
+
+fn open_store(settings: &PodSettings, status: &StatusRegistry) -> Result<(StoreWriter, Ledger)> {
+    let opened = Store::open(&settings.state_dir)?;
+    if let Some(what) = opened.set_aside {
+        status.warn(None, Reason::StoreDamaged, &what);
+        let notice = Notice::new(format!("{what}; live attachments were recovered from the kernel"));
+        status.set_notices(Topic::Store, vec![notice]);
+    }
+    Ok((StoreWriter::new(opened.store), Ledger::restore(&opened.records)))
+}
+
+/// Finds what the last agent left in the kernel, and takes it over. None of that counts as a repair.
+fn recover(
+    settings: &PodSettings,
+    mut ledger: Ledger,
+    store: &StoreWriter,
+    host: &mut Netlink,
+    status: &StatusRegistry,
+) -> Result<Boot> {
+    let recovery = recovery::recover(&mut ledger, veths::list(host).context("cannot read the node's links")?);
+    recovery.updates.into_iter().for_each(|update| status.apply(update));
+    recovery
+        .strays
+        .iter()
+        .try_for_each(|name| host.delete_link(name).with_context(|| format!("cannot delete {name}")))?;
+    for (item, outcome) in host.adopt().context("cannot take over the last agent's routes")? {
+        match outcome {
+            Ok(()) => tracing::debug!("adopted {item}"),
+            Err(error) => tracing::warn!("cannot give {item} the present route protocol: {error}"),
+        }
+    }
+    for attachment in ledger.attachments() {
+        // What fails here shows as drift in a moment.
+        if let Ok(Some(mut veth)) = Veth::open(host, attachment) {
+            _ = veth.upgrade();
+        }
+    }
+    let blocks = match &settings.standalone {
+        Some(standalone) => BlocksAtBoot::Standalone(standalone.node.clone()),
+        None => node_in_kernel(host).map(|(node, pooled)| BlocksAtBoot::InKernel { node, pooled })?,
+    };
+    Ok(Boot { ledger, notes: store.read_notes(), blocks, growth: settings.growth })
+}
+
+fn follow_kernel(mut monitor: Monitor, links: Links) -> Result<()> {
+    spawn("netlink", move || {
+        loop {
+            let changes = Arc::new(monitor.wait()?);
+            _ = links.event_loop.send(LoopInput::Kernel(changes.clone()));
+            _ = links.routing.send(RoutingInput::Kernel(changes));
+        }
+    })
+}

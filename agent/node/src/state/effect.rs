@@ -1,0 +1,36 @@
+//! All that the node's state can ask of the world.
+
+use std::{collections::HashSet, net::IpAddr};
+
+use ipnet::IpNet;
+
+use crate::{
+    attachments::messages::{Answer, CallId, VethJob, Wait},
+    cluster::command::ApiCommand,
+    fast_path::command::FastPathCommand,
+    health::update::Update,
+    routing::messages::RoutingCommand,
+    store::messages::Batch,
+};
+
+#[derive(Debug)]
+pub enum Effect {
+    Answer(CallId, Answer),
+    /// Says what an ADD has begun to wait for.
+    Waiting(CallId, Wait),
+    Veth(VethJob),
+    Save(Batch),
+    /// Delete the conntrack entries of the addresses in `ranges`, other than those `in_use`.
+    Flush {
+        ranges: Vec<IpNet>,
+        in_use: HashSet<IpAddr>,
+    },
+    Api(ApiCommand),
+    Routing(RoutingCommand),
+    FastPath(FastPathCommand),
+    /// Send every flow's next packet through the stack, and not by the fast path.
+    RevokeLeases,
+    Status(Update),
+    /// Every attachment from before the start has been checked, and the host has been surveyed.
+    Started,
+}

@@ -1,0 +1,111 @@
+//! What the agent knows of its troubles beyond the text at `/status`, so that `berth doctor` need not read prose.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::status::Status;
+
+/// Something that an operator should know, and that no condition covers.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Notice {
+    pub cause: String,
+    /// Without one, the doctor gives the usual cure for the notice's topic.
+    pub cure: Option<String>,
+}
+
+impl Notice {
+    pub fn new(cause: impl Into<String>) -> Self {
+        Self { cause: cause.into(), cure: None }
+    }
+
+    pub fn with_cure(cause: impl Into<String>, cure: impl Into<String>) -> Self {
+        Self { cause: cause.into(), cure: Some(cure.into()) }
+    }
+}
+
+/// As `/status` shows it.
+impl fmt::Display for Notice {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.cause)?;
+        self.cure.iter().try_for_each(|cure| write!(formatter, "; {cure}"))
+    }
+}
+
+/// What a notice is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Topic {
+    /// A watch has been interrupted.
+    Watch(Watched),
+    /// A watch has met an object that it cannot decode.
+    Unreadable(Watched),
+    StatusWrites,
+    ClaimWrites,
+    BlockWrites,
+    CapacityWrites,
+    /// The node is refused another block.
+    Blocks,
+    Classes,
+    Drain,
+    Store,
+    Tunnel,
+    /// The ConfigMap lacks the key of the config.
+    ConfigMapKey,
+    ConfigWatch,
+    /// A forward chain drops by default.
+    HostFirewall,
+    /// ip-masq-agent's chain is still there.
+    OldChain,
+    /// The runtime prefers another network's configuration.
+    OtherNetwork,
+    Conflist,
+    Metrics,
+    /// From an agent of another release.
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Watched {
+    Nodes,
+    Pods,
+    ConfigMap,
+    Classes,
+    Claims,
+    Allocations,
+}
+
+/// What the node's `Programmed` is made of. The first that fails gives the reason.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Part {
+    Rules,
+    Sysctls,
+    Tunnel,
+    Routes,
+    Programs,
+    Plugin,
+    /// No other node's block overlaps another.
+    PeerBlocks,
+    /// There is a way to every other node.
+    Peers,
+    TunnelAddress,
+    OldChain,
+}
+
+/// The answer to [`Request::Details`](crate::wire::Request::Details).
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Details {
+    pub status: Status,
+    pub notices: Vec<(Topic, Notice)>,
+    /// The part that gives `Programmed` its reason, if that is False.
+    pub fault: Option<Part>,
+}
+
+/// For an agent that answers with its status alone.
+impl From<Status> for Details {
+    fn from(status: Status) -> Self {
+        let notices = status.notices.iter().map(|text| (Topic::Unknown, Notice::new(text))).collect();
+        Self { status, notices, fault: None }
+    }
+}
