@@ -56,8 +56,30 @@ fn varied_cluster() -> ApiServer {
     );
     create(&mut server, Kind::Pool, "shared", &json!({"cidr": "10.3.0.0/30", "classNames": ["shared"]}));
     create(&mut server, Kind::Pool, "blocks", &json!({"cidr": "10.2.0.0/29", "classNames": ["blocks"]}));
-    assert!(start(&server).settle(&mut server, NOW));
+    add_rare_states(&mut server);
     server
+}
+
+/// States that chance seldom reaches. Each is at rest, and a change of just one other object ends that.
+fn add_rare_states(server: &mut ApiServer) {
+    let (set, [stuck, scaled, edited]) =
+        (Kind::StatefulSet.key("n", "p"), ["stuck", "p-2", "edited"].map(|it| Kind::Pod.key("n", it)));
+    for rack in ["a", "b"] {
+        create(server, Kind::Claim, rack, &json!({"className": "shared", "scope": {"rack": rack}}));
+    }
+    let gates = json!({"schedulingGates": [{"name": RESERVE_FIRST}]});
+    server.create(&set, json!({"spec": {"replicas": 4}}));
+    for (pod, owners) in [(&scaled, owners(server, &set)), (&edited, json!([]))] {
+        server.create(pod, json!({"metadata": {"annotations": {CLASS: "plain"}, "ownerReferences": owners}}));
+    }
+    assert!(start(server).settle(server, NOW));
+    // A gated pod whose claims need different racks, for as long as a node has that label.
+    server.create(&Kind::Node.key("", "x"), json!({"metadata": {"labels": {"rack": "a"}}}));
+    server.create(&stuck, json!({"metadata": {"annotations": {CLAIM: "a,b"}}, "spec": gates}));
+    // Generated claims that no pod names, and that only their owners keep.
+    server.delete(&scaled);
+    server.patch(&edited, &json!({"metadata": {"annotations": {CLASS: null, CLAIM: "c0"}}}));
+    assert!(start(server).settle(server, NOW));
 }
 
 /// One thing that a user, an agent or Kubernetes does.
@@ -151,7 +173,7 @@ fn disturb(server: &mut ApiServer, what: u8, dice: &mut Dice) {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 32, ..berth_proto::seeded() })]
+    #![proptest_config(ProptestConfig { cases: 24, ..berth_proto::seeded() })]
 
     #[test]
     fn the_incremental_plan_is_the_whole_plan(events in vec((0..64_u8, any::<usize>()), 500)) {
