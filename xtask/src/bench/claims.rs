@@ -58,7 +58,7 @@ pub fn run(args: &Args) -> Result<()> {
     }
 
     let total = args.among.max(FEW + args.claims);
-    say(&format!("making {total} claims"));
+    say(format!("making {total} claims"));
     fill(&api, FEW + args.claims..total)?;
     say("measuring among them");
     let among_many = cost_of_one_more(&api, &controller, COST_SAMPLES)?;

@@ -86,7 +86,7 @@ pub struct Unreadable {
     pub uid: String,
     pub version: u64,
     /// The field, and what is wrong with it.
-    pub cause: String,
+    pub cause: Box<str>,
 }
 
 impl fmt::Display for Unreadable {
