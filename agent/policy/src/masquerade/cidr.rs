@@ -1,10 +1,10 @@
-//! Ranges and addresses as Go's `net.ParseCIDR` reads them, with a cure for each way to get one wrong.
+//! Ranges and addresses as Go's `net.ParseCIDR` reads them, with a remedy for each way to get one wrong.
 
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::Options;
+use super::policy::Options;
 
 /// Reads an aligned range. An error is the rest of a sentence that starts with the quoted text.
 pub(super) fn range(text: &str, options: &Options) -> Result<IpNet, String> {

@@ -16,9 +16,9 @@ pub fn files_in_manifest(name: &str, bytes: &[u8]) -> Result<Option<Vec<File>>, 
     let (documents, broken) = document::all(bytes);
     let is_object = |node: &&Node| node.get("apiVersion").is_some() && node.get("kind").is_some();
     let mut objects = Vec::new();
-    for object in documents.iter().map(|node| &**node).filter(is_object) {
+    for object in documents.iter().filter(is_object) {
         match object.get("items").map(|items| &items.value) {
-            Some(Value::List(items)) => objects.extend(items.iter().map(|item| &**item)),
+            Some(Value::List(items)) => objects.extend(items),
             _ => objects.push(object),
         }
     }
@@ -50,7 +50,7 @@ fn config_files(name: &str, mut objects: Vec<&Node>) -> Result<Vec<File>, Proble
     for (map, field) in objects.iter().flat_map(|map| [(map, "data"), (map, "binaryData")]) {
         let Some(Value::Map(entries)) = map.get(field).map(|data| &data.value) else { continue };
         for entry in entries {
-            if &*entry.key == "config" || entry.key.starts_with("ip-masq") {
+            if entry.key == "config" || entry.key.starts_with("ip-masq") {
                 files.push(file(name, field, entry)?);
             } else {
                 other_key = Some(entry);

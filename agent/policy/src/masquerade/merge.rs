@@ -3,7 +3,8 @@
 use std::{collections::HashSet, net::IpAddr};
 
 use super::{
-    MAX_RANGES, Options, Policy, document,
+    document,
+    policy::{MAX_RANGES, Options, Policy},
     report::{ConfigError, Report},
     settings::{self, Settings},
 };
@@ -55,8 +56,8 @@ fn read_file(bytes: &[u8], options: &Options, report: &mut Report) -> Settings {
     match document::first(bytes) {
         Ok(first) => {
             if let Some(line) = first.ignored_from {
-                let cure = "remove any \"---\" above, and indent all keys alike";
-                report.warn(line, format!("only the first YAML document counts, so the rest is ignored; {cure}"));
+                let remedy = "remove any \"---\" above, and indent all keys alike";
+                report.warn(line, format!("only the first YAML document counts, so the rest is ignored; {remedy}"));
             }
             settings::read(&first.root, options, report)
         }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use berth_proto::net::{Family, number};
 use ipnet::IpNet;
 
-use super::Policy;
+use super::policy::Policy;
 
 impl Policy {
     /// Every exempt destination, as inclusive ranges: sorted, IPv4 first, neither overlapping nor adjacent.

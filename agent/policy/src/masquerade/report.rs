@@ -7,7 +7,7 @@ const MAX_WARNINGS: usize = 20;
 const MAX_QUOTED_CHARS: usize = 50;
 const MAX_NAME_CHARS: usize = 120;
 
-/// Why a config was refused: one line that names the file, line, cause and cure of each bad value.
+/// Why a config was refused: one line that names the file, line, cause and remedy of each bad value.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct ConfigError(String);

@@ -1,13 +1,14 @@
 //! Reads one file's keys as Go's `encoding/json` fills ip-masq-agent's config structure.
 
-use std::{net::IpAddr, rc::Rc, time::Duration};
+use std::{net::IpAddr, time::Duration};
 
 use ipnet::IpNet;
 
 use super::{
-    MAX_RANGES, MIN_RESYNC, Options, Policy, cidr,
+    cidr,
     document::{Entry, Node, Value},
     duration, manifest,
+    policy::{MAX_RANGES, MIN_RESYNC, Options, Policy},
     report::{Report, quote},
 };
 
@@ -37,10 +38,10 @@ pub(super) fn read(root: &Node, options: &Options, report: &mut Report) -> Setti
     match &root.value {
         Value::Null => {}
         Value::Map(entries) if manifest::is_config_map(root) && !entries.iter().any(|e| known(&e.key).is_some()) => {
-            let cure = "store only the text under data.config";
+            let remedy = "store only the text under data.config";
             reader
                 .report
-                .error(root.line, format!("a whole ConfigMap was stored where its config text belongs; {cure}"));
+                .error(root.line, format!("a whole ConfigMap was stored where its config text belongs; {remedy}"));
         }
         Value::Map(entries) => reader.read_entries(entries),
         other => reader.report.error(
@@ -104,7 +105,7 @@ impl Reader<'_> {
                 self.report.warn(entry.line, format_args!("{key} is also set on line {earlier}; keep only one"));
             }
             match key {
-                NON_MASQUERADE => exempt_lists.push(&*entry.value),
+                NON_MASQUERADE => exempt_lists.push(&entry.value),
                 _ => self.read_value(key, &entry.value),
             }
         }
@@ -119,7 +120,7 @@ impl Reader<'_> {
             }
             (SNAT, _) => {
                 let items = self.items(key, node).iter();
-                let address = |item: &Rc<Node>| Some((item.line, self.item(key, item, cidr::source_address)?));
+                let address = |item: &Node| Some((item.line, self.item(key, item, cidr::source_address)?));
                 self.settings.snat = items.filter_map(address).collect();
             }
             (RESYNC, _) => self.read_resync(node),
@@ -144,11 +145,11 @@ impl Reader<'_> {
                 Value::Integer(seconds) => Some(seconds),
                 _ => text.parse().ok(),
             };
-            let cure = match seconds {
+            let remedy = match seconds {
                 Some(seconds) => format!("which has no unit; write {seconds}s"),
                 None => "which is not a duration; write one like 60s or 1h30m".to_owned(),
             };
-            return self.report.error(node.line, format_args!("{RESYNC} is {}, {cure}", node.value));
+            return self.report.error(node.line, format_args!("{RESYNC} is {}, {remedy}", node.value));
         };
         if interval < MIN_RESYNC {
             let used = duration::format(MIN_RESYNC);
@@ -161,8 +162,9 @@ impl Reader<'_> {
     fn read_exempt(&mut self, lists: &[&Node]) {
         let Some(last) = lists.last() else { return };
         let defaults = Policy::defaults(self.options).non_masquerade;
-        let as_node = |net: &IpNet| Rc::new(Node::new(last.line, Value::Text(net.to_string())));
-        let mut places: Vec<_> = defaults.iter().map(as_node).collect();
+        let as_node = |net: &IpNet| Node::new(last.line, Value::Text(net.to_string()));
+        let defaults: Vec<_> = defaults.iter().map(as_node).collect();
+        let mut places: Vec<_> = defaults.iter().collect();
         let mut length = 0;
         for list in lists {
             let items = self.items(NON_MASQUERADE, list);
@@ -179,8 +181,8 @@ impl Reader<'_> {
                             kept.value
                         ),
                     ),
-                    (Some(place), _) => *place = Rc::clone(item),
-                    (None, _) => places.push(Rc::clone(item)),
+                    (Some(place), _) => *place = item,
+                    (None, _) => places.push(item),
                 }
             }
         }
@@ -192,7 +194,7 @@ impl Reader<'_> {
         self.settings.non_masquerade = Some(ranges.collect());
     }
 
-    fn items<'n>(&mut self, key: &str, node: &'n Node) -> &'n [Rc<Node>] {
+    fn items<'n>(&mut self, key: &str, node: &'n Node) -> &'n [Node] {
         match &node.value {
             Value::Null => {}
             Value::List(items) if items.len() <= MAX_RANGES => return items,

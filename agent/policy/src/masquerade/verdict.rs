@@ -4,7 +4,7 @@ use std::{fmt, net::IpAddr};
 
 use ipnet::IpNet;
 
-use super::Policy;
+use super::policy::Policy;
 
 /// What happens to a new connection to some destination, and why.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -50,6 +50,9 @@ fn every_spelling_of_a_file_gives_the_same_policy() {
         format!("\n\t{json}\n").into(),
         "nonMasqueradeCIDRs: [\n10.20.0.0/16,\n]\nmasqLinkLocal: On\n".into(),
         "'nonMasqueradeCIDRs':\n- >-\n  10.20.0.0/16\n? masqLinkLocal\n: !!bool 'y'\n".into(),
+        "nonMasqueradeCIDRs: [# ours\n\t'10.20.0.0/16'# the office\n]# end\nmasqLinkLocal: true\n".into(),
+        CLEAN.replace('\n', "\u{85}").into(),
+        json.replace(':', "\t:\t").replace(',', ",\r\n\t").into(),
         "nonMasqueradeCIDRs: [!!binary MTAuMjAuMC4wLzE2]\nmasqLinkLocal: YES\n".into(),
         "# flow YAML, since no brace comes first\n{nonMasqueradeCIDRs: [10.20.0.0/16], masqLinkLocal: y}".into(),
     ];
@@ -63,6 +66,8 @@ fn a_damaged_file_is_refused_with_its_line_and_cure() {
     assert_refused("nonMasqueradeCIDRs:\n\t- 10.20.0.0/16\n", &["config, line 2", "not tabs"]);
     assert_refused("a: 1\nnonMasqueradeCIDRs:\n\u{a0}\u{a0}- 10.20.0.0/16\nb: 2\n", &["line 3", "no-break"]);
     assert_refused("nonMasqueradeCIDRs:\n  -10.20.0.0/16\n", &["line 2", "not a list"]);
+    assert_refused("# ours\n\tnonMasqueradeCIDRs:\n- 10.20.0.0/16\n", &["line 2", "not tabs"]);
+    assert_refused("nonMasqueradeCIDRs:\n- !10.20.0.0/16\n", &["line 2", "not a CIDR"]);
     assert_refused("nonMasqueradeCIDRs: [::/0]\n", &["line 1", "quote"]);
     assert_refused("resyncInterval: {{ .Values.resync }}\n", &["line 1", "template"]);
     assert_refused(format!("```yaml\n{CLEAN}```\n"), &["line 1", "Markdown fence"]);
@@ -80,6 +85,13 @@ fn a_damaged_file_is_refused_with_its_line_and_cure() {
 #[test]
 fn json_strings_may_hold_what_go_lets_pass() {
     assert_eq!(exempt(b"{\"a\":\"\xe9\\ud800\",\"\\udc00\":1e999,\"nonMasqueradeCIDRs\":[\"10.20.0.0/16\"]}"), ONE);
+}
+
+#[test]
+fn an_unknown_key_may_hold_any_of_yamls_types() {
+    for value in ["!!binary /w==", "!!timestamp 2001-01-01", "!!set {a, b}", "!own [1]", ".nan", "1e999"] {
+        assert_eq!(exempt(format!("other: {value}\n{CLEAN}")), ONE, "{value}");
+    }
 }
 
 #[test]
@@ -169,6 +181,8 @@ fn faults_in_a_manifest_are_named_by_its_own_lines() {
     let error = |data| read_manifest(&config_map("ip-masq-agent", data)).unwrap_err().to_string();
     assert_mentions(&error("config: |\n    masqLinkLocal: true\n    cidrLimit: few"), &["map.yaml, line 8"]);
     assert_mentions(&error("config:\n    masqLinkLocal: true"), &["line 6", "\"|\""]);
+    assert_mentions(&error("config: |- # ours\n\n    cidrLimit: few"), &["map.yaml, line 8"]);
+    assert_mentions(&error("config: ''\n---\nkind: 'Broken"), &["map.yaml, line 8", "unclosed quote"]);
     assert_mentions(&error("conf: ''"), &["line 6", "\"conf\"", "data.config"]);
 }
 

@@ -39,6 +39,7 @@ fn yaml_that_expands_without_bound_is_refused() {
     assert_refused(levels(|aliases| format!("[{aliases}]")), &["expands to more than"]);
     assert_refused(levels(|aliases| format!("{{<<: [{aliases}]}}")), &["expands to more than"]);
     assert_refused(format!("a: &a {}\nb: [{}]", "x".repeat(64_000), "*a,".repeat(1000)), &["expands to more than"]);
+    assert_refused(format!("a: &a !{} v\nb: [{}]", "x".repeat(64_000), "*a,".repeat(1000)), &["expands to more than"]);
     assert_refused("a: &a [*a]", &["without end"]);
     assert_refused("%TAG !a! b\n".repeat(101), &["%TAG"]);
 }

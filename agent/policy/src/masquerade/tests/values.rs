@@ -74,7 +74,9 @@ fn every_bad_value_is_named_at_once() {
 #[test]
 fn cidr_limit_takes_yaml_numbers_and_counts_repeats_and_defaults() {
     let nine = format!("nonMasqueradeCIDRs: [{}]\n", "10.0.0.0/8,".repeat(9));
-    for limit in ["9", "+9", "011", "09", "0x9", "0o11", "0b1001", "1_0", "9.0", "1e3", ".9e1", "!!int '9'", "~"] {
+    for limit in
+        ["9", "+9", "011", "09", "0x9", "0X9", "9_", "0o11", "0b1001", "1_0", "9.0", "1e3", ".9e1", "!!int '9'", "~"]
+    {
         assert_eq!(exempt(format!("{nine}cidrLimit: {limit}")), "10.0.0.0/8", "{limit}");
     }
     for limit in ["8", "010", "-9", "'9'", "9.5", "1e19", "1:00", ".inf", "!!str 9", "0x-9"] {
@@ -98,7 +100,9 @@ fn durations_are_read_as_go_reads_them() {
     ] {
         assert_eq!(duration::parse(text), Some(Duration::from_millis(millis)), "{text}");
     }
-    for text in ["", "-", "s", ".s", "00", "60", "1d", "1S", "1 s", "1m-1s", "1.2.3s", "1e3s", "2562048h"] {
+    for text in
+        ["", "-", "s", ".s", "00", "60", "1d", "1s0", "++1s", "1S", "1 s", "1m-1s", "1.2.3s", "1e3s", "2562048h"]
+    {
         assert_eq!(duration::parse(text), None, "{text}");
     }
 }
