@@ -9,7 +9,7 @@ use nix::errno::Errno;
 use rtnetlink::{
     packet_core::{
         NLM_F_ACK, NLM_F_ACK_TLVS, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
-        NetlinkSerializable, NlaBuffer, NlasIterator, Parseable,
+        NetlinkSerializable, NlaBuffer, NlasIterator, Parseable, ParseableParametrized,
     },
     sys::{self, SocketAddr},
 };
@@ -118,6 +118,15 @@ where
     T: Parseable<NlaBuffer<&'a [u8]>>,
 {
     buffers(bytes).filter(|nla| kinds.contains(&nla.kind())).filter_map(|nla| T::parse(&nla).ok())
+}
+
+/// As [`typed`], for attributes whose meaning depends on the message's header.
+pub fn typed_with<'a, T, P: Copy>(bytes: &'a [u8], kinds: &[u16], context: P) -> impl Iterator<Item = T>
+where
+    T: ParseableParametrized<NlaBuffer<&'a [u8]>, P>,
+{
+    let wanted = buffers(bytes).filter(|nla| kinds.contains(&nla.kind()));
+    wanted.filter_map(move |nla| T::parse_with_param(&nla, context).ok())
 }
 
 /// The attributes, unparsed.

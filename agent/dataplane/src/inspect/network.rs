@@ -1,16 +1,16 @@
 //! The node's devices and routes as plain values. Aliases are left out: other programs keep what they like there.
 
-use std::net::IpAddr;
+use std::{cell::Cell, net::IpAddr};
 
 use anyhow::Result;
 use berth_proto::{
     kernel::{NODE_METRIC, UNREACHABLE_METRIC},
-    net::Family,
+    net::{Family, is_host, overlap},
 };
 use ipnet::IpNet;
 use serde::Serialize;
 
-use super::{Routes, pod_behind};
+use super::{pods::pod_behind, routes::Routes};
 use crate::netlink::{FoundRoute, Netlink, survey::Survey, tunnel::Tunnel};
 
 #[derive(Clone, Debug, Default, Serialize)]
@@ -18,10 +18,11 @@ use crate::netlink::{FoundRoute, Netlink, survey::Survey, tunnel::Tunnel};
 pub struct Network {
     /// Those with a default route first.
     pub devices: Vec<Device>,
+    /// All of berth's, and a bounded number of other programs'.
     pub routes: Vec<Route>,
     /// The blocks that berth's routes name.
     pub blocks: Vec<IpNet>,
-    /// The MTU of the way to other nodes, before any tunnel header.
+    /// The MTU of the path to other nodes, before any tunnel header.
     pub mtu: u32,
 }
 
@@ -48,11 +49,32 @@ pub struct Route {
     pub ours: bool,
 }
 
+/// Another daemon may hold a million routes, so only the first of them are kept, and those that can matter to berth.
+fn read_routes(host: &mut Netlink) -> Result<Vec<FoundRoute>> {
+    const MAX_FOREIGN: usize = 10_000;
+    let is_ours = |it: &FoundRoute| it.route.has_berths_shape(it.protocol);
+    let own = host.routes(is_ours)?;
+    let blocks: Vec<_> = own.iter().filter(|it| it.route.metric == UNREACHABLE_METRIC).map(|it| it.route.to).collect();
+    let counts = [const { Cell::new(0) }; 3];
+    let mut found = host.routes(|it| {
+        let to = &it.route.to;
+        let is_attached_network = !is_host(to) && it.hops.iter().any(|(_, gateway)| gateway.is_none());
+        // Each class has its own limit, so that a flood of one cannot hide another.
+        let count = match to.prefix_len() == 0 || blocks.iter().any(|block| overlap(block, to)) {
+            true => &counts[0],
+            false if is_attached_network => &counts[1],
+            false => &counts[2],
+        };
+        is_ours(it) || count.replace(count.get() + 1) < MAX_FOREIGN
+    })?;
+    found.iter_mut().for_each(|it| it.ours = is_ours(it));
+    Ok(found)
+}
+
 impl Network {
     pub fn read() -> Result<Self> {
         let mut host = Netlink::open()?;
-        let (links, mut found) = (host.links()?, host.routes(|_| true)?);
-        found.iter_mut().for_each(|it| it.ours = it.route.has_berths_shape(it.protocol));
+        let (links, found) = (host.links()?, read_routes(&mut host)?);
         let mut routes = Routes::open()?;
         let mut addresses = routes.addresses(Family::V4)?;
         addresses.extend(routes.addresses(Family::V6).unwrap_or_default());

@@ -5,20 +5,26 @@ use std::net::IpAddr;
 use berth_policy::explain::facts::{Hop, Matched, Way};
 use berth_proto::{
     kernel::Route,
-    net::{Family, from_bytes, number, octets},
+    net::{Family, number},
 };
 use ipnet::IpNet;
+use netlink_packet_route::{
+    AddressFamily, RouteNetlinkMessage as Rtm,
+    address::{AddressHeaderFlags as Flags, AddressScope},
+    route::{
+        RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteLwEnCapType, RouteMessage, RouteProtocol,
+        RouteScope, RouteType, RouteVia,
+    },
+};
 use nix::errno::Errno;
-use rtnetlink::sys::protocols::NETLINK_ROUTE;
+use rtnetlink::packet_core::Emitable;
 
 use crate::{
-    netfilter::nest,
     netlink::Netlink,
-    socket::{Message, Result, Socket, attribute, word},
+    socket::{Message, Result, typed_with},
 };
 
-const ROUTE_HEADER: usize = 12;
-const ADDRESS_HEADER: usize = 8;
+/// How the kernel says that it would not send a packet.
 const REFUSALS: [Errno; 5] = [Errno::ENETUNREACH, Errno::EHOSTUNREACH, Errno::EINVAL, Errno::EACCES, Errno::EXDEV];
 
 /// One of the node's own addresses.
@@ -30,8 +36,9 @@ pub struct Address {
     is_preferred: bool,
 }
 
+/// The kernel's answer to a route lookup.
 struct Answer {
-    kind: u8,
+    kind: RouteType,
     device: Option<u32>,
     via: Option<IpAddr>,
     source: Option<IpAddr>,
@@ -39,12 +46,7 @@ struct Answer {
 }
 
 pub struct Routes {
-    socket: Socket,
     host: Netlink,
-}
-
-fn family_number(family: Family) -> u8 {
-    family.pick(libc::AF_INET, libc::AF_INET6) as u8
 }
 
 fn matched(route: &Route, protocol: u8) -> Matched {
@@ -53,19 +55,20 @@ fn matched(route: &Route, protocol: u8) -> Matched {
 
 impl Routes {
     pub fn open() -> Result<Self> {
-        Ok(Self { socket: Socket::open(NETLINK_ROUTE)?, host: Netlink::open()? })
+        Ok(Self { host: Netlink::open()? })
     }
 
-    /// The way of a packet that the node sends, or with `from`, that has this source and arrives on this device.
+    /// Where a packet to `to` would go. Without `from` the node sends it. With `from` it has that source and arrives on
+    /// that device.
     pub fn way(&mut self, to: IpAddr, from: Option<(IpAddr, Option<u32>)>) -> Result<Way> {
-        match self.ask(to, from, 0)? {
-            Some(Answer { kind: libc::RTN_LOCAL | libc::RTN_BROADCAST | libc::RTN_ANYCAST, .. }) => Ok(Way::Here),
-            Some(Answer { kind: libc::RTN_UNICAST, device: Some(index), via, .. }) => {
+        match self.look_up(to, from, RouteFlags::empty())? {
+            Some(Answer { kind: RouteType::Local | RouteType::Broadcast | RouteType::Anycast, .. }) => Ok(Way::Here),
+            Some(Answer { kind: RouteType::Unicast, device: Some(index), via, .. }) => {
                 let device = self.host.link_at(index)?.map(|link| link.name).unwrap_or_default();
-                let route = self.ask(to, from, libc::RTM_F_FIB_MATCH)?.map(|answer| answer.route);
+                let route = self.look_up(to, from, RouteFlags::FibMatch)?.map(|answer| answer.route);
                 Ok(Way::Out(Hop { device, index, via, route }))
             }
-            // The kernel does not say which route refused.
+            // The kernel does not say which route refused. Only the few that cover the address are kept in memory.
             _ => {
                 let covering = self.host.routes(|found| found.route.to.contains(&to))?;
                 let best = covering.iter().min_by_key(|it| (u8::MAX - it.route.to.prefix_len(), it.route.metric));
@@ -76,37 +79,48 @@ impl Routes {
         }
     }
 
-    fn ask(&mut self, to: IpAddr, from: Option<(IpAddr, Option<u32>)>, flags: u32) -> Result<Option<Answer>> {
+    fn look_up(
+        &mut self,
+        to: IpAddr,
+        from: Option<(IpAddr, Option<u32>)>,
+        flags: RouteFlags,
+    ) -> Result<Option<Answer>> {
         let family = Family::of(to);
         let length = family.pick(32, 128);
-        let mut body = vec![family_number(family), length, from.map_or(0, |_| length), 0, 0, 0, 0, 0];
-        body.extend(flags.to_ne_bytes());
-        body.extend(nest(&[(libc::RTA_DST, &octets(to))]));
+        let mut request = RouteMessage::default();
+        let RouteMessage { header, attributes, .. } = &mut request;
+        *header = RouteHeader {
+            address_family: family.pick(AddressFamily::Inet, AddressFamily::Inet6),
+            destination_prefix_length: length,
+            source_prefix_length: from.map_or(0, |_| length),
+            flags,
+            table: 0,
+            protocol: RouteProtocol::Unspec,
+            scope: RouteScope::Universe,
+            kind: RouteType::Unspec,
+            tos: 0,
+        };
+        attributes.push(RouteAttribute::Destination(to.into()));
         if let Some((source, device)) = from {
-            body.extend(nest(&[(libc::RTA_SRC, &octets(source))]));
-            body.extend(device.iter().flat_map(|index| nest(&[(libc::RTA_IIF, &index.to_ne_bytes())])));
+            attributes.push(RouteAttribute::Source(source.into()));
+            attributes.extend(device.map(RouteAttribute::Iif));
         }
-        match self.socket.request(libc::RTM_GETROUTE, 0, &body, |message| read_answer(message, family)) {
+        match self.host.get(Rtm::GetRoute(request), |message| read_answer(message, family)) {
             Err(error) if REFUSALS.contains(&error.errno) => Ok(None),
             answer => answer,
         }
     }
 
     pub fn addresses(&mut self, family: Family) -> Result<Vec<Address>> {
-        let mut request = [0; ADDRESS_HEADER];
-        request[0] = family_number(family);
-        self.socket.dump(libc::RTM_GETADDR, &request, |message| {
-            let &[_, length, flags, scope] = message.payload().first_chunk()?;
-            let value = |kind| attribute(message.attributes(ADDRESS_HEADER), kind);
-            let address =
-                from_bytes(value(libc::IFA_LOCAL).or(value(libc::IFA_ADDRESS))?).filter(|it| family.has(*it))?;
-            let passed_over = family.pick(libc::IFA_F_SECONDARY, libc::IFA_F_DEPRECATED | libc::IFA_F_TENTATIVE);
+        let passed_over = family.pick(Flags::Secondary, Flags::Deprecated | Flags::Tentative);
+        let addresses = self.host.dump_addresses(family, 0, None)?.into_iter().filter_map(|(header, address)| {
             Some(Address {
-                device: word(message.payload(), 4)?,
-                net: IpNet::new(address, length).ok()?,
-                is_preferred: scope == libc::RT_SCOPE_UNIVERSE && u32::from(flags) & passed_over == 0,
+                device: header.index,
+                net: IpNet::new(address, header.prefix_len).ok()?,
+                is_preferred: header.scope == AddressScope::Universe && !header.flags.intersects(passed_over),
             })
-        })
+        });
+        Ok(addresses.collect())
     }
 
     /// The address that masquerading picks. It goes by the device, and ignores a route's `src`.
@@ -118,8 +132,9 @@ impl Routes {
             own.iter().find(|net| net.contains(&hop.via.unwrap_or(to))).or(own.first()).map(IpNet::addr)
         } else {
             // The node's own packets show the kernel's choice, unless the route overrides it.
-            let is_pinned = self.ask(to, None, libc::RTM_F_FIB_MATCH)?.is_some_and(|it| it.source.is_some());
-            let usual = self.ask(to, None, 0)?.filter(|it| !is_pinned && it.device == Some(hop.index));
+            let is_pinned = self.look_up(to, None, RouteFlags::FibMatch)?.is_some_and(|it| it.source.is_some());
+            let usual =
+                self.look_up(to, None, RouteFlags::empty())?.filter(|it| !is_pinned && it.device == Some(hop.index));
             let nearest = own.iter().map(IpNet::addr).min_by_key(|it| number(*it) ^ number(to));
             usual.and_then(|it| it.source).or(nearest)
         };
@@ -128,19 +143,38 @@ impl Routes {
 }
 
 fn read_answer(message: Message, family: Family) -> Option<Answer> {
-    const VIA: u16 = 18;
-    let &[_, length, _, _, table, protocol, _, kind] = message.payload().first_chunk()?;
-    let value = |kind| attribute(message.attributes(ROUTE_HEADER), kind);
-    let (address, int) = (|kind| from_bytes(value(kind)?), |kind| word(value(kind)?, 0));
-    const NEXT_HOP: u16 = 30;
-    let to = IpNet::new(address(libc::RTA_DST).unwrap_or(family.address(0)), length).ok()?;
-    let route = Route {
-        table: int(libc::RTA_TABLE).unwrap_or(table.into()),
-        device: int(libc::RTA_OIF),
-        group: int(NEXT_HOP),
-        ..Route::new(to, int(libc::RTA_PRIORITY).unwrap_or(0))
+    const RTA_VIA: u16 = 18;
+    const RTA_NH_ID: u16 = 30;
+    use libc::{RTA_DST, RTA_GATEWAY, RTA_OIF, RTA_PREFSRC, RTA_PRIORITY, RTA_TABLE};
+    const USED: [u16; 8] = [RTA_DST, RTA_TABLE, RTA_PRIORITY, RTA_OIF, RTA_NH_ID, RTA_GATEWAY, RTA_VIA, RTA_PREFSRC];
+    let ip = |address| match address {
+        RouteAddress::Inet(address) => Some(IpAddr::V4(address)),
+        RouteAddress::Inet6(address) => Some(IpAddr::V6(address)),
+        _ => None,
     };
-    let route = matched(&route, protocol);
-    let via = address(libc::RTA_GATEWAY).or_else(|| from_bytes(value(VIA)?.get(2..)?));
-    Some(Answer { kind, device: int(libc::RTA_OIF), via, source: address(libc::RTA_PREFSRC), route })
+    let header = RouteHeader::parse(message.payload()).ok()?;
+    let mut route = Route { table: header.table.into(), ..Route::new(family.everything(), 0) };
+    let (mut via, mut source) = (None, None);
+    let context = (header.address_family, header.kind, RouteLwEnCapType::None);
+    for attribute in typed_with(message.attributes(header.buffer_len()), &USED, context) {
+        match attribute {
+            RouteAttribute::Destination(to) => route.to = IpNet::new(ip(to)?, header.destination_prefix_length).ok()?,
+            RouteAttribute::Table(table) => route.table = table,
+            RouteAttribute::Priority(metric) => route.metric = metric,
+            RouteAttribute::Oif(device) => route.device = Some(device),
+            RouteAttribute::NhId(group) => route.group = Some(group),
+            RouteAttribute::Gateway(gateway) => via = ip(gateway),
+            RouteAttribute::Via(RouteVia::Inet(gateway)) => via = Some(gateway.into()),
+            RouteAttribute::Via(RouteVia::Inet6(gateway)) => via = Some(gateway.into()),
+            RouteAttribute::PrefSource(address) => source = ip(address),
+            _ => {}
+        }
+    }
+    Some(Answer {
+        kind: header.kind,
+        device: route.device,
+        via,
+        source,
+        route: matched(&route, header.protocol.into()),
+    })
 }

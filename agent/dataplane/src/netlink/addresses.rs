@@ -2,16 +2,16 @@
 
 use std::net::IpAddr;
 
-use berth_proto::net::{Family, from_bytes};
+use berth_proto::net::Family;
 use netlink_packet_route::{
     RouteNetlinkMessage as Rtm,
-    address::{AddressAttribute, AddressFlags, AddressMessage, AddressScope, CacheInfo},
+    address::{AddressAttribute, AddressFlags, AddressHeader, AddressMessage, AddressScope, CacheInfo},
 };
 use nix::errno::Errno;
-use rtnetlink::packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
+use rtnetlink::packet_core::{Emitable, NLM_F_CREATE, NLM_F_REPLACE};
 
 use super::connection::{Netlink, address_family};
-use crate::socket::{Message, Result, attribute, word};
+use crate::socket::{Message, Result, typed};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {
@@ -31,6 +31,16 @@ pub(super) fn message(device: u32, address: IpAddr) -> AddressMessage {
     message.header.index = device;
     message.attributes = vec![AddressAttribute::Local(address), AddressAttribute::Address(address)];
     message
+}
+
+fn read(message: Message) -> Option<(AddressHeader, IpAddr)> {
+    let header = AddressHeader::parse(message.payload()).ok()?;
+    let attributes = message.attributes(header.buffer_len());
+    // On a point-to-point device, `IFA_ADDRESS` is the other end's.
+    match [libc::IFA_LOCAL, libc::IFA_ADDRESS].iter().find_map(|kind| typed(attributes, &[*kind]).next())? {
+        AddressAttribute::Local(address) | AddressAttribute::Address(address) => Some((header, address)),
+        _ => None,
+    }
 }
 
 impl Netlink {
@@ -56,21 +66,25 @@ impl Netlink {
     ) -> Result<Vec<(u32, IpAddr)>> {
         let mut all = Vec::new();
         for &family in families {
-            let mut request = AddressMessage::default();
-            (request.header.family, request.header.index) = (address_family(family), device);
-            request.attributes.extend(namespace.map(AddressAttribute::TargetNetNsId));
-            let read = |message: Message| {
-                let value = |kind| attribute(message.attributes(8), kind);
-                let address = from_bytes(value(libc::IFA_LOCAL).or(value(libc::IFA_ADDRESS))?)?;
-                Some((word(message.payload(), 4)?, address)).filter(|_| family.has(address))
-            };
-            match self.dump(Rtm::GetAddress(request), read) {
+            match self.dump_addresses(family, device, namespace) {
                 // A kernel without IPv6 hands the request to another family, which refuses it.
                 Err(error) if family == Family::V6 && error.errno != Errno::EAGAIN => {}
-                addresses => all.extend(addresses?),
+                addresses => all.extend(addresses?.into_iter().map(|(header, address)| (header.index, address))),
             }
         }
         Ok(all)
+    }
+
+    pub(crate) fn dump_addresses(
+        &mut self,
+        family: Family,
+        device: u32,
+        namespace: Option<i32>,
+    ) -> Result<Vec<(AddressHeader, IpAddr)>> {
+        let mut request = AddressMessage::default();
+        (request.header.family, request.header.index) = (address_family(family), device);
+        request.attributes.extend(namespace.map(AddressAttribute::TargetNetNsId));
+        self.dump(Rtm::GetAddress(request), |message| read(message).filter(|(_, address)| family.has(*address)))
     }
 
     pub(super) fn add_address(&mut self, device: u32, address: IpAddr, role: Role) -> Result<()> {

@@ -6,11 +6,11 @@ use berth_proto::{kernel::DEFAULT_PROTOCOL, net::Family};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use nix::errno::Errno;
 use rtnetlink::{
-    packet_core::{NLM_F_CREATE, NetlinkMessage, NetlinkPayload, NetlinkSerializable},
+    packet_core::{NLM_F_CREATE, NetlinkMessage, NetlinkPayload},
     sys::protocols::NETLINK_ROUTE,
 };
 
-use crate::socket::{Message, Result, Socket};
+use crate::socket::{Message, Result, Socket, serialize};
 
 /// How long the kernel's workers may take to start a link or an address.
 const SETTLE: Duration = Duration::from_secs(2);
@@ -40,15 +40,15 @@ impl Netlink {
     }
 
     pub(super) fn change(&mut self, message: RouteNetlinkMessage, flags: u16) -> Result<()> {
-        self.socket.request(message.message_type(), flags, &body(&message), |_| Some(())).map(drop)
+        self.socket.request(message.message_type(), flags, &serialize(&message), |_| Some(())).map(drop)
     }
 
-    pub(super) fn get<T>(
+    pub(crate) fn get<T>(
         &mut self,
         message: RouteNetlinkMessage,
         read: impl FnMut(Message) -> Option<T>,
     ) -> Result<Option<T>> {
-        self.socket.request(message.message_type(), 0, &body(&message), read)
+        self.socket.request(message.message_type(), 0, &serialize(&message), read)
     }
 
     pub(super) fn dump<T>(
@@ -56,14 +56,8 @@ impl Netlink {
         message: RouteNetlinkMessage,
         read: impl FnMut(Message) -> Option<T>,
     ) -> Result<Vec<T>> {
-        self.socket.dump(message.message_type(), &body(&message), read)
+        self.socket.dump(message.message_type(), &serialize(&message), read)
     }
-}
-
-pub(super) fn body(message: &RouteNetlinkMessage) -> Vec<u8> {
-    let mut body = vec![0; message.buffer_len()];
-    message.serialize(&mut body);
-    body
 }
 
 pub(super) fn parse(message: Message) -> Option<RouteNetlinkMessage> {

@@ -3,31 +3,44 @@
 use berth_proto::net::{Family, Mac};
 use netlink_packet_route::{
     RouteNetlinkMessage as Rtm,
-    link::{AfSpecInet6, AfSpecUnspec, In6AddrGenMode, LinkAttribute, LinkExtentMask, LinkMessage},
-    tc::{TcAttribute, TcMessage},
+    link::{
+        AfSpecInet, AfSpecInet6, AfSpecUnspec, In6AddrGenMode, Inet6DevConf, InetDevConf, InfoVxlan, LinkAttribute,
+        LinkExtentMask, LinkFlags, LinkHeader, LinkLayerType, LinkMessage,
+    },
+    tc::{TcAttribute, TcHandle, TcHeader, TcMessage},
 };
 use nix::errno::Errno;
-use rtnetlink::{LinkMessageBuilder, LinkUnspec, packet_core::NLM_F_CREATE};
+use rtnetlink::{
+    LinkMessageBuilder, LinkUnspec,
+    packet_core::{Emitable, NLM_F_CREATE, Parseable, ParseableParametrized},
+};
 
 use super::connection::Netlink;
-use crate::socket::{Message, Result, attribute, attributes, found, text, word};
+use crate::socket::{Message, Result, attribute, buffers, found, text, typed};
 
-/// One of a device's sysctls, and its place in the list of them that the kernel sends with the link.
+/// One of a device's sysctls, which the kernel sends with the link.
 #[derive(Clone, Copy)]
 pub(super) struct Setting {
     pub family: Family,
     pub name: &'static str,
-    place: usize,
+    read: fn(&Link) -> Option<i32>,
+}
+
+/// The crate names each field as its sysctl.
+macro_rules! setting {
+    ($family:ident, $sysctls:ident.$name:ident) => {
+        Self { family: Family::$family, name: stringify!($name), read: |link| Some(link.$sysctls.as_ref()?.$name) }
+    };
 }
 
 impl Setting {
-    pub const FORWARDING: Self = Self { family: Family::V4, name: "forwarding", place: 0 };
-    pub const RP_FILTER: Self = Self { family: Family::V4, name: "rp_filter", place: 7 };
-    pub const ARP_IGNORE: Self = Self { family: Family::V4, name: "arp_ignore", place: 18 };
-    pub const ARP_EVICT_NOCARRIER: Self = Self { family: Family::V4, name: "arp_evict_nocarrier", place: 32 };
-    pub const ACCEPT_RA: Self = Self { family: Family::V6, name: "accept_ra", place: 3 };
-    pub const DISABLE_IPV6: Self = Self { family: Family::V6, name: "disable_ipv6", place: 26 };
-    pub const NDISC_EVICT_NOCARRIER: Self = Self { family: Family::V6, name: "ndisc_evict_nocarrier", place: 56 };
+    pub const FORWARDING: Self = setting!(V4, ipv4.forwarding);
+    pub const RP_FILTER: Self = setting!(V4, ipv4.rp_filter);
+    pub const ARP_IGNORE: Self = setting!(V4, ipv4.arp_ignore);
+    pub const ARP_EVICT_NOCARRIER: Self = setting!(V4, ipv4.arp_evict_nocarrier);
+    pub const ACCEPT_RA: Self = setting!(V6, ipv6.accept_ra);
+    pub const DISABLE_IPV6: Self = setting!(V6, ipv6.disable_ipv6);
+    pub const NDISC_EVICT_NOCARRIER: Self = setting!(V6, ipv6.ndisc_evict_nocarrier);
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -37,8 +50,8 @@ pub struct Link {
     pub alias: String,
     /// `veth`, `vxlan` and so on; empty for hardware.
     pub kind: String,
-    /// The kind's own attributes, unparsed.
-    pub(super) settings: Vec<u8>,
+    /// A VXLAN device's id, port and local address.
+    pub(super) vxlan: Vec<InfoVxlan>,
     /// The root qdisc.
     pub qdisc: String,
     pub mac: Mac,
@@ -52,49 +65,46 @@ pub struct Link {
     pub has_carrier: bool,
     /// Whether it finds its neighbours by ARP and NDP.
     pub has_arp: bool,
-    /// Its IPv4 and its IPv6 sysctls, unparsed.
-    sysctls: [Vec<u8>; 2],
+    /// Its sysctls, if it has the family.
+    ipv4: Option<InetDevConf>,
+    ipv6: Option<Inet6DevConf>,
     /// A veth's other end: its index, and the id here of its namespace.
     pub peer: Option<u32>,
     pub peer_namespace: Option<i32>,
 }
 
 impl Link {
-    /// Picks out a few attributes. A full parse would cost ten times as much, on every notification,
-    /// and would lose the link over any attribute of a newer kernel that it misread.
+    /// Parses only the attributes that berth uses, each alone. Parsing the whole message would cost ten times as much,
+    /// on every notification, and would lose the link over any attribute of a newer kernel that the crate misread.
     pub(super) fn read(message: Message) -> Option<Self> {
-        let header = message.payload();
-        let flags = word(header, 8)?;
+        const PARSED: [u16; 5] =
+            [libc::IFLA_ADDRESS, libc::IFLA_MTU, libc::IFLA_GROUP, libc::IFLA_LINK, libc::IFLA_LINK_NETNSID];
+        let header = LinkHeader::parse(message.payload()).ok()?;
         let mut link = Self {
-            index: word(header, 4)?,
-            ethernet: header[2..4] == libc::ARPHRD_ETHER.to_ne_bytes(),
-            up: flags & libc::IFF_UP as u32 != 0,
-            running: flags & libc::IFF_RUNNING as u32 != 0,
-            has_carrier: flags & libc::IFF_LOWER_UP as u32 != 0,
-            has_arp: flags & (libc::IFF_NOARP | libc::IFF_POINTOPOINT) as u32 == 0,
+            index: header.index,
+            ethernet: header.link_layer_type == LinkLayerType::Ether,
+            up: header.flags.contains(LinkFlags::Up),
+            running: header.flags.contains(LinkFlags::Running),
+            has_carrier: header.flags.contains(LinkFlags::LowerUp),
+            has_arp: !header.flags.intersects(LinkFlags::Noarp | LinkFlags::Pointopoint),
             ..Self::default()
         };
-        for (kind, value) in attributes(message.attributes(16)) {
-            match kind {
-                libc::IFLA_IFNAME => link.name = text(value),
-                libc::IFLA_IFALIAS => link.alias = text(value),
-                libc::IFLA_QDISC => link.qdisc = text(value),
-                libc::IFLA_ADDRESS => link.mac = Mac(value.try_into().unwrap_or_default()),
-                libc::IFLA_MTU => link.mtu = word(value, 0)?,
-                libc::IFLA_GROUP => link.group = word(value, 0)?,
-                libc::IFLA_LINK => link.peer = word(value, 0),
-                libc::IFLA_LINK_NETNSID => link.peer_namespace = word(value, 0).map(|id| id as i32),
-                libc::IFLA_AF_SPEC => {
-                    const INET_CONF: u16 = 1;
-                    const INET6_CONF: u16 = 2;
-                    link.sysctls = [(libc::AF_INET, INET_CONF), (libc::AF_INET6, INET6_CONF)].map(|(family, list)| {
-                        attribute(value, family as u16).and_then(|it| attribute(it, list)).unwrap_or_default().into()
-                    });
-                }
-                libc::IFLA_LINKINFO => {
-                    link.kind = attribute(value, libc::IFLA_INFO_KIND).map(text).unwrap_or_default();
-                    if link.kind == "vxlan" {
-                        link.settings = attribute(value, libc::IFLA_INFO_DATA).unwrap_or_default().into();
+        for nla in buffers(message.attributes(header.buffer_len())) {
+            match nla.kind() {
+                // The crate refuses text that is not UTF-8, which the kernel allows.
+                libc::IFLA_IFNAME => link.name = text(nla.value()),
+                libc::IFLA_IFALIAS => link.alias = text(nla.value()),
+                libc::IFLA_QDISC => link.qdisc = text(nla.value()),
+                libc::IFLA_AF_SPEC => link.read_sysctls(nla.value()),
+                libc::IFLA_LINKINFO => link.read_kind(nla.value()),
+                kind if PARSED.contains(&kind) => {
+                    match LinkAttribute::parse_with_param(&nla, header.interface_family) {
+                        Ok(LinkAttribute::Address(mac)) => link.mac = Mac(mac.try_into().unwrap_or_default()),
+                        Ok(LinkAttribute::Mtu(mtu)) => link.mtu = mtu,
+                        Ok(LinkAttribute::Group(group)) => link.group = group,
+                        Ok(LinkAttribute::Link(peer)) => link.peer = Some(peer),
+                        Ok(LinkAttribute::LinkNetNsId(id)) => link.peer_namespace = Some(id),
+                        _ => {}
                     }
                 }
                 _ => {}
@@ -103,9 +113,32 @@ impl Link {
         Some(link)
     }
 
-    /// None if the kernel lacks the setting, or the device its family.
+    fn read_sysctls(&mut self, families: &[u8]) {
+        const IFLA_INET_CONF: u16 = 1;
+        const IFLA_INET6_CONF: u16 = 2;
+        let of = |family: i32| attribute(families, family as u16).unwrap_or_default();
+        if let Some(AfSpecInet::DevConf(sysctls)) = typed(of(libc::AF_INET), &[IFLA_INET_CONF]).next() {
+            self.ipv4 = Some(sysctls);
+        }
+        if let Some(AfSpecInet6::DevConf(sysctls)) = typed(of(libc::AF_INET6), &[IFLA_INET6_CONF]).next() {
+            self.ipv6 = Some(sysctls);
+        }
+    }
+
+    fn read_kind(&mut self, info: &[u8]) {
+        self.kind = attribute(info, libc::IFLA_INFO_KIND).map(text).unwrap_or_default();
+        if self.kind == "vxlan" {
+            let settings = buffers(attribute(info, libc::IFLA_INFO_DATA).unwrap_or_default());
+            let is_used = |it: &InfoVxlan| {
+                matches!(it, InfoVxlan::Id(_) | InfoVxlan::Port(_) | InfoVxlan::Local(_) | InfoVxlan::Local6(_))
+            };
+            self.vxlan = settings.filter_map(|nla| InfoVxlan::parse(&nla).ok()).filter(is_used).collect();
+        }
+    }
+
+    /// None if the device lacks the family. A setting that the kernel is too old for reads as 0.
     pub(super) fn sysctl(&self, setting: Setting) -> Option<u32> {
-        word(&self.sysctls[setting.family.pick(0, 1)], setting.place * 4)
+        (setting.read)(self).map(i32::cast_unsigned)
     }
 }
 
@@ -128,7 +161,7 @@ fn query(link: LinkMessageBuilder<LinkUnspec>) -> Rtm {
 
 fn clsact(index: u32, handle: u32) -> TcMessage {
     let mut qdisc = TcMessage::with_index(index as i32);
-    (qdisc.header.parent, qdisc.header.handle) = (0xffff_fff1_u32.into(), handle.into());
+    (qdisc.header.parent, qdisc.header.handle) = (TcHandle::CLSACT, handle.into());
     qdisc.attributes.push(TcAttribute::Kind("clsact".into()));
     qdisc
 }
@@ -193,10 +226,38 @@ impl Netlink {
     /// The filters of a device's clsact or ingress qdisc. The latter shows its one list for both directions.
     pub fn filters(&mut self, index: u32, ingress: bool) -> Result<Vec<Filter>> {
         let mut request = TcMessage::with_index(index as i32);
-        request.header.parent = if ingress { 0xffff_fff2_u32 } else { 0xffff_fff3 }.into();
+        let minor = if ingress { TcHandle::MIN_INGRESS } else { TcHandle::MIN_EGRESS };
+        request.header.parent = TcHandle { minor, ..TcHandle::CLSACT };
         self.dump(Rtm::GetTrafficFilter(request), |message| {
-            let header = message.payload();
-            Some(Filter { priority: (word(header, 16)? >> 16) as u16, has_handle: word(header, 8)? != 0 })
+            let header = TcHeader::parse(message.payload()).ok()?;
+            Some(Filter { priority: (header.info >> 16) as u16, has_handle: header.handle != TcHandle::UNSPEC })
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rtnetlink::{LinkVxlan, packet_core::DefaultNla};
+
+    use super::*;
+    use crate::socket::frame;
+
+    #[test]
+    fn an_unknown_or_misread_attribute_costs_only_itself() {
+        let raw = |kind, value: &[u8]| LinkAttribute::Other(DefaultNla::new(kind, value.into()));
+        let mut sysctls = InetDevConf::default();
+        sysctls.rp_filter = 2;
+        let mut message = LinkVxlan::new("", 7).port(4789).mtu(1450).up().build();
+        message.attributes.insert(0, raw(libc::IFLA_GROUP, &[1; 8]));
+        message.attributes.insert(0, raw(libc::IFLA_OPERSTATE, &[1; 8]));
+        message.attributes.extend([
+            raw(999, b"from a newer kernel"),
+            raw(libc::IFLA_IFNAME, b"caf\xe9\0"),
+            LinkAttribute::AfSpecUnspec(vec![AfSpecUnspec::Inet(vec![AfSpecInet::DevConf(sysctls)])]),
+        ]);
+        let link = Link::read(Message(&frame(&Rtm::NewLink(message)))).unwrap();
+        assert_eq!((&*link.name, &*link.kind, link.mtu, link.group, link.up), ("caf\u{fffd}", "vxlan", 1450, 0, true));
+        assert_eq!(link.vxlan, [InfoVxlan::Id(7), InfoVxlan::Port(4789)]);
+        assert_eq!([Setting::RP_FILTER, Setting::ACCEPT_RA].map(|it| link.sysctl(it)), [Some(2), None]);
     }
 }

@@ -8,17 +8,19 @@ use berth_proto::{
 };
 use netlink_packet_route::{
     AddressFamily, RouteNetlinkMessage as Rtm,
-    neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState},
+    neighbour::{
+        NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourHeader, NeighbourMessage, NeighbourState,
+    },
     neighbour_table::{NeighbourTableAttribute, NeighbourTableMessage, NeighbourTableParameter as Parameter},
     route::RouteProtocol,
 };
 use nix::errno::Errno;
-use rtnetlink::packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
+use rtnetlink::packet_core::{Emitable, NLM_F_CREATE, NLM_F_REPLACE};
 
 use super::connection::{Netlink, address_family};
-use crate::socket::{Message, Result, attribute, found, word};
+use crate::socket::{Message, Result, found, typed_with};
 
-const HEADER: usize = 12;
+const NDA_PROTOCOL: u16 = 12;
 const WEEK_MS: u64 = 7 * 24 * 3600 * 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,22 +31,35 @@ pub(super) enum Tenure {
     Unresolved,
 }
 
+/// An entry's header, and its attributes of these kinds.
+fn parse(message: Message, kinds: &[u16]) -> Option<(NeighbourHeader, impl Iterator<Item = NeighbourAttribute>)> {
+    let header = NeighbourHeader::parse(message.payload()).ok()?;
+    let attributes = typed_with(message.attributes(header.buffer_len()), kinds, header.family);
+    Some((header, attributes))
+}
+
 /// A neighbour or forwarding entry.
 pub(super) fn read(message: Message) -> Option<(Item, Tenure)> {
-    let header = message.payload();
-    let value = |kind| attribute(message.attributes(HEADER), kind);
-    let mac = value(libc::NDA_LLADDR).and_then(|mac| mac.try_into().ok());
-    let neighbour = Neighbour {
-        device: word(header, 4)?,
-        address: from_bytes(value(libc::NDA_DST)?)?,
-        mac: Mac(mac.unwrap_or_default()),
-    };
-    let tenure = match u16::from_ne_bytes(*header.get(8..)?.first_chunk()?) {
-        state if state & libc::NUD_PERMANENT != 0 => Tenure::Permanent,
+    let (header, attributes) = parse(message, &[libc::NDA_DST, libc::NDA_LLADDR])?;
+    let (mut address, mut mac) = (None, None);
+    for attribute in attributes {
+        match attribute {
+            NeighbourAttribute::Destination(NeighbourAddress::Inet(it)) => address = Some(it.into()),
+            NeighbourAttribute::Destination(NeighbourAddress::Inet6(it)) => address = Some(it.into()),
+            // A forwarding entry's family is the bridge's, so the crate cannot tell that of its address.
+            NeighbourAttribute::Destination(NeighbourAddress::Other(bytes)) => address = from_bytes(&bytes),
+            NeighbourAttribute::LinkLayerAddress(bytes) => mac = bytes.try_into().ok(),
+            _ => {}
+        }
+    }
+    let neighbour = Neighbour { device: header.ifindex, address: address?, mac: Mac(mac.unwrap_or_default()) };
+    // A forwarding entry can be in several states at once.
+    let tenure = match u16::from(header.state) {
+        states if states & libc::NUD_PERMANENT != 0 => Tenure::Permanent,
         _ if mac.is_some() => Tenure::Dynamic,
         _ => Tenure::Unresolved,
     };
-    let is_remote = i32::from(header[0]) == libc::AF_BRIDGE;
+    let is_remote = header.family == AddressFamily::Bridge;
     Some((if is_remote { Item::Remote(neighbour) } else { Item::Neighbour(neighbour) }, tenure))
 }
 
@@ -120,11 +135,10 @@ impl Netlink {
 
     /// berth's proxy entries.
     pub(super) fn proxies(&mut self) -> Result<Vec<Item>> {
-        const NDA_PROTOCOL: u16 = 12;
         let (mut request, protocol) = (NeighbourMessage::default(), self.protocol);
         (request.header.state, request.header.flags) = (NeighbourState::None, NeighbourFlags::Proxy);
         self.dump(Rtm::GetNeighbour(request), |message| {
-            attribute(message.attributes(HEADER), NDA_PROTOCOL).filter(|its| *its == [protocol])?;
+            parse(message, &[NDA_PROTOCOL])?.1.find(|it| *it == NeighbourAttribute::Protocol(protocol.into()))?;
             let (Item::Neighbour(entry), _) = read(message)? else { return None };
             Some(Item::Proxy(entry.device, entry.address))
         })

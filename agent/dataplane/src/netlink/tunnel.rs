@@ -5,12 +5,15 @@ use std::net::IpAddr;
 use anyhow::{Context, Result};
 use berth_proto::{
     kernel::{BERTH_ID, TUNNEL, TunnelCounts, tunnel_mac},
-    net::{Family, IPV6_MIN_MTU, from_bytes},
+    net::{Family, IPV6_MIN_MTU},
 };
-use netlink_packet_route::RouteNetlinkMessage as Rtm;
+use netlink_packet_route::{
+    AddressFamily, RouteNetlinkMessage as Rtm,
+    link::{InfoVxlan, LinkAttribute, LinkHeader},
+};
 use rtnetlink::{
     LinkUnspec, LinkVxlan,
-    packet_core::{NLM_F_CREATE, NLM_F_EXCL},
+    packet_core::{Emitable, NLM_F_CREATE, NLM_F_EXCL},
 };
 
 use super::{
@@ -18,7 +21,7 @@ use super::{
     link::{Link, no_link_local},
 };
 use crate::{
-    socket::{attribute, found, word},
+    socket::{found, typed_with},
     sysctl,
 };
 
@@ -41,7 +44,7 @@ impl Tunnel {
         self.payload_mtu().max(Family::of(self.endpoint).pick(IPV6_MIN_MTU, 0))
     }
 
-    /// What keeps a packet of IPv6's least size from crossing in one piece, and the cure.
+    /// What keeps a packet of IPv6's minimum MTU from crossing in one piece, and the remedy.
     pub fn shortfall(&self) -> Option<String> {
         let (has, room) = (self.underlay_mtu, self.payload_mtu());
         let needed = has + IPV6_MIN_MTU.checked_sub(room).filter(|lacking| *lacking > 0)?;
@@ -55,21 +58,22 @@ impl Tunnel {
     /// None if the device is missing.
     pub fn counts(host: &mut Netlink) -> Result<Option<TunnelCounts>> {
         let counts = host.get(Rtm::GetLink(LinkUnspec::new_with_name(TUNNEL).build()), |message| {
-            const OTHERHOST_DROPPED: usize = 24;
-            let (stats, _) = attribute(message.attributes(16), libc::IFLA_STATS64)?.as_chunks();
-            let count = |place: usize| stats.get(place).map_or(0, |bytes| u64::from_ne_bytes(*bytes));
-            Some(TunnelCounts { received: count(0), sent: count(1), misaddressed: count(OTHERHOST_DROPPED) })
+            let attributes = message.attributes(LinkHeader::default().buffer_len());
+            let stats = typed_with(attributes, &[libc::IFLA_STATS64], AddressFamily::Unspec).next()?;
+            let LinkAttribute::Stats64(stats) = stats else { return None };
+            Some(TunnelCounts {
+                received: stats.rx_packets,
+                sent: stats.tx_packets,
+                misaddressed: stats.rx_otherhost_dropped,
+            })
         });
         Ok(found(counts)?.flatten())
     }
 
-    /// Whether `link` agrees in all that cannot change without making it anew.
-    fn is_made_by(&self, link: &Link) -> bool {
-        const ID: u16 = 1;
-        const PORT: u16 = 15;
-        let value = |kind| attribute(&link.settings, kind);
-        value(ID).and_then(|id| word(id, 0)) == Some(BERTH_ID)
-            && value(PORT) == Some(&self.port.to_be_bytes())
+    /// Whether `link` has the settings that can only be changed by recreating the device.
+    fn has_fixed_settings(&self, link: &Link) -> bool {
+        link.vxlan.contains(&InfoVxlan::Id(BERTH_ID))
+            && link.vxlan.contains(&InfoVxlan::Port(self.port))
             && local_address(link) == Some(self.endpoint)
     }
 
@@ -81,13 +85,13 @@ impl Tunnel {
     /// The device's index, if it is as it should be.
     pub fn find(&self, host: &mut Netlink) -> Result<Option<u32>> {
         let is_right = |link: &Link| {
-            self.is_made_by(link) && link.up && link.mtu == self.mtu() && link.mac == tunnel_mac(self.endpoint)
+            self.has_fixed_settings(link) && link.up && link.mtu == self.mtu() && link.mac == tunnel_mac(self.endpoint)
         };
         Ok(host.link(TUNNEL)?.filter(is_right).map(|link| link.index))
     }
 
     pub fn make(&self, host: &mut Netlink) -> Result<u32> {
-        if !host.link(TUNNEL)?.is_some_and(|link| self.is_made_by(&link)) {
+        if !host.link(TUNNEL)?.is_some_and(|link| self.has_fixed_settings(&link)) {
             host.delete_link(TUNNEL)?;
             let device = LinkVxlan::new(TUNNEL, BERTH_ID).port(self.port).learning(false);
             // With a checksum, the receiving NIC can vouch for the inner packet and GRO applies.
@@ -119,6 +123,9 @@ impl Tunnel {
 }
 
 fn local_address(link: &Link) -> Option<IpAddr> {
-    const LOCAL: [u16; 2] = [4, 17];
-    LOCAL.into_iter().find_map(|kind| from_bytes(attribute(&link.settings, kind)?))
+    link.vxlan.iter().find_map(|setting| match *setting {
+        InfoVxlan::Local(address) => Some(address.into()),
+        InfoVxlan::Local6(address) => Some(address.into()),
+        _ => None,
+    })
 }
