@@ -18,7 +18,7 @@ use aya::{
 use berth_proto::kernel::BERTH_ID;
 use nix::errno::Errno;
 
-use super::{PROGRAMS, program};
+use super::programs::{PROGRAMS, program};
 use crate::netlink::{Filter, Link, Netlink};
 
 const HANDLE: TcHandle = TcHandle::new(0, 1);
@@ -37,12 +37,12 @@ pub struct Device {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Side {
+enum Direction {
     Ingress,
     Egress,
 }
 
-impl Side {
+impl Direction {
     /// Egress first: it clears the mark and revokes leases, so it must be there whenever ingress is.
     const BOTH: [Self; 2] = [Self::Egress, Self::Ingress];
 
@@ -66,6 +66,7 @@ impl Side {
         root.join(format!("links/{index}-{}", self.pick("in", "out")))
     }
 
+    /// Whether this direction's filter is in the list of `list`. They differ only to detect a shared ingress qdisc.
     fn has_filter(self, host: &mut Netlink, index: u32, list: Self) -> Result<bool> {
         let filters = host.filters(index, list == Self::Ingress)?;
         Ok(filters.iter().any(|filter| filter.has_handle && filter.priority == self.priority()))
@@ -77,15 +78,15 @@ impl Side {
 }
 
 pub fn is_own_filter(filter: &Filter) -> bool {
-    Side::BOTH.iter().any(|side| side.priority() == filter.priority)
+    Direction::BOTH.iter().any(|direction| direction.priority() == filter.priority)
 }
 
-/// The folder that says that berth added a device's clsact qdisc. `berth cleanup` removes no other.
+/// A marker folder, which exists if berth added this device's clsact qdisc. `berth cleanup` removes only those qdiscs.
 pub fn qdisc_note(root: &Path, index: u32) -> PathBuf {
     root.join(format!("qdiscs/{index}"))
 }
 
-/// Whether a redirect would get round someone's tc rules on the device.
+/// Whether a redirect would bypass another program's tc rules on the device.
 pub fn is_shaped(host: &mut Netlink, link: &Link, is_pod: bool) -> Result<bool> {
     // A redirect to an uplink still passes its egress filters and qdisc. One into a pod does not.
     if is_pod && !matches!(link.qdisc.as_str(), "noqueue" | "noop") {
@@ -105,18 +106,18 @@ pub fn unhook(host: &mut Netlink, root: &Path, index: u32) -> Result<()> {
 }
 
 fn unpin(root: &Path, index: u32) {
-    for side in Side::BOTH.into_iter().rev() {
-        _ = fs::remove_file(side.pin(root, index));
+    for direction in Direction::BOTH.into_iter().rev() {
+        _ = fs::remove_file(direction.pin(root, index));
     }
 }
 
 fn remove_filters(host: &mut Netlink, index: u32) -> Result<()> {
-    for side in Side::BOTH.into_iter().rev() {
-        if side.has_filter(host, index, side)?
+    for direction in Direction::BOTH.into_iter().rev() {
+        if direction.has_filter(host, index, direction)?
             && let Some(link) = host.link_at(index)?
         {
             // aya detaches a link when it is dropped.
-            drop(side.filter(&link.name)?);
+            drop(direction.filter(&link.name)?);
         }
     }
     Ok(())
@@ -137,11 +138,11 @@ impl Hooks {
 
     /// Attaches this release's programs. Earlier ones are swapped for them with no gap.
     pub fn attach(&mut self, host: &mut Netlink, device: &Device) -> Result<()> {
-        for side in Side::BOTH {
-            let program = program(&mut self.ebpf, PROGRAMS[side.program(device)])?;
+        for direction in Direction::BOTH {
+            let program = program(&mut self.ebpf, PROGRAMS[direction.program(device)])?;
             match self.hook {
-                Hook::Tcx => attach_tcx(program, device, side, &side.pin(&self.root, device.index)),
-                Hook::Clsact => attach_clsact(program, host, device, side, &self.root),
+                Hook::Tcx => attach_tcx(program, device, direction, &direction.pin(&self.root, device.index)),
+                Hook::Clsact => attach_clsact(program, host, device, direction, &self.root),
             }
             .with_context(|| format!("cannot attach the fast path to {}", device.name))?;
         }
@@ -153,10 +154,10 @@ impl Hooks {
     }
 
     pub fn is_attached(&self, host: &mut Netlink, device: &Device) -> Result<bool> {
-        for side in Side::BOTH {
+        for direction in Direction::BOTH {
             let attached = match self.hook {
-                Hook::Tcx => tcx_programs(device.index, side)?.contains(&self.ids[side.program(device)]),
-                Hook::Clsact => side.has_filter(host, device.index, side)?,
+                Hook::Tcx => tcx_programs(device.index, direction)?.contains(&self.ids[direction.program(device)]),
+                Hook::Clsact => direction.has_filter(host, device.index, direction)?,
             };
             if !attached {
                 return Ok(false);
@@ -173,7 +174,7 @@ impl Hooks {
     }
 }
 
-fn attach_tcx(program: &mut SchedClassifier, device: &Device, side: Side, pin: &Path) -> Result<()> {
+fn attach_tcx(program: &mut SchedClassifier, device: &Device, direction: Direction, pin: &Path) -> Result<()> {
     let mut swap = || -> Result<()> {
         let id = program.attach_to_link(FdLink::from(PinnedLink::from_pin(pin)?).try_into()?)?;
         Ok(program.take_link(id).map(drop)?)
@@ -185,8 +186,8 @@ fn attach_tcx(program: &mut SchedClassifier, device: &Device, side: Side, pin: &
     _ = fs::remove_file(pin);
     pin.parent().map(fs::create_dir_all).transpose()?;
     // Last at ingress, so that others' programs see every packet; first at egress, so that none sees the mark.
-    let order = TcAttachOptions::TcxOrder(side.pick(LinkOrder::last(), LinkOrder::first()));
-    let id = program.attach_with_options(&device.name, side.attach_type(), order)?;
+    let order = TcAttachOptions::TcxOrder(direction.pick(LinkOrder::last(), LinkOrder::first()));
+    let id = program.attach_with_options(&device.name, direction.attach_type(), order)?;
     FdLink::try_from(program.take_link(id)?)?.pin(pin)?;
     Ok(())
 }
@@ -195,22 +196,22 @@ fn attach_clsact(
     program: &mut SchedClassifier,
     host: &mut Netlink,
     device: &Device,
-    side: Side,
+    direction: Direction,
     root: &Path,
 ) -> Result<()> {
-    let id = if side.has_filter(host, device.index, side)? {
-        let filter = side.filter(&device.name)?;
+    let id = if direction.has_filter(host, device.index, direction)? {
+        let filter = direction.filter(&device.name)?;
         program.attach_to_link(filter)?
     } else {
         // It may exist already. If it cannot be made, attaching says so.
         if tc::qdisc_add_clsact(&device.name).is_ok() && !device.is_pod {
             _ = fs::create_dir_all(qdisc_note(root, device.index));
         }
-        let options = NlOptions { priority: side.priority(), handle: HANDLE, classid: None };
-        program.attach_with_options(&device.name, side.attach_type(), TcAttachOptions::Netlink(options))?
+        let options = NlOptions { priority: direction.priority(), handle: HANDLE, classid: None };
+        program.attach_with_options(&device.name, direction.attach_type(), TcAttachOptions::Netlink(options))?
     };
     let filter = program.take_link(id)?;
-    if side == Side::Egress && side.has_filter(host, device.index, Side::Ingress)? {
+    if direction == Direction::Egress && direction.has_filter(host, device.index, Direction::Ingress)? {
         bail!("an ingress qdisc holds the handle that clsact needs");
     }
     // Dropping it would detach it.
@@ -220,7 +221,7 @@ fn attach_clsact(
 
 /// The ids of the programs on a TCX hook. A detached link sends no notification, so this is
 /// polled; aya's query would open a socket and every program each time.
-fn tcx_programs(index: u32, side: Side) -> Result<Vec<u32>> {
+fn tcx_programs(index: u32, direction: Direction) -> Result<Vec<u32>> {
     const BPF_PROG_QUERY: libc::c_int = 16;
     const BPF_MPROG_MAX: usize = 64;
     /// The query's part of `union bpf_attr`.
@@ -236,7 +237,7 @@ fn tcx_programs(index: u32, side: Side) -> Result<Vec<u32>> {
         unused: [u64; 4],
     }
     let mut ids = vec![0_u32; BPF_MPROG_MAX];
-    let (attach_type, count) = (side.pick(46, 47), ids.len() as u32);
+    let (attach_type, count) = (direction.pick(46, 47), ids.len() as u32);
     let mut query = Query { ifindex: index, attach_type, ids: ids.as_mut_ptr() as u64, count, ..Query::default() };
     // SAFETY: the kernel writes only into `query` and at most `count` ids, and both outlive the call.
     let status = unsafe { libc::syscall(libc::SYS_bpf, BPF_PROG_QUERY, &raw mut query, size_of::<Query>()) };

@@ -18,12 +18,13 @@ use berth_proto::{
 };
 use nix::time::{ClockId, clock_gettime};
 
+/// A bucket of leases, wrapped so that aya can copy it out of a map.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-struct Ways<const N: usize>(Bucket<N>);
+struct MapBucket<const N: usize>(Bucket<N>);
 
 // SAFETY: a lease is `repr(C)` integers with no padding, so any bytes make one.
-unsafe impl<const N: usize> aya::Pod for Ways<N> {}
+unsafe impl<const N: usize> aya::Pod for MapBucket<N> {}
 
 pub struct Maps(Mutex<Inner>);
 
@@ -32,7 +33,7 @@ struct Inner {
     resets: PerCpuArray<MapData, u64>,
     drops: PerCpuArray<MapData, u64>,
     traffic: PerCpuHashMap<MapData, u32, types::Traffic>,
-    leases: (Array<MapData, Ways<V4>>, Array<MapData, Ways<V6>>),
+    leases: (Array<MapData, MapBucket<V4>>, Array<MapData, MapBucket<V6>>),
     flows: u32,
     cpus: usize,
 }
@@ -137,7 +138,7 @@ impl Maps {
 }
 
 impl Inner {
-    fn has_lease<const N: usize>(&self, leases: &Array<MapData, Ways<N>>, key: &Tuple<N>) -> bool {
+    fn has_lease<const N: usize>(&self, leases: &Array<MapData, MapBucket<N>>, key: &Tuple<N>) -> bool {
         let (Ok(epoch), Ok(now)) = (self.epoch.get(&0, 0), clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE)) else {
             return false;
         };
@@ -147,7 +148,7 @@ impl Inner {
                 && std::time::Duration::from(now).as_nanos() < lease.expires.into()
                 && lease.seal == lease.sealed(epoch)
         };
-        leases.get(&(key.bucket(epoch) & (leases.len() - 1)), 0).is_ok_and(|ways| ways.0.iter().any(is_live))
+        leases.get(&(key.bucket(epoch) & (leases.len() - 1)), 0).is_ok_and(|bucket| bucket.0.iter().any(is_live))
     }
 }
 

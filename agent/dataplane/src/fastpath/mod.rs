@@ -2,6 +2,7 @@
 
 mod hooks;
 mod maps;
+mod programs;
 
 use std::{
     fs,
@@ -12,17 +13,15 @@ use anyhow::{Context, Result, ensure};
 use aya::{
     Ebpf, EbpfLoader,
     maps::{MapInfo, MapType},
-    programs::SchedClassifier,
     util::KernelVersion,
 };
 use berth_ebpf_types::{Bucket, LAYOUT, Notes, Traffic, V4, V6};
 pub use hooks::{Device, Hook, Hooks, is_own_filter, is_shaped, qdisc_note, unhook};
 pub use maps::Maps;
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
+use programs::{PROGRAMS, program};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("berth.bpf.o");
-
-const PROGRAMS: [&str; 4] = ["berth_from_pod", "berth_from_net", "berth_to_pod", "berth_to_net"];
 
 /// The most pods whose traffic is counted.
 const MAX_COUNTED: u32 = 16_384;
@@ -30,8 +29,9 @@ const MAX_COUNTED: u32 = 16_384;
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub bpffs: PathBuf,
+    /// The bit of the packet mark that the rules and the programs share.
     pub mark: u32,
-    /// A power of two, from 2.
+    /// How many flows of each family can have a lease: a power of two, at least 2.
     pub flows: u32,
     /// None picks by the kernel's version.
     pub hook: Option<Hook>,
@@ -77,9 +77,9 @@ fn load_with(settings: &Settings, maps: &Path) -> Result<Ebpf> {
         .map_max_entries("LEASES4", buckets)
         .map_max_entries("LEASES6", buckets)
         .map_max_entries("TRAFFIC", MAX_COUNTED);
-    for (name, kind, value_size, entries) in shapes(buckets) {
+    for (name, kind, value_size, entries) in map_layouts(buckets) {
         let pin = maps.join(name);
-        // aya takes any pin on trust, and so does the verifier where the value is large enough.
+        // aya reuses a pinned map without checking its layout, and the verifier accepts any value that is large enough.
         if let Ok(map) = MapInfo::from_pin(&pin) {
             let found = (map.map_type()?, map.key_size(), map.value_size() as usize, map.max_entries());
             ensure!(found == (kind, 4, value_size, entries), "the pinned map {name} has another shape");
@@ -94,7 +94,7 @@ fn load_with(settings: &Settings, maps: &Path) -> Result<Ebpf> {
 }
 
 /// Each map's name, type, value size and number of entries.
-fn shapes(buckets: u32) -> [(&'static str, MapType, usize, u32); 8] {
+fn map_layouts(buckets: u32) -> [(&'static str, MapType, usize, u32); 8] {
     [
         ("LEASES4", MapType::Array, size_of::<Bucket<V4>>(), buckets),
         ("LEASES6", MapType::Array, size_of::<Bucket<V6>>(), buckets),
@@ -105,8 +105,4 @@ fn shapes(buckets: u32) -> [(&'static str, MapType, usize, u32); 8] {
         ("DROPS", MapType::PerCpuArray, size_of::<u64>(), 1),
         ("TRAFFIC", MapType::PerCpuHash, size_of::<Traffic>(), MAX_COUNTED),
     ]
-}
-
-fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier> {
-    Ok(ebpf.program_mut(name).with_context(|| format!("the eBPF object lacks {name}"))?.try_into()?)
 }

@@ -7,20 +7,22 @@ use berth_policy::explain::facts::{Effect, Obstacle, Service};
 use berth_proto::{attachment::VETH_PREFIX, net::Family};
 
 use super::{
-    Backend, OWN_TABLE, legacy, nft,
+    backend::Backend,
+    legacy, nft,
     old_chain::retire,
     rule::{Action, Rule, Test},
-    walk::{End, Packet, walk},
+    walk::{Outcome, Packet, walk},
 };
+use crate::nft::TABLE as OWN_TABLE;
 
-enum Store {
+enum TableRef {
     Nft(nft::Table),
     Legacy(legacy::Table),
 }
 
-/// A chain that a hook calls, and those of its table that have been read.
-struct Base {
-    store: Store,
+/// A chain that a hook calls, with the chains of its table that walks have read so far.
+struct HookedChain {
+    source: TableRef,
     /// iptables' program and table, if the chain is iptables'.
     iptables: Option<(String, &'static str)>,
     /// Such as `inet firewall`.
@@ -28,13 +30,13 @@ struct Base {
     name: String,
     rules: Vec<Rule>,
     drops: bool,
-    read: BTreeMap<String, Rc<[Rule]>>,
+    cache: BTreeMap<String, Rc<[Rule]>>,
 }
 
-/// The foreign chains that see one family's forwarded packets.
+/// Other programs' chains that see one family's forwarded packets.
 pub struct Chains {
-    forward: Vec<Base>,
-    postrouting: Vec<Base>,
+    forward: Vec<HookedChain>,
+    postrouting: Vec<HookedChain>,
 }
 
 impl Chains {
@@ -47,22 +49,22 @@ impl Chains {
         })
     }
 
-    /// The chains that drop the packet or may do so, the surest first.
+    /// The chains that drop the packet or may do so, the certain ones first.
     pub fn dropping(&mut self, packet: Packet) -> Result<Vec<Obstacle>> {
         let mut found = Vec::new();
         for base in &mut self.forward {
-            let End { rule, certain, drops_some } = base.walk(packet)?;
+            let Outcome { rule, certain, drops_some } = base.walk(packet)?;
             let (chain, effect, certain) = match (rule, drops_some) {
                 (Some((chain, Action::Drop)), _) => (chain, Effect::DropsByRule, certain),
                 (None, _) if base.drops => (base.name.clone(), Effect::DropsByPolicy, certain),
                 (_, Some(chain)) => (chain, Effect::DropsByRule, false),
                 _ => continue,
             };
-            let cure = match effect {
+            let remedy = match effect {
                 Effect::DropsByPolicy => base.admit_pods(),
                 _ => format!("find the rule with `{}`, and delete or narrow it", base.listing(&chain)),
             };
-            found.push(Obstacle { chain: base.label(&chain), effect, certain, cure });
+            found.push(Obstacle { chain: base.label(&chain), effect, certain, cure: remedy });
         }
         found.sort_by_key(|obstacle| !obstacle.certain);
         Ok(found)
@@ -71,23 +73,28 @@ impl Chains {
     /// The chain that gives the packet another source. `old_chain` is the name of ip-masq-agent's.
     pub fn translating(&mut self, packet: Packet, old_chain: &str) -> Result<Option<Obstacle>> {
         for base in &mut self.postrouting {
-            let End { rule: Some((chain, action)), certain, .. } = base.walk(packet)? else { continue };
+            let Outcome { rule: Some((chain, action)), certain, .. } = base.walk(packet)? else { continue };
             let effect = match action {
                 Action::Masquerade => Effect::Masquerades,
                 Action::Snat => Effect::Translates,
                 _ => continue,
             };
-            let cure = match chain == old_chain && base.iptables.is_some() {
+            let remedy = match chain == old_chain && base.iptables.is_some() {
                 true => retire(old_chain),
                 false => format!("find the rule with `{}`; delete it, and stop what wrote it", base.listing(&chain)),
             };
-            return Ok(Some(Obstacle { chain: base.label(&chain), effect, certain, cure }));
+            return Ok(Some(Obstacle { chain: base.label(&chain), effect, certain, cure: remedy }));
         }
         Ok(None)
     }
 }
 
-fn bases(family: Family, hook: i32, iptables_table: &'static str, iptables_chain: &str) -> io::Result<Vec<Base>> {
+fn bases(
+    family: Family,
+    hook: i32,
+    iptables_table: &'static str,
+    iptables_chain: &str,
+) -> io::Result<Vec<HookedChain>> {
     let iptables = |backend: Backend| Some((backend.program(family), iptables_table));
     let mut bases = Vec::new();
     for nft::BaseChain { table, name, drops } in nft::base_chains(hook)? {
@@ -98,43 +105,43 @@ fn bases(family: Family, hook: i32, iptables_table: &'static str, iptables_chain
             continue;
         }
         let is_iptables = table == nft::Table::iptables(family, iptables_table) && name == iptables_chain;
-        bases.push(Base {
+        bases.push(HookedChain {
             iptables: iptables(Backend::Nft).filter(|_| is_iptables),
             table: table.label(),
             rules: table.rules(&name)?,
-            store: Store::Nft(table),
+            source: TableRef::Nft(table),
             name,
             drops,
-            read: BTreeMap::new(),
+            cache: BTreeMap::new(),
         });
     }
     if let Some(table) = legacy::read_if_visible(family, iptables_table)? {
         let (rules, policy) = table.built_in(hook);
-        bases.push(Base {
-            store: Store::Legacy(table),
+        bases.push(HookedChain {
+            source: TableRef::Legacy(table),
             iptables: iptables(Backend::Legacy),
             table: String::new(),
             name: iptables_chain.into(),
             rules,
             drops: policy == Action::Drop,
-            read: BTreeMap::new(),
+            cache: BTreeMap::new(),
         });
     }
     Ok(bases)
 }
 
-impl Base {
-    fn walk(&mut self, packet: Packet) -> Result<End> {
-        let Self { store, read, .. } = self;
+impl HookedChain {
+    fn walk(&mut self, packet: Packet) -> Result<Outcome> {
+        let Self { source, cache, .. } = self;
         let mut reader = |name: &str| {
-            if !read.contains_key(name) {
-                let rules = match store {
-                    Store::Nft(table) => table.rules(name)?,
-                    Store::Legacy(table) => table.chain(name),
+            if !cache.contains_key(name) {
+                let rules = match source {
+                    TableRef::Nft(table) => table.rules(name)?,
+                    TableRef::Legacy(table) => table.chain(name),
                 };
-                read.insert(name.into(), rules.into());
+                cache.insert(name.into(), rules.into());
             }
-            Ok(read[name].clone())
+            Ok(cache[name].clone())
         };
         walk(packet, &self.name, &self.rules, &mut reader)
             .with_context(|| format!("cannot read {}", self.label(&self.name)))

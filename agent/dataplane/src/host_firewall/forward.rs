@@ -4,13 +4,14 @@ use anyhow::{Context, Result};
 use berth_proto::{attachment::VETH_PREFIX, net::Family};
 
 use super::{
-    Backend, OWN_TABLE,
+    backend::Backend,
     chains::{admit_in_iptables, admit_in_nftables},
     legacy, nft,
     rule::{Action, Rule, Test},
 };
+use crate::nft::TABLE as OWN_TABLE;
 
-/// One message, with the cure, for each chain that drops by default and has no rules that let pods through.
+/// One message, with the remedy, for each chain that drops by default and has no rules that let pods through.
 pub fn dropping_chains() -> Result<Vec<String>> {
     let mut messages = in_nftables().context("cannot read nftables' forward chains")?;
     for family in Family::BOTH {
@@ -47,7 +48,7 @@ fn iptables_message(backend: Backend, family: Family) -> String {
     format!("the chain FORWARD of {program} has the policy DROP; {}", admit_in_iptables(&program))
 }
 
-/// Whether the cure has been applied.
+/// Whether the chain accepts everything from and to pods' veths, as the remedy says.
 fn admits_pods(rules: &[Rule]) -> bool {
     let accepts = |test: Test| rules.iter().any(|rule| rule.action == Action::Accept && rule.tests == [test.clone()]);
     accepts(Test::In(VETH_PREFIX.into())) && accepts(Test::Out(VETH_PREFIX.into()))

@@ -8,7 +8,8 @@ use berth_proto::net::{Family, number};
 use ipnet::IpNet;
 
 use super::{
-    Backend, legacy, nft,
+    backend::Backend,
+    legacy, nft,
     rule::{Action, Rule, Test},
 };
 
@@ -63,25 +64,25 @@ impl OldChain {
     /// A rule that tests more than the destination is taken to masquerade if it may, and never to exempt.
     pub fn disagrees(&self, exempt: &[(IpAddr, IpAddr)]) -> Option<IpAddr> {
         let everything = self.family.everything();
-        let mut spared = Vec::new();
+        let mut skipped = Vec::new();
         let mut checked = None;
         for rule in &self.rules {
             match (&rule.action, rule.tests.as_slice()) {
                 (Action::Return | Action::Accept, []) => break,
-                (Action::Return | Action::Accept, [Test::To(net)]) => spared.push(*net),
+                (Action::Return | Action::Accept, [Test::To(net)]) => skipped.push(*net),
                 (Action::Masquerade | Action::Snat, tests) => {
                     let destination = tests.iter().find(|test| matches!(test, Test::To(_) | Test::NotTo(_)));
                     // With --to-ports, many rules in a row masquerade the same addresses.
                     if checked.replace(destination) == Some(destination) {
                         continue;
                     }
-                    let (scope, also_spared) = match destination {
+                    let (scope, also_skipped) = match destination {
                         Some(&Test::To(net)) => (net, None),
                         Some(&Test::NotTo(net)) => (everything, Some(net)),
                         _ => (everything, None),
                     };
-                    let spared = spared.iter().copied().chain(also_spared).collect();
-                    if let found @ Some(_) = first_left(exempt, scope, spared) {
+                    let skipped = skipped.iter().copied().chain(also_skipped).collect();
+                    if let found @ Some(_) = first_masqueraded(exempt, scope, skipped) {
                         return found;
                     }
                 }
@@ -116,21 +117,21 @@ impl fmt::Display for OldChain {
     }
 }
 
-/// The cure for ip-masq-agent's chain.
+/// How to get rid of ip-masq-agent's chain.
 pub fn retire(name: &str) -> String {
     format!("once ip-masq-agent is gone, run `berth retire-chain --masq-chain={name}` on this node")
 }
 
-/// The first address of `ranges` that is in `scope` and in none of `spared`.
-fn first_left(ranges: &[(IpAddr, IpAddr)], scope: IpNet, spared: Vec<IpNet>) -> Option<IpAddr> {
+/// The first address of `ranges` that is in `scope` and in none of `skipped`.
+fn first_masqueraded(ranges: &[(IpAddr, IpAddr)], scope: IpNet, skipped: Vec<IpNet>) -> Option<IpAddr> {
     let as_policy =
-        Policy { non_masquerade: spared, masq_link_local: true, masq_link_local_ipv6: true, ..Policy::default() };
-    let spared = as_policy.exempt_ranges();
+        Policy { non_masquerade: skipped, masq_link_local: true, masq_link_local_ipv6: true, ..Policy::default() };
+    let skipped = as_policy.exempt_ranges();
     ranges.iter().find_map(|&(first, last)| {
         let (first, last) = (first.max(scope.network()), last.min(scope.broadcast()));
-        match spared.get(spared.partition_point(|&(_, end)| end < first)) {
+        match skipped.get(skipped.partition_point(|&(_, end)| end < first)) {
             _ if first > last => None,
-            // Spared ranges do not touch, so the address after one is never spared.
+            // Skipped ranges do not touch, so the address after one is never skipped.
             Some(&(start, end)) if start <= first => (end < last).then(|| Family::of(end).address(number(end) + 1)),
             _ => Some(first),
         }

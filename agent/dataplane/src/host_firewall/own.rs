@@ -6,9 +6,10 @@ use anyhow::{Context, Result};
 use berth_proto::net::Family;
 
 use super::{
-    OWN_TABLE, nft,
+    nft,
     rule::{Action, Test},
 };
+use crate::nft::TABLE as OWN_TABLE;
 
 fn table() -> nft::Table {
     nft::Table { family: libc::NFPROTO_INET, name: OWN_TABLE.to_owned() }

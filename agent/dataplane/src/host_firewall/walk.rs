@@ -23,7 +23,7 @@ impl Packet<'_> {
         Self { source: self.destination, destination: self.source, from: self.to, to: self.from }
     }
 
-    /// None if it cannot be told.
+    /// None if the test depends on something that is not known, such as a port.
     fn passes(&self, test: &Test) -> Option<bool> {
         let is_named = |name: &str, start: &[u8]| name.bytes().chain([0; 16]).zip(start).all(|(a, b)| a == *b);
         Some(match test {
@@ -40,12 +40,12 @@ impl Packet<'_> {
     }
 }
 
-/// Where a walk ended.
+/// What the rules do with the packet.
 #[derive(Debug, PartialEq)]
-pub struct End {
+pub struct Outcome {
     /// The chain and the action of the rule that decided. None leaves it to the policy.
     pub rule: Option<(String, Action)>,
-    /// False if a rule that may or may not match could have let the packet go before.
+    /// False if a rule that may or may not match could have accepted the packet earlier.
     pub certain: bool,
     /// The chain of a rule that drops some of the packets to this very destination, as by their port.
     pub drops_some: Option<String>,
@@ -53,8 +53,8 @@ pub struct End {
 
 pub type Reader<'a> = dyn FnMut(&str) -> io::Result<Rc<[Rule]>> + 'a;
 
-pub fn walk(packet: Packet, chain: &str, rules: &[Rule], read: &mut Reader) -> io::Result<End> {
-    let end = End { rule: None, certain: true, drops_some: None };
+pub fn walk(packet: Packet, chain: &str, rules: &[Rule], read: &mut Reader) -> io::Result<Outcome> {
+    let end = Outcome { rule: None, certain: true, drops_some: None };
     let mut walker = Walker { packet, read, end, left: MAX_RULES };
     walker.follow(chain, rules, true, 0)?;
     Ok(walker.end)
@@ -63,12 +63,12 @@ pub fn walk(packet: Packet, chain: &str, rules: &[Rule], read: &mut Reader) -> i
 struct Walker<'a, 'b> {
     packet: Packet<'a>,
     read: &'a mut Reader<'b>,
-    end: End,
+    end: Outcome,
     left: usize,
 }
 
 impl Walker<'_, '_> {
-    /// `reached` is false if the packet only may have come this far.
+    /// `reached` is false if an earlier rule may or may not have kept the packet from this chain.
     fn follow(&mut self, chain: &str, rules: &[Rule], mut reached: bool, depth: usize) -> io::Result<()> {
         for rule in rules {
             if self.left == 0 || depth > MAX_DEPTH {

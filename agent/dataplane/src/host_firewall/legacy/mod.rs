@@ -2,6 +2,8 @@
 
 mod socket;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::{
     fs::{self, File},
@@ -15,7 +17,7 @@ use berth_proto::net::Family;
 use self::socket::TableSocket;
 pub use self::table::Table;
 
-/// Tries at taking the lock, and at replacing a table that others keep changing.
+/// How often to try to take the lock, and to replace a table that others keep changing.
 const ATTEMPTS: usize = 100;
 const PAUSE: Duration = Duration::from_millis(100);
 

@@ -42,7 +42,7 @@ impl TableSocket {
     pub fn read(&self) -> io::Result<Table> {
         let info = self.info()?;
         let [valid_hooks, hooks @ .., _, size] = info;
-        let mut bytes = self.request(&[size], SHORT_HEADER + size as usize);
+        let mut bytes = request(&self.name, &[size], SHORT_HEADER + size as usize);
         self.get(GET_ENTRIES, &mut bytes)?;
         if self.info()? != info {
             return Err(io::ErrorKind::WouldBlock.into());
@@ -54,16 +54,11 @@ impl TableSocket {
     /// Swaps the table in one step, and carries the counters over. Fails with `WouldBlock` if it changed since `old`.
     pub fn replace(&self, old: &Table, new: &Edit) -> io::Result<()> {
         let mut counters = vec![[0u8; COUNTER]; old.len()];
-        let sizes = [old.valid_hooks, new.kept.len() as u32, new.bytes.len() as u32];
-        let mut request = self.request(&[&sizes[..], &new.hooks, &[old.len() as u32]].concat(), 0);
-        request.extend(counters.as_mut_ptr().expose_provenance().to_ne_bytes());
-        request.resize(request.len().next_multiple_of(8), 0);
-        request.extend(&new.bytes);
+        let request = replace_request(&self.name, old, new, &mut counters);
         // SAFETY: the request's pointer is to `counters`, which has room for as many as the request announces.
         unsafe { self.set(SET_REPLACE, &request) }?;
 
-        let mut request = self.request(&[new.kept.len() as u32], SHORT_HEADER);
-        request.extend(new.kept.iter().flat_map(|&index| counters[index]));
+        let request = counters_request(&self.name, new, &counters);
         // SAFETY: this request holds no pointer.
         match unsafe { self.set(SET_ADD_COUNTERS, &request) } {
             // Someone has replaced the table again, and only statistics are lost.
@@ -74,18 +69,10 @@ impl TableSocket {
 
     /// The valid hooks, their first and last entries, the number of entries, and their size.
     fn info(&self) -> io::Result<[u32; 2 * HOOKS + 3]> {
-        let mut bytes = self.request(&[0; 2 * HOOKS + 3], 0);
+        let mut bytes = request(&self.name, &[0; 2 * HOOKS + 3], 0);
         self.get(GET_INFO, &mut bytes)?;
         let words = bytes[NAME..].as_chunks().0;
         Ok(std::array::from_fn(|index| u32::from_ne_bytes(words[index])))
-    }
-
-    /// The name and `fields`, padded to at least `length`.
-    fn request(&self, fields: &[u32], length: usize) -> Vec<u8> {
-        let mut bytes: Vec<u8> =
-            self.name.into_iter().chain(fields.iter().flat_map(|word| word.to_ne_bytes())).collect();
-        bytes.resize(length.max(bytes.len()), 0);
-        bytes
     }
 
     fn level(&self) -> i32 {
@@ -105,9 +92,33 @@ impl TableSocket {
     /// Any pointer inside `request` must be valid for what `option` writes through it.
     unsafe fn set(&self, option: i32, request: &[u8]) -> io::Result<()> {
         let length = request.len() as libc::socklen_t;
-        // SAFETY: the pointer and the length describe `request`, and the caller answers for its content.
+        // SAFETY: the pointer and the length describe `request`, and the caller guarantees any pointer inside it.
         let outcome =
             unsafe { libc::setsockopt(self.socket.as_raw_fd(), self.level(), option, request.as_ptr().cast(), length) };
         Ok(Errno::result(outcome).map(drop)?)
     }
+}
+
+/// The name and `fields`, padded to at least `length`.
+fn request(name: &[u8; NAME], fields: &[u32], length: usize) -> Vec<u8> {
+    let mut bytes: Vec<u8> = name.iter().copied().chain(fields.iter().flat_map(|word| word.to_ne_bytes())).collect();
+    bytes.resize(length.max(bytes.len()), 0);
+    bytes
+}
+
+/// An `ipt_replace`. It points to `counters`, where the kernel writes those of the old table's entries.
+pub fn replace_request(name: &[u8; NAME], old: &Table, new: &Edit, counters: &mut [[u8; COUNTER]]) -> Vec<u8> {
+    let sizes = [old.valid_hooks, new.kept.len() as u32, new.bytes.len() as u32];
+    let mut bytes = request(name, &[&sizes[..], &new.hooks, &[counters.len() as u32]].concat(), 0);
+    bytes.extend(counters.as_mut_ptr().expose_provenance().to_ne_bytes());
+    bytes.resize(bytes.len().next_multiple_of(8), 0);
+    bytes.extend(&new.bytes);
+    bytes
+}
+
+/// An `xt_counters_info`, which gives the entries that stay their old counts.
+pub fn counters_request(name: &[u8; NAME], new: &Edit, old_counters: &[[u8; COUNTER]]) -> Vec<u8> {
+    let mut bytes = request(name, &[new.kept.len() as u32], SHORT_HEADER);
+    bytes.extend(new.kept.iter().flat_map(|&index| old_counters[index]));
+    bytes
 }

@@ -102,21 +102,21 @@ impl Table {
     /// Takes out a hook's jumps to `name`, and that chain unless another one jumps to it.
     pub(super) fn without_chain(&self, hook: i32, name: &str) -> Edit {
         let jumps = self.built_in(hook).0.into_iter().filter(|rule| rule.jumps_to(name));
-        let mut gone: Vec<usize> = jumps.map(|rule| self.index(rule.id as usize)).collect();
+        let mut removed: Vec<usize> = jumps.map(|rule| self.index(rule.id as usize)).collect();
         if let Some(span) = self.span(name) {
             let first_rule = self.entries[span.start].end as i32;
-            if self.entries.iter().filter(|entry| self.verdict(entry) == Some(first_rule)).count() == gone.len() {
-                gone.extend(span);
+            if self.entries.iter().filter(|entry| self.verdict(entry) == Some(first_rule)).count() == removed.len() {
+                removed.extend(span);
             }
         }
-        gone.sort_unstable();
+        removed.sort_unstable();
 
-        // An offset of an entry that goes becomes that of the next one that stays.
+        // An offset that pointed to a removed entry will point to the next one that stays.
         let mut new_starts = Vec::with_capacity(self.len() + 1);
         let mut edit = Edit { hooks: self.hooks, bytes: Vec::with_capacity(self.bytes.len()), kept: Vec::new() };
         for (index, entry) in self.entries.iter().enumerate() {
             new_starts.push(edit.bytes.len());
-            if gone.binary_search(&index).is_err() {
+            if removed.binary_search(&index).is_err() {
                 edit.bytes.extend(&self.bytes[entry.start..entry.end]);
                 edit.kept.push(index);
             }
@@ -158,7 +158,7 @@ impl Table {
         (&header[2..], data)
     }
 
-    /// The nameless standard target holds a verdict if negative, or else an offset to go on from.
+    /// The nameless standard target holds a verdict if negative, or else the offset of the entry to run next.
     fn verdict(&self, entry: &Entry) -> Option<i32> {
         let (name, data) = self.target(entry);
         data.first_chunk().filter(|_| name[0] == 0).copied().map(i32::from_ne_bytes)
