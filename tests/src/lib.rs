@@ -1,6 +1,5 @@
 pub mod chaos;
 pub mod cluster;
-pub mod image;
 pub mod lab;
 pub mod masquerade;
 pub mod scenarios;

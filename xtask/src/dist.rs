@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use berth_tests::image::{self, Image};
+use berth_image::Image;
 
 use crate::shell::{Run, cargo, rustc_info, say, target_dir};
 
@@ -121,7 +121,7 @@ fn build() -> Result<PathBuf> {
     release_build()?.run()?;
     let built = target_dir().join(rustc_info("host")?).join("release");
     for program in PROGRAMS {
-        let libraries = image::libraries(&built.join(program))?;
+        let libraries = berth_image::libraries(&built.join(program))?;
         ensure!(libraries.is_empty(), "{program} is not static: it needs {libraries:?}");
     }
     Ok(built)

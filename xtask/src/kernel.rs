@@ -122,7 +122,7 @@ fn initramfs(scratch: &Path, kernel: &Path, release: &str, job: &str) -> Result<
     fs::create_dir(root.join("modules"))?;
     let busybox = which("busybox").context("no busybox")?;
     ensure!(
-        berth_tests::image::libraries(&busybox)?.is_empty(),
+        berth_image::libraries(&busybox)?.is_empty(),
         "{} is not static: install busybox-static",
         busybox.display()
     );

@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread;
 
+use berth_image::Image;
 use serde_json::{Value, json};
 
 use super::control_plane::drop_pod_ranges;
 use super::objects::BUSYBOX;
 use super::worker::kubelet_config;
 use super::{Api, CLUSTER_PATIENCE, Daemon, POD_RANGES, Worker, kubernetes};
-use crate::image::Image;
 use crate::lab::{Family, Node, Run, wait_within};
 
 const API_VERSION: &str = "kubeadm.k8s.io/v1beta4";

@@ -5,12 +5,12 @@ use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
+use berth_image::Image;
 use serde_json::{Value, json};
 
 use super::host::print_tail;
 use super::objects::BUSYBOX;
 use super::{CLUSTER_PATIENCE, ControlPlane, Daemon, Host, POD_RANGES, kubernetes};
-use crate::image::Image;
 use crate::lab::{Family, Node, Run, Status, http, wait_for, wait_within};
 
 /// kube-proxy's mode.
