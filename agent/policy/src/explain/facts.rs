@@ -42,13 +42,13 @@ pub enum WayOut {
     Unknown,
 }
 
-/// The kernel's answer for one packet.
+/// The result of the kernel's route lookup for one packet.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Way {
     Out(Hop),
     /// The node has the address.
     Here,
-    /// With the route that refuses it, if one does.
+    /// The kernel would not send it. Holds the unreachable or blackhole route to blame, if there is one.
     Refused(Option<Matched>),
 }
 
@@ -106,9 +106,9 @@ pub struct Facts {
     pub target: IpAddr,
     pub sender: Option<LocalPod>,
     pub receiver: Option<LocalPod>,
-    /// The inside of the sender, and of the receiver.
+    /// The pod's own end of the veth, for the sender and for the receiver.
     pub insides: [Option<Inside>; 2],
-    /// The way to the source.
+    /// The route back to the source.
     pub back: Way,
     pub way: Way,
     /// The sysctl that keeps the node from forwarding these packets.
@@ -128,6 +128,6 @@ pub struct Facts {
     pub flows: Vec<Flow>,
     /// Why the node has no fast path.
     pub fast_path_off: Option<String>,
-    /// What the reader should know of the agent and its config.
+    /// Remarks on the agent and its config, to print with the answer.
     pub notes: Vec<Step>,
 }

@@ -1,4 +1,4 @@
-//! What the pods themselves have changed. berth repairs none of it.
+//! Changes that a pod has made inside its own namespace. berth repairs none of them.
 
 use std::net::IpAddr;
 

@@ -51,7 +51,7 @@ pub fn source_for(name: &str, addresses: &[IpAddr], destination: IpAddr) -> Resu
     Err(Explanation { summary: format!("{name} to {destination}: {verdict}"), ..answer }.into())
 }
 
-/// `policy` is None if it is not known, and the kernel's sets must do.
+/// `policy` is None if it is not known, in which case the kernel's sets decide.
 pub fn explain(facts: &Facts, policy: Option<&Policy>) -> Explanation {
     let mut answer = Explanation::default();
     let verdict = follow(facts, policy, &mut answer);
@@ -92,7 +92,7 @@ fn follow(facts: &Facts, policy: Option<&Policy>, answer: &mut Explanation) -> S
     if let Some(obstacle) = facts.firewall.as_ref().filter(|it| it.certain) {
         return answer.stop(Outcome::Dropped, "firewall", &drops(obstacle, "it"), &obstacle.cure);
     }
-    // An answer shows that the rules which berth cannot judge let the traffic through, though not to every port.
+    // A flow with a reply shows that the rules which berth cannot judge let the traffic through, though not to every port.
     let is_answered = facts.flows.iter().any(|flow| flow.answered && !flow.closed);
     let is_settled = |it: &Obstacle| is_answered && (facts.port.is_some() || it.effect == Effect::DropsByPolicy);
     let doubt = facts.firewall.as_ref().filter(|it| !is_settled(it));
@@ -151,7 +151,7 @@ fn sender(facts: &Facts, answer: &mut Explanation) -> Option<String> {
     None
 }
 
-/// The verdict, if it is kube-proxy's to give.
+/// The verdict, if kube-proxy's rules decide it.
 fn service(facts: &Facts, answer: &mut Explanation) -> Option<String> {
     let Facts { destination, target, .. } = facts;
     if target != destination {

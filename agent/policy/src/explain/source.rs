@@ -49,7 +49,7 @@ pub fn decide(facts: &Facts, policy: Option<&Policy>, hop: &Hop, answer: &mut Ex
             (seen, why, by) = (theirs, format!("chosen by {}", rival.chain), format!(" by {}", rival.chain));
         }
     }
-    // kube-proxy masquerades some connections itself, by a mark that only conntrack gives away.
+    // kube-proxy masquerades some connections itself, by a packet mark; only conntrack shows which.
     let observed = facts.flows.iter().find(|flow| flow.endpoint.ip() == facts.target).map(|flow| flow.seen_as.ip());
     if observed.is_some() && observed != seen && (seen.is_none() || facts.target != facts.destination) {
         (seen, why) = (observed, "as conntrack shows".into());
@@ -81,7 +81,7 @@ pub fn decide(facts: &Facts, policy: Option<&Policy>, hop: &Hop, answer: &mut Ex
 fn rule(facts: &Facts, policy: Option<&Policy>, hop: &Hop) -> (bool, String) {
     let Facts { source, target, .. } = facts;
     let is_exempt = facts.sets.contains(&Set::Exempt);
-    // The kernel has the last word: it may not have taken the newest policy.
+    // Trust the kernel's sets over the policy, which may not have been applied yet.
     let entry = policy.map(|policy| policy.verdict(*target)).filter(|it| it.masquerade != is_exempt).map(|it| it.rule);
     let spared = [
         (Set::Local, format!("{target} is in this node's pod range")),
