@@ -47,6 +47,6 @@ fn parse(message: &Value) -> Option<Suite> {
         name: message["target"]["name"].as_str()?.into(),
         program: message["executable"].as_str()?.into(),
         folder: folder.into(),
-        black_box: folder == workspace().join("tests"),
+        black_box: folder == workspace().join("tests") && message["target"]["kind"][0] == "test",
     })
 }

@@ -19,9 +19,9 @@ use crate::{
     client, result,
 };
 
-/// For an agent that has taken the request. It is longer than the agent's own wait for its rules.
-const PATIENCE: Duration = Duration::from_secs(20);
-const DEL_PATIENCE: Duration = Duration::from_secs(5);
+/// How long an agent that has accepted a request may take to answer. The agent's own wait for its rules is shorter.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
+const DEL_TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(20);
 
 /// Returns whether the call succeeded.
@@ -67,7 +67,7 @@ fn run(environment: &Environment, version: &mut String) -> Result<Option<Value>,
                 call.ask(&request, Code::TRY_LATER, || call.bury(&add.key, &add.sandbox.attempt))?;
             return Ok(Some(result::success(version, call.previous, add, &attached)));
         }
-        Request::Del { key } => match client::ask::<IgnoredAny>(&call.socket, &request, DEL_PATIENCE) {
+        Request::Del { key } => match client::ask::<IgnoredAny>(&call.socket, &request, DEL_TIMEOUT) {
             Ok(answer) => answer.map(drop)?,
             Err(_) => call.bury(key, ""),
         },
@@ -89,7 +89,7 @@ impl Call {
         let deadline = Instant::now() + self.wait;
         let mut was_heard = false;
         let silence = loop {
-            match client::ask(&self.socket, request, PATIENCE) {
+            match client::ask(&self.socket, request, ANSWER_TIMEOUT) {
                 Ok(Err(failure)) if was_heard => {
                     undo();
                     return Err(failure);

@@ -22,7 +22,8 @@ Examples:
   berth retire-chain              # once berth runs on this node
   berth retire-chain --roll-back  # once ip-masq-agent runs here again";
 
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(target_os = "linux")]
+#[cfg(test)]
 mod tests {
     use clap::{CommandFactory, Parser};
 

@@ -47,6 +47,7 @@ scenarios! {
             address_request::pods_that_use_a_block_ask_for_one_address_and_no_others_do,
             workstation::local_commands_use_the_chosen_kubeconfig_and_context_and_need_no_kubectl,
             workstation::the_plugin_does_not_depend_on_the_wording_of_kubectls_errors,
+            workstation::a_time_that_is_out_of_range_in_a_tenants_claim_stops_no_command,
         }
         after_all_above {
             chart::helm_takes_over_from_the_manifests,

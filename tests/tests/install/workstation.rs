@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use berth_tests::cluster::{ControlPlane, kubernetes};
+use berth_tests::cluster::{ControlPlane, claim_path, kubernetes};
 use berth_tests::lab::{Run, Scratch};
 use serde_json::{Value, json};
 
@@ -32,6 +32,19 @@ pub fn local_commands_use_the_chosen_kubeconfig_and_context_and_need_no_kubectl(
 
     let listed = std::env::join_paths([missing.clone(), folder.join("plain")]).unwrap();
     assert_says(&plugin(api, "--context chosen inventory").env("KUBECONFIG", listed).run(), &["No allocations"]);
+}
+
+pub fn a_time_that_is_out_of_range_in_a_tenants_claim_stops_no_command(api: &ControlPlane) {
+    const LATE: &str = "9999-12-31T23:59:59Z";
+    api.add_object("namespaces/default/ipclaims", "IPClaim", "late", &json!({"className": "none"}));
+    let mut fields = api.get(&claim_path("late"))["metadata"]["managedFields"].take();
+    // The API server ignores a write that changes only the time.
+    (fields[0]["manager"], fields[0]["time"]) = ("tenant".into(), LATE.into());
+    let stored = api.merge(&claim_path("late"), &json!({"metadata": {"managedFields": fields}}));
+    assert_says(&stored.to_string(), &[LATE]);
+    assert_eq!(said(&mut api.berth("inventory"), true), "No allocations found.\n");
+    assert_says(&said(&mut api.berth("uninstall --dry-run --node own"), true), &["Block claims to delete"]);
+    api.delete(&claim_path("late"));
 }
 
 /// The cluster lacks Karpenter's kinds, which the doctor asks for.

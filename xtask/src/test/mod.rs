@@ -3,6 +3,7 @@
 mod links;
 mod names;
 
+use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
@@ -124,8 +125,7 @@ fn list(args: &Args) -> Result<()> {
         lines.extend(names::matching_examples(args.filter())?.iter().map(|name| format!("unit {name}\n")));
     }
     ensure!(!lines.is_empty(), args.no_match());
-    print!("{}", lines.concat());
-    Ok(())
+    Ok(std::io::stdout().write_all(lines.concat().as_bytes())?)
 }
 
 /// Goes on after a suite fails, so that one run shows every failure.

@@ -26,7 +26,7 @@ pub fn is_marked(node: &Node) -> bool {
     node.conditions().iter().any(|it| it.kind.starts_with("berth.dev/"))
 }
 
-/// The key must go, not turn zero: a kubelet that restarts fails the pods that request a listed resource in vain.
+/// Removes the resource from a Node. Zero would not do: a kubelet that restarts would fail the pods that request it.
 pub fn without_capacity() -> Value {
     json!({"status": {"capacity": {IP_RESOURCE: null}, "allocatable": {IP_RESOURCE: null}}})
 }

@@ -14,11 +14,11 @@ pub enum Fate {
     Ungate,
     /// It is on berth's network, and on its way out already.
     Leaving,
-    /// Only its owner can help it.
+    /// It needs berth, and nothing would replace it, so its owner must delete it.
     Stranded,
 }
 
-/// None for a pod that does not depend on berth. One that is bound and has no sandbox yet is such a pod: a kubelet
+/// None for a pod that does not depend on berth. That includes a bound pod with no sandbox yet, because a kubelet
 /// ignores a request for a resource that its Node does not list.
 pub fn fate(pod: &Value) -> Option<Fate> {
     let (metadata, spec, status) = (&pod["metadata"], &pod["spec"], &pod["status"]);

@@ -28,7 +28,8 @@ const ADMISSION: &str = "/apis/admissionregistration.k8s.io";
 const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 const MIRRORS: &str = "/apis/networking.k8s.io/v1/ipaddresses";
 const PROTECTED: [&str; 3] = [CLAIMS, "/apis/berth.dev/v1alpha1/ippools", "/apis/k8s.cni.cncf.io/v1alpha1/ipamclaims"];
-/// What each of the two accounts has under its own name. The rights go before the policy that confines them.
+/// The collections in which each of berth's two service accounts has an object of its own name. They are deleted in
+/// this order, so that an account loses its rights before it loses the policy that confines them.
 const ACCOUNT: [&str; 5] = [
     "/apis/rbac.authorization.k8s.io/v1/clusterroles",
     "/apis/rbac.authorization.k8s.io/v1/namespaces/kube-system/rolebindings",
@@ -59,7 +60,7 @@ impl Uninstall {
             self.rest.patch(&home(DAEMON_SETS, set), name(set), Patch::Merge(parked)).await?;
             self.wait_stopped(name(set)).await?;
         }
-        // While berth's conflist is there, so that the plugins chained in it undo their work too.
+        // Pods must end while berth's conflist is still there, so that the plugins chained in it undo their work too.
         (self.say)("4/7 Removing the extended resource and the gates, and replacing pods");
         self.patch_nodes(nodes::without_capacity()).await?;
         self.until("these pods to end", async || self.free_pods().await).await?;
@@ -120,7 +121,7 @@ impl Uninstall {
         Ok(self.nodes().await?.into_iter().filter(nodes::is_reachable).map(|node| node.name().into()).collect())
     }
 
-    /// Annotates the Nodes whose agents never reported. Once their pods have gone, a later run has no other sign of them.
+    /// Annotates the Nodes whose agents never reported. Once those pods have gone, a later run has no other sign.
     async fn note_agents(&self, agents: &Agents) -> Result<()> {
         for node in self.nodes().await?.iter().filter(|node| !nodes::is_marked(node)) {
             if let Some(pod) = agents.pod_on(node) {
@@ -152,19 +153,19 @@ impl Uninstall {
         Ok(left)
     }
 
-    pub(super) async fn remove_taints(&self, is_meant: impl Fn(&Value) -> bool) -> Result<Vec<String>> {
-        self.strip(NODES, ["spec", "taints"], |taint| taint["key"] == FULL_TAINT, is_meant).await
+    pub(super) async fn remove_taints(&self, is_selected: impl Fn(&Value) -> bool) -> Result<Vec<String>> {
+        self.strip(NODES, ["spec", "taints"], |taint| taint["key"] == FULL_TAINT, is_selected).await
     }
 
-    /// Takes berth's items out of a list in every object that is meant, and names those that had any.
+    /// Removes berth's items from the list `part.field` in each selected object, and names the objects that had any.
     async fn strip(
         &self,
         collection: &str,
         [part, field]: [&str; 2],
         is_ours: fn(&Value) -> bool,
-        is_meant: impl Fn(&Value) -> bool,
+        is_selected: impl Fn(&Value) -> bool,
     ) -> Result<Vec<String>> {
-        let has_any = |object: &Value| is_meant(object) && items(&object[part][field]).iter().any(is_ours);
+        let has_any = |object: &Value| is_selected(object) && items(&object[part][field]).iter().any(is_ours);
         let objects = self.rest.list(collection, "", has_any).await?;
         for object in &objects {
             // The whole list is written, so it must not have changed.
@@ -235,12 +236,13 @@ impl Uninstall {
         }
     }
 
-    /// Runs a cleanup Job on each node, made from the DaemonSet that is given with it. With `only`, other nodes' Jobs are left alone.
+    /// Runs a cleanup Job on each node, made from the DaemonSet that is given with it.
+    /// With `only`, other nodes' Jobs are left alone.
     pub(super) async fn clean_nodes(&self, used: &[(String, &Value)], only: Option<&str>) -> Result<()> {
         let labels = format!("{APP}={CLEANUP}");
-        let is_meant = |job: &Value| only.is_none_or(|node| nodes::job_node(job) == node);
+        let is_selected = |job: &Value| only.is_none_or(|node| nodes::job_node(job) == node);
         let delete_jobs = async || {
-            let jobs = self.list_own(JOBS, &labels, is_meant).await?;
+            let jobs = self.list_own(JOBS, &labels, is_selected).await?;
             for job in &jobs {
                 self.rest.delete(&home(JOBS, job), name(job)).await?;
             }
@@ -252,7 +254,7 @@ impl Uninstall {
         }
         // A Job that someone has deleted proves nothing.
         let nodes_without = async |is_wanted: fn(&Value) -> bool| -> Result<Vec<String>> {
-            let jobs = self.list_own(JOBS, &labels, is_meant).await?;
+            let jobs = self.list_own(JOBS, &labels, is_selected).await?;
             let jobs: BTreeMap<_, _> = jobs.iter().map(|job| (nodes::job_node(job), job)).collect();
             let trouble = |node: &str| match jobs.get(node) {
                 Some(job) => (!is_wanted(job)).then(|| nodes::job_trouble(job)),
@@ -265,7 +267,7 @@ impl Uninstall {
         if !failed.is_empty() {
             self.give_up("the cleanup failed on these nodes".into(), &failed)?;
         }
-        // One that ran late would take apart a later installation.
+        // A Job left pending could run after berth has been installed again, and wipe that node.
         delete_jobs().await.map(drop)
     }
 
