@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::PLUGIN;
+use super::names::PLUGIN;
 
 /// The standard plugins that berth chains, in order, each with the capability that it needs.
 const CHAINED: [(&str, &str); 2] = [("portmap", "portMappings"), ("bandwidth", "bandwidth")];

@@ -10,7 +10,7 @@ use berth_proto::{
     status::Drift,
 };
 
-use super::Installer;
+use super::installer::Installer;
 use crate::health::StatusRegistry;
 
 const INSTALL_POLL: Duration = Duration::from_millis(500);

@@ -5,7 +5,11 @@ use std::path::Path;
 use berth_proto::{clip, notice::Notice};
 use serde_json::Value;
 
-use super::{CONFLIST, PLUGIN, conflist::without_bom, files::read_config};
+use super::{
+    conflist::without_bom,
+    files::read_config,
+    names::{CONFLIST, PLUGIN},
+};
 
 /// The way out when Multus has another default network.
 pub const MULTUS_CURE: &str = "make berth's conflist Multus's default network: restart Multus's pod if it picks \

@@ -2,6 +2,10 @@
 
 use berth_proto::{
     condition::{ALLOCATED, Condition, FAST_PATH, POLICY_VALID},
+    findings::{
+        Finding,
+        Severity::{self, Fault, Warning},
+    },
     list,
     net::Family,
     notice::{Notice, Part, Topic},
@@ -9,7 +13,7 @@ use berth_proto::{
     status::BlockStatus,
 };
 
-use super::{Facts, Fault, Finding, Severity, Warning};
+use crate::diagnose::doctor::facts::Facts;
 
 /// The share of a family's addresses, in percent, from which it is a warning.
 const CROWDED: u128 = 90;

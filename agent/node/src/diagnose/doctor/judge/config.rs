@@ -1,10 +1,22 @@
 //! Configuration that does not do what its author meant.
 
 use berth_policy::masquerade::{PRIVATE, Policy};
-use berth_proto::{condition::POLICY_VALID, findings::RENAME_KEY, list, notice::Topic, reason::Reason};
+use berth_proto::{
+    condition::POLICY_VALID,
+    findings::{
+        Finding, RENAME_KEY,
+        Severity::{Fault, Warning},
+    },
+    list,
+    notice::Topic,
+    reason::Reason,
+};
 
-use super::{Facts, Fault, Finding, Warning, agent::of_condition};
-use crate::cni_install::others::{MULTUS_CURE, is_multus};
+use super::agent::of_condition;
+use crate::{
+    cni_install::others::{MULTUS_CURE, is_multus},
+    diagnose::doctor::facts::Facts,
+};
 
 pub fn cni(facts: &Facts) -> Vec<Finding> {
     let mut found = Vec::new();

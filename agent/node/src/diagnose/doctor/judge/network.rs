@@ -2,14 +2,17 @@
 
 use berth_policy::explain::facts::WayOut;
 use berth_proto::{
+    findings::{
+        Finding,
+        Severity::{self, Fault, Warning},
+    },
     kernel::{MAIN_TABLE, TUNNEL},
     list,
     net::{Family, is_host, overlap},
 };
 use ipnet::IpNet;
 
-use super::{Facts, Fault, Finding, Severity, Warning};
-use crate::diagnose::doctor::facts::PodInside;
+use crate::diagnose::doctor::facts::{Facts, PodInside};
 
 const PODS_NAMED: usize = 3;
 
