@@ -112,7 +112,7 @@ impl EventLoop {
             Effect::Api(command) => _ = api.as_ref().map(|api| api.send(command)),
             Effect::Routing(command) => _ = links.routing.send(RoutingInput::Command(command)),
             Effect::FastPath(command) => _ = links.fast_path.send(command),
-            Effect::RevokeLeases => links.status.revoke_leases(),
+            Effect::RevokeLeases => links.leases.revoke(),
             Effect::Status(update) => links.status.apply(update),
             Effect::Started => _ = started.send(()),
         }
@@ -148,7 +148,7 @@ impl EventLoop {
                 let message = format!("cannot delete freed addresses' conntrack entries: {error}");
                 links.status.warn(None, Reason::FlushFailed, &message);
             }
-            links.status.revoke_leases();
+            links.leases.revoke();
             links.tell_state(Event::Flushed);
         });
     }

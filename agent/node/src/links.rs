@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 
 use crate::{
     attachments::messages::{Answer, CallId},
-    fast_path::command::FastPathCommand,
+    fast_path::{command::FastPathCommand, leases::Leases},
     health::StatusRegistry,
     routing::messages::RoutingCommand,
     rules,
@@ -42,6 +42,7 @@ pub struct Links {
     pub routing: mpsc::Sender<RoutingInput>,
     pub fast_path: mpsc::Sender<FastPathCommand>,
     pub rules: rules::Handle,
+    pub leases: Leases,
     pub status: StatusRegistry,
 }
 

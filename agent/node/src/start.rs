@@ -33,7 +33,7 @@ use crate::{
     blocks::BlocksAtBoot,
     cluster::{command::ApiCommand, event::ClusterEvent},
     event_loop::{EventLoop, Outlets},
-    fast_path::FastPath,
+    fast_path::{FastPath, leases::Leases},
     health::StatusRegistry,
     links::{Links, LoopInput, RoutingInput},
     routing::{
@@ -69,19 +69,27 @@ impl NodeHandle {
         let (rules, rules_inbox) = rules::channel();
         let Some(settings) = pods else {
             let scope = Scope::Everything { ipv6: masquerade.options.ipv6 };
-            rules::start(status.clone(), masquerade, scope, None, rules_inbox, |_| {})?;
+            rules::start(status.clone(), Leases::default(), masquerade, scope, None, rules_inbox, |_| {})?;
             return Ok(Self { status, links: None, rules });
         };
         let (event_loop, loop_inbox) = mpsc::channel();
         let (routing, routing_inbox) = mpsc::channel();
-        let (fast_path, fast_path_inbox) = mpsc::channel();
-        let links = Links { event_loop, routing, fast_path, rules: rules.clone(), status: status.clone() };
+        let (to_fast_path, fast_path_inbox) = mpsc::channel();
         // Subscribed before anything is read, so that no change falls between the two.
         let monitor = Monitor::open(settings.route_protocol)
             .context("cannot follow the kernel's changes; berth needs to run as root")?;
         let mut host = Netlink::open().context("cannot open a netlink socket")?.with_protocol(settings.route_protocol);
         let (mut store, ledger) = open_store(&settings, &status)?;
         let fast_path = FastPath::load(&settings, status.clone(), rules.clone())?;
+        let leases = fast_path.leases();
+        let links = Links {
+            event_loop,
+            routing,
+            fast_path: to_fast_path,
+            rules: rules.clone(),
+            leases,
+            status: status.clone(),
+        };
         let (stored_policy, boot) = (store.read_policy(), recover(&settings, ledger, &store, &mut host, &status)?);
 
         let (state, effects) = NodeState::start(boot, Instant::now());
@@ -108,7 +116,8 @@ impl NodeHandle {
         let routing = settings.routing;
         let tunnel = routing.tunnel_mode.map(|_| TunnelRules { port: routing.tunnel_port, mark: routing.mark });
         let scope = Scope::Pods { offload: fast_path.mark(), tunnel };
-        rules::start(status.clone(), masquerade, scope, stored_policy, rules_inbox, tell(&links, event_of_rules))?;
+        let on_event = tell(&links, event_of_rules);
+        rules::start(status.clone(), fast_path.leases(), masquerade, scope, stored_policy, rules_inbox, on_event)?;
         spawn("fast-path", move || fast_path.run(&fast_path_inbox))?;
         process::release_memory();
         Ok(Self { status, links: Some(links), rules })

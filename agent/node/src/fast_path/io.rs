@@ -22,6 +22,7 @@ use berth_proto::{
 
 use super::{
     command::FastPathCommand,
+    leases::Leases,
     machine::{FastPathEffect, FastPathEvent, Inspection, Programs},
 };
 use crate::{
@@ -81,6 +82,10 @@ impl FastPath {
     /// The mark bit, if the programs are loaded.
     pub fn mark(&self) -> Option<u32> {
         self.loaded.as_ref().map(|_| self.mark)
+    }
+
+    pub fn leases(&self) -> Leases {
+        Leases(self.loaded.as_ref().map(|(_, maps)| maps.clone()))
     }
 
     pub fn hook(&self) -> Option<Hook> {
@@ -144,7 +149,7 @@ impl FastPath {
                 self.rules.send(rules::Command::Replace(Set::Uplinks, elements));
                 self.status.edit(|status| status.fast_path.uplinks = names);
             }
-            FastPathEffect::RevokeLeases => self.status.revoke_leases(),
+            FastPathEffect::RevokeLeases => self.leases().revoke(),
             FastPathEffect::Status(update) => self.status.apply(update),
             FastPathEffect::Then(event) => return Some(event),
         }

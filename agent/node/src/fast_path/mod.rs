@@ -2,6 +2,7 @@
 
 pub mod command;
 mod io;
+pub mod leases;
 mod machine;
 
 pub use io::FastPath;

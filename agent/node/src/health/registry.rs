@@ -205,11 +205,6 @@ impl StatusRegistry {
         self.lock().policy = Some(policy);
     }
 
-    /// Sends every flow's next packet through the stack, after a change that may concern it.
-    pub fn revoke_leases(&self) {
-        self.maps().inspect(|maps| maps.revoke_leases());
-    }
-
     pub fn set_condition(&self, kind: &str, state: &State) {
         self.lock().set_condition(kind, state);
     }

@@ -113,7 +113,7 @@ impl RoutingLoop {
             RoutingEffect::BarrierPassed(ticket) => links.tell_state(Event::BarrierPassed(ticket)),
             RoutingEffect::Rules(command) => links.rules.send(command),
             RoutingEffect::FastPath(command) => _ = links.fast_path.send(command),
-            RoutingEffect::RevokeLeases => links.status.revoke_leases(),
+            RoutingEffect::RevokeLeases => links.leases.revoke(),
             RoutingEffect::Status(update) => links.status.apply(update),
         }
         None

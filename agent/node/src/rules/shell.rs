@@ -29,6 +29,7 @@ use super::{
 };
 use crate::{
     delay_queue::DelayQueue,
+    fast_path::leases::Leases,
     health::StatusRegistry,
     thread::{receive_until, spawn},
 };
@@ -56,6 +57,7 @@ pub fn channel() -> (Handle, Inbox) {
 
 pub fn start(
     status: StatusRegistry,
+    leases: Leases,
     config: Config,
     scope: Scope,
     stored_policy: Option<Policy>,
@@ -95,7 +97,7 @@ pub fn start(
         loop {
             for commit in monitor.wait()? {
                 // A new firewall rule then holds at once, and not only when the leases end.
-                status.revoke_leases();
+                leases.revoke();
                 if commit.touched_ours || commit.touched_host_firewall {
                     sender.send(Input::Commit(commit)).ok().context("the rules thread has stopped")?;
                 }

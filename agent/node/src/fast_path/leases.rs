@@ -1,0 +1,16 @@
+//! Lets any thread end the fast path's leases at once, without waiting for the fast path's own thread.
+
+use std::sync::Arc;
+
+use berth_dataplane::fastpath::Maps;
+
+/// It holds None while the fast path is off.
+#[derive(Clone, Default)]
+pub struct Leases(pub(super) Option<Arc<Maps>>);
+
+impl Leases {
+    /// Sends every flow's next packet through the stack, after a change that may concern it.
+    pub fn revoke(&self) {
+        self.0.iter().for_each(|maps| maps.revoke_leases());
+    }
+}
