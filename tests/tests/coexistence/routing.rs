@@ -160,3 +160,28 @@ fn a_rule_that_picks_pods_packets_by_their_mark_keeps_them() {
     let way = |mark| node.json(&format!("ip -j route get {} mark {mark}", pod.ip(Family::V4)))[0]["dev"].clone();
     assert_eq!([0, 1, 2].map(way), [pod.host_interface(), "side", pod.host_interface()]);
 }
+
+#[test]
+fn the_one_route_that_matters_is_found_among_a_routing_daemons_many() {
+    let [node, peer] = Node::several();
+    let [agent, _far] = [(&node, &peer), (&peer, &node)].map(|(own, other)| own.agent().peered(own, other).start());
+    let (pod, far_pod, block) = (node.add_pod(), peer.add_pod(), peer.block(Family::V4));
+    let many = |verb: &str| -> String {
+        let route = |[high, low]: [u8; 2]| format!("route {verb} 11.{high}.{low}.0/24 via 192.0.2.1 proto bgp\n");
+        (0..50_000_u16).map(u16::to_be_bytes).map(route).collect()
+    };
+    node.ip_batch(&format!("{}route add {block} via 192.0.2.1 proto bgp\n{}", many("add"), many("change")));
+    let status = agent.wait_condition("Programmed", "False", "KernelRefused");
+    assert!(
+        status.message("Programmed").contains(&format!("route to {block} overrides")),
+        "{}",
+        status.message("Programmed")
+    );
+
+    node.ip_batch(&format!("route del {block} proto bgp"));
+    agent.wait_condition("Programmed", "True", "InSync");
+    for pod in [pod, node.add_pod()] {
+        assert_reaches(&far_pod, &pod, pod.ip(Family::V4));
+    }
+    assert_eq!(node.sh("ip route show proto bgp").lines().count(), 50_000);
+}

@@ -1,46 +1,80 @@
 //! SIGKILL at every step of ADD and DEL.
 
-use std::fs;
+use std::collections::{BTreeMap, BTreeSet};
 use std::process::Child;
+use std::sync::mpsc::{self, Sender};
+use std::{fs, thread};
 
 use berth_tests::chaos::{assert_connected, wait_exactly};
 use berth_tests::lab::{Agent, Call, Node, Pod, Reply};
 use nix::sys::ptrace::{self, Options};
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
-/// The system calls by which the agent speaks to the kernel, to its store and to its other threads.
-const STEPS: [libc::c_long; 6] =
-    [libc::SYS_sendto, libc::SYS_sendmsg, libc::SYS_pwrite64, libc::SYS_fsync, libc::SYS_fdatasync, libc::SYS_futex];
+/// Each thread that has a part in ADD or DEL, with the system calls by which it speaks to the kernel, to the store or
+/// to the other threads.
+const STEPS: [(&str, &[libc::c_long]); 4] = [
+    ("event-loop", &[libc::SYS_futex]),
+    ("veth-add", &[libc::SYS_sendto, libc::SYS_sendmsg]),
+    ("veth-delete", &[libc::SYS_sendto, libc::SYS_sendmsg]),
+    ("store", &[libc::SYS_pwrite64, libc::SYS_fsync, libc::SYS_fdatasync]),
+];
 const MOST_STEPS: usize = 500;
 
-fn owner_thread(agent: &Agent) -> Pid {
-    let mut threads = fs::read_dir(format!("/proc/{}/task", agent.pid())).unwrap().flatten();
-    let owner = threads.find(|thread| fs::read(thread.path().join("comm")).is_ok_and(|name| name == b"owner\n"));
-    Pid::from_raw(owner.expect("a thread owns the node's state").file_name().to_str().unwrap().parse().unwrap())
+type Threads = BTreeMap<Pid, &'static [libc::c_long]>;
+
+fn working_threads(agent: &Agent) -> Threads {
+    let mut threads = Threads::new();
+    for (name, calls) in STEPS {
+        let (all, before) = (fs::read_dir(format!("/proc/{}/task", agent.pid())).unwrap().flatten(), threads.len());
+        let named = all.filter(|it| fs::read_to_string(it.path().join("comm")).is_ok_and(|comm| comm.trim() == name));
+        threads.extend(named.map(|it| (Pid::from_raw(it.file_name().to_str().unwrap().parse().unwrap()), calls)));
+        assert!(threads.len() > before, "the agent has no thread named {name}");
+    }
+    threads
 }
 
-/// Makes the call, and kills the agent as it begins its step number `step`. Timing plays no part.
-fn kill_at(step: usize, agent: &mut Agent, call: &Call) -> Child {
-    let owner = owner_thread(agent);
-    let wait = || waitpid(owner, Some(WaitPidFlag::__WALL)).unwrap();
-    ptrace::seize(owner, Options::PTRACE_O_TRACESYSGOOD).expect("root may trace its own child");
-    ptrace::interrupt(owner).unwrap();
-    wait();
-    let plugin = call.spawn();
-    // Each system call stops the thread twice.
-    let mut stops = 0;
-    while stops <= 2 * step {
-        ptrace::syscall(owner, None).unwrap();
-        let stop = wait();
-        let call = fs::read_to_string(format!("/proc/{owner}/syscall")).unwrap();
-        let is_step = STEPS.iter().any(|number| call.starts_with(&format!("{number} ")));
-        stops += usize::from(matches!(stop, WaitStatus::PtraceSyscall(_)) && is_step);
+/// Kills the agent as one of the threads begins step number `step`, counted over them all.
+fn trace(threads: &Threads, step: usize, agent: Pid, is_tracing: &Sender<()>) {
+    let wait = || waitpid(None, Some(WaitPidFlag::__WALL | WaitPidFlag::__WNOTHREAD));
+    for thread in threads.keys() {
+        ptrace::seize(*thread, Options::PTRACE_O_TRACESYSGOOD).expect("root may trace its own child");
+        ptrace::interrupt(*thread).unwrap();
+        wait().unwrap();
     }
-    agent.signal(Signal::SIGKILL);
-    wait();
-    agent.kill();
+    threads.keys().for_each(|thread| ptrace::syscall(*thread, None).unwrap());
+    is_tracing.send(()).unwrap();
+    let (mut steps, mut in_a_call) = (0, BTreeSet::new());
+    while steps <= step {
+        let stop = wait().unwrap();
+        let thread = stop.pid().unwrap();
+        // Each system call stops its thread twice.
+        if matches!(stop, WaitStatus::PtraceSyscall(_)) && !in_a_call.remove(&thread) {
+            in_a_call.insert(thread);
+            let call = fs::read_to_string(format!("/proc/{thread}/syscall")).unwrap();
+            steps += usize::from(threads[&thread].iter().any(|number| call.starts_with(&format!("{number} "))));
+        }
+        if steps <= step {
+            ptrace::syscall(thread, None).unwrap();
+        }
+    }
+    kill(agent, Signal::SIGKILL).unwrap();
+    // The agent cannot be reaped before its traced threads have been.
+    while wait().is_ok() {}
+}
+
+/// Makes the call, and kills the agent at that step of it.
+fn kill_at(step: usize, agent: &mut Agent, call: &Call) -> Child {
+    let (threads, pid) = (working_threads(agent), Pid::from_raw(agent.pid().cast_signed()));
+    let (is_tracing, has_begun) = mpsc::channel();
+    // On a thread of its own, whose waits then cannot reap the plugin.
+    let plugin = thread::scope(|scope| {
+        scope.spawn(move || trace(&threads, step, pid, &is_tracing));
+        has_begun.recv().unwrap();
+        call.spawn()
+    });
+    agent.wait_exit();
     plugin
 }
 
