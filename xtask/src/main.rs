@@ -43,6 +43,8 @@ enum Task {
     BenchMove(bench::moving::Args),
     /// Measure how fast masquerade-only mode applies and repairs a policy, and what it costs.
     BenchMasquerade,
+    /// Measure ADD and DEL beside a million routes, many connections and a burst of DELs.
+    BenchBusy,
 }
 
 fn main() -> std::process::ExitCode {
@@ -58,6 +60,7 @@ fn main() -> std::process::ExitCode {
         Task::BenchMove(args) => bench::moving::run(args),
         Task::BenchClaims(args) => bench::claims::run(&args),
         Task::BenchCluster(args) => bench::cluster::run(args),
+        Task::BenchBusy => bench::busy::run(),
         Task::BenchMasquerade => bench::masquerade::run(),
     };
     match outcome {

@@ -1,18 +1,23 @@
 //! What a large cluster costs one agent, against a real API server that holds made-up Nodes.
 
-use std::ops::Range;
-use std::time::{Duration, Instant};
-use std::{fs, thread};
+use std::{
+    ops::Range,
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Result, ensure};
-use berth_tests::cluster::{CLUSTER_PATIENCE, ControlPlane, KernelWrites, MadeUpNode, manifest};
-use berth_tests::lab::{Agent, Echo, Family, Node, PATIENCE, POLICY, Protocol, source_seen, wait_some, wait_within};
-use nix::time::ClockId;
-use nix::unistd::Pid;
+use berth_tests::{
+    cluster::{CLUSTER_PATIENCE, ControlPlane, KernelWrites, MadeUpNode, manifest},
+    lab::{Agent, Echo, Family, Node, PATIENCE, POLICY, Protocol, source_seen, wait_some, wait_within},
+};
 use serde_json::json;
 
-use crate::shell::{is_rerun, say};
-use crate::suites;
+use super::cpu;
+use crate::{
+    shell::{is_rerun, say},
+    suites,
+};
 
 const POOL: &str = "100.64.0.0/10";
 const CHANGES: u16 = 21;
@@ -186,12 +191,8 @@ impl Bench<'_> {
         ])
     }
 
-    /// The agent's CPU time with that of its `nft` children, which the kernel gives in hundredths of a second.
     fn cpu(&self) -> Result<Duration> {
-        let own: Duration = ClockId::pid_cpu_clock_id(Pid::from_raw(self.agent.pid().cast_signed()))?.now()?.into();
-        let stat = fs::read_to_string(format!("/proc/{}/stat", self.agent.pid()))?;
-        let ticks: u64 = stat.split(' ').skip(15).take(2).map(str::parse::<u64>).sum::<Result<_, _>>()?;
-        Ok(own + Duration::from_millis(ticks * 10))
+        cpu::time_of(self.agent.pid())
     }
 }
 

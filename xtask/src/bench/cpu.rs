@@ -35,6 +35,11 @@ impl Meter {
     }
 }
 
+/// All the CPU time that a process has used.
+pub fn time_of(pid: u32) -> Result<Duration> {
+    Ok(ClockId::pid_cpu_clock_id(Pid::from_raw(pid.cast_signed()))?.now()?.into())
+}
+
 fn is_kernel_thread(pid: u32) -> bool {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
     let flags = stat.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(6)?.parse::<i64>().ok());

@@ -2,6 +2,7 @@
 //!
 //! The two take turns within each round, so a figure is the median of ratios between neighbouring samples.
 
+pub mod busy;
 mod chart;
 pub mod claims;
 pub mod cluster;
