@@ -21,6 +21,8 @@ pub mod routing;
 pub mod rules;
 pub mod server;
 pub mod settings;
+#[cfg(test)]
+mod simulation;
 pub mod start;
 mod state;
 pub mod store;

@@ -3,16 +3,16 @@
 pub mod holds;
 mod network_status;
 mod take;
+pub mod watch;
 
-use std::{cell::RefCell, collections::BTreeMap, time::Duration};
+use std::{cell::RefCell, collections::VecDeque, time::Duration};
 
 use berth_api::{
     backoff::Backoff,
     crd::{IPAllocation, IPClaim, Purpose},
     lenient::Api,
-    names::NODE_BLOCK_NAMESPACE,
     objects::MetadataExt,
-    watch::{Event, Listing, Name, Watch},
+    watch::{Event, Watch},
 };
 use berth_proto::notice::{Notice, Topic, Watched};
 use jiff::Timestamp;
@@ -22,14 +22,12 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::messages::{ClaimEvent, ClaimFacts, ClaimName, ClaimWrite, Span};
-use crate::{
-    blocks::messages::{BlockClaim, BlockEvent},
-    cluster::{
-        event::ClusterEvent,
-        listed::Listed,
-        listener::{Listener, write_unless_replaced},
-    },
+use self::watch::{ClaimWatch, claim_name, keep};
+use super::messages::{ClaimEvent, ClaimName, ClaimWrite, Span};
+use crate::cluster::{
+    event::ClusterEvent,
+    listed::Listed,
+    listener::{Listener, write_unless_replaced},
 };
 
 const WRITE_BACKOFF: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(5));
@@ -39,15 +37,11 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(3);
 pub struct ClaimApi {
     client: Client,
     node_name: String,
-    writes: RefCell<std::collections::VecDeque<(ClaimName, u64, ClaimWrite)>>,
+    writes: RefCell<VecDeque<(ClaimName, u64, ClaimWrite)>>,
     has_writes: Notify,
     /// Wakes the takes that wait for a claim.
     changed: broadcast::Sender<ClaimName>,
     allocations_listed: Notify,
-}
-
-fn claim_name(Name { namespace, name }: Name) -> ClaimName {
-    ClaimName { namespace, name }
 }
 
 impl ClaimApi {
@@ -73,38 +67,17 @@ impl ClaimApi {
     }
 
     async fn watch_claims(&self, listener: &impl Listener) {
-        let mut blocks = BTreeMap::<String, BlockClaim>::new();
-        let keep =
-            |claim: IPClaim| Some((ClaimFacts::of(&claim), BlockClaim::of(&claim, &self.node_name).map(Box::new)));
-        let each = |event: Event<(Option<ClaimFacts>, Option<Box<BlockClaim>>)>| {
-            match event {
-                Event::Listed(Listing { objects, unreadable, .. }) => {
-                    blocks.retain(|name, _| unreadable.contains_key(&Name::new(NODE_BLOCK_NAMESPACE, name)));
-                    let mut bound = Listed {
-                        objects: BTreeMap::new(),
-                        unreadable: unreadable.into_keys().map(claim_name).collect(),
-                    };
-                    for (name, (facts, block)) in objects {
-                        blocks.extend(block.map(|block| (name.name.clone(), *block)));
-                        bound.objects.extend(facts.map(|facts| (claim_name(name), facts)));
-                    }
-                    listener.see(ClusterEvent::Claims(ClaimEvent::Claims(bound)));
+        let mut watch = ClaimWatch::default();
+        let each = |event| match event {
+            Event::Notices(notices) => listener.notify_of_watch(Watched::Claims, notices),
+            event => {
+                if let Event::Changed { name, .. } = &event {
+                    _ = self.changed.send(claim_name(name.clone()));
                 }
-                Event::Changed { name, object, .. } => {
-                    let (name, (facts, block)) = (claim_name(name), object.unwrap_or_default());
-                    listener.see(ClusterEvent::Claims(ClaimEvent::Claim(name.clone(), facts)));
-                    _ = self.changed.send(name.clone());
-                    let was_own = name.namespace == NODE_BLOCK_NAMESPACE && blocks.remove(&name.name).is_some();
-                    if block.map(|block| blocks.insert(name.name, *block)).is_none() && !was_own {
-                        return;
-                    }
-                }
-                Event::Notices(notices) => return listener.notify_of_watch(Watched::Claims, notices),
-                _ => return,
+                watch.translate(event).into_iter().for_each(|event| listener.see(event));
             }
-            listener.see(ClusterEvent::Blocks(BlockEvent::Claims(blocks.clone())));
         };
-        Watch::all(self.client.clone()).run(keep, each).await;
+        Watch::all(self.client.clone()).run(|claim: IPClaim| Some(keep(&claim, &self.node_name)), each).await;
     }
 
     async fn watch_allocations(&self, listener: &impl Listener) {
