@@ -25,8 +25,8 @@ use crate::{
         messages::{Answer, CallId, VethJob, Wait},
         veths::{CallFiles, Veths},
     },
+    channels::{Channels, LoopInput, RoutingInput},
     cluster::command::ApiCommand,
-    links::{Links, LoopInput, RoutingInput},
     state::{Effect, Event, NodeState},
     store::messages::Batch,
     thread::receive_until,
@@ -42,7 +42,7 @@ struct Call {
 
 /// Where effects go.
 pub struct Outlets {
-    pub links: Links,
+    pub channels: Channels,
     pub veths: Veths,
     pub store: mpsc::Sender<Batch>,
     /// None without a cluster.
@@ -102,7 +102,7 @@ impl EventLoop {
     }
 
     pub fn perform(&mut self, effect: Effect) {
-        let Outlets { links, store, api, started, .. } = &self.outlets;
+        let Outlets { channels, store, api, started, .. } = &self.outlets;
         match effect {
             Effect::Answer(call, answer) => self.answer(call, answer),
             Effect::Waiting(call, wait) => self.trace_wait(call, wait),
@@ -110,10 +110,10 @@ impl EventLoop {
             Effect::Save(batch) => _ = store.send(batch),
             Effect::Flush { ranges, in_use } => self.flush(ranges, in_use),
             Effect::Api(command) => _ = api.as_ref().map(|api| api.send(command)),
-            Effect::Routing(command) => _ = links.routing.send(RoutingInput::Command(command)),
-            Effect::FastPath(command) => _ = links.fast_path.send(command),
-            Effect::RevokeLeases => links.leases.revoke(),
-            Effect::Status(update) => links.status.apply(update),
+            Effect::Routing(command) => _ = channels.routing.send(RoutingInput::Command(command)),
+            Effect::FastPath(command) => _ = channels.fast_path.send(command),
+            Effect::RevokeLeases => channels.leases.revoke(),
+            Effect::Status(update) => channels.status.apply(update),
             Effect::Started => _ = started.send(()),
         }
     }
@@ -142,14 +142,14 @@ impl EventLoop {
     }
 
     fn flush(&self, ranges: Vec<IpNet>, in_use: HashSet<IpAddr>) {
-        let links = self.outlets.links.clone();
+        let channels = self.outlets.channels.clone();
         self.outlets.runtime.spawn_blocking(move || {
             if let Err(error) = conntrack::delete_addresses(&ranges, |address| in_use.contains(&address)) {
                 let message = format!("cannot delete freed addresses' conntrack entries: {error}");
-                links.status.warn(None, Reason::FlushFailed, &message);
+                channels.status.warn(None, Reason::FlushFailed, &message);
             }
-            links.leases.revoke();
-            links.tell_state(Event::Flushed);
+            channels.leases.revoke();
+            channels.tell_state(Event::Flushed);
         });
     }
 }

@@ -6,6 +6,7 @@
 pub mod agent;
 mod attachments;
 pub mod blocks;
+mod channels;
 pub mod claims;
 pub mod cluster;
 pub mod cni_install;
@@ -15,7 +16,6 @@ mod event_loop;
 mod fast_path;
 pub mod health;
 pub mod http;
-mod links;
 pub mod repair;
 pub mod routing;
 pub mod rules;

@@ -31,11 +31,11 @@ use crate::{
         veths::{self, Veths},
     },
     blocks::BlocksAtBoot,
+    channels::{Channels, LoopInput, RoutingInput},
     cluster::{command::ApiCommand, event::ClusterEvent},
     event_loop::{EventLoop, Outlets},
     fast_path::{FastPath, leases::Leases},
     health::StatusRegistry,
-    links::{Links, LoopInput, RoutingInput},
     routing::{
         io::{RoutingLoop, node_in_kernel},
         messages::RoutingCommand,
@@ -52,7 +52,7 @@ use crate::{
 pub struct NodeHandle {
     pub status: StatusRegistry,
     /// None if the agent only masquerades.
-    links: Option<Links>,
+    channels: Option<Channels>,
     rules: rules::Handle,
 }
 
@@ -70,7 +70,7 @@ impl NodeHandle {
         let Some(settings) = pods else {
             let scope = Scope::Everything { ipv6: masquerade.options.ipv6 };
             rules::start(status.clone(), Leases::default(), masquerade, scope, None, rules_inbox, |_| {})?;
-            return Ok(Self { status, links: None, rules });
+            return Ok(Self { status, channels: None, rules });
         };
         let (event_loop, loop_inbox) = mpsc::channel();
         let (routing, routing_inbox) = mpsc::channel();
@@ -82,7 +82,7 @@ impl NodeHandle {
         let (mut store, ledger) = open_store(&settings, &status)?;
         let fast_path = FastPath::load(&settings, status.clone(), rules.clone())?;
         let leases = fast_path.leases();
-        let links = Links {
+        let channels = Channels {
             event_loop,
             routing,
             fast_path: to_fast_path,
@@ -95,37 +95,39 @@ impl NodeHandle {
         let (state, effects) = NodeState::start(boot, Instant::now());
         let ((to_store, batches), (started, has_started)) = (mpsc::channel(), mpsc::channel());
         let uses_clsact = fast_path.hook() == Some(Hook::Clsact);
-        let veths = Veths::start(&links, &settings.socket, settings.route_protocol, uses_clsact)?;
-        let mut event_loop =
-            EventLoop::new(state, Outlets { links: links.clone(), veths, store: to_store, api, started, runtime });
+        let veths = Veths::start(&channels, &settings.socket, settings.route_protocol, uses_clsact)?;
+        let mut event_loop = EventLoop::new(
+            state,
+            Outlets { channels: channels.clone(), veths, store: to_store, api, started, runtime },
+        );
         if let Some(standalone) = settings.standalone {
-            _ = links.routing.send(RoutingInput::Command(RoutingCommand::Peers(standalone.peers.into())));
+            _ = channels.routing.send(RoutingInput::Command(RoutingCommand::Peers(standalone.peers.into())));
         }
         effects.into_iter().for_each(|effect: Effect| event_loop.perform(effect));
-        let report = tell(&links, Event::Store);
+        let report = tell(&channels, Event::Store);
         // A reboot shows by the lack of berth's routes, so it must be in the store before those are made.
         store.save(batches.try_iter(), &report);
         spawn("store", move || store.run(&batches, report))?;
         spawn("event-loop", move || event_loop.run(&loop_inbox))?;
-        let routing = RoutingLoop::new(settings.routing, host, links.clone());
+        let routing = RoutingLoop::new(settings.routing, host, channels.clone());
         spawn("routing", move || routing.run(&routing_inbox))?;
-        follow_kernel(monitor, links.clone())?;
+        follow_kernel(monitor, channels.clone())?;
 
         // These two replace what the last agent left, so they must first have been told of every device and block.
         has_started.recv()?;
         let routing = settings.routing;
         let tunnel = routing.tunnel_mode.map(|_| TunnelRules { port: routing.tunnel_port, mark: routing.mark });
         let scope = Scope::Pods { offload: fast_path.mark(), tunnel };
-        let on_event = tell(&links, event_of_rules);
+        let on_event = tell(&channels, event_of_rules);
         rules::start(status.clone(), fast_path.leases(), masquerade, scope, stored_policy, rules_inbox, on_event)?;
         spawn("fast-path", move || fast_path.run(&fast_path_inbox))?;
         process::release_memory();
-        Ok(Self { status, links: Some(links), rules })
+        Ok(Self { status, channels: Some(channels), rules })
     }
 
     pub fn see(&self, event: ClusterEvent) {
-        if let Some(links) = &self.links {
-            links.tell_state(Event::Cluster(event));
+        if let Some(channels) = &self.channels {
+            channels.tell_state(Event::Cluster(event));
         }
     }
 
@@ -138,14 +140,14 @@ impl NodeHandle {
     pub(crate) async fn ask(&self, request: Request, namespace: Option<OwnedFd>) -> Answer {
         let no_pods = || Code::UNAVAILABLE.because("this agent only masquerades, and serves no pods");
         let (reply, answer) = oneshot::channel();
-        _ = self.links.as_ref().ok_or_else(no_pods)?.event_loop.send(LoopInput::Call(request, namespace, reply));
+        _ = self.channels.as_ref().ok_or_else(no_pods)?.event_loop.send(LoopInput::Call(request, namespace, reply));
         answer.await.map_err(|_| no_pods())?
     }
 }
 
-fn tell<T>(links: &Links, wrap: fn(T) -> Event) -> impl Fn(T) + Send + use<T> {
-    let links = links.clone();
-    move |outcome| links.tell_state(wrap(outcome))
+fn tell<T>(channels: &Channels, wrap: fn(T) -> Event) -> impl Fn(T) + Send + use<T> {
+    let channels = channels.clone();
+    move |outcome| channels.tell_state(wrap(outcome))
 }
 
 fn event_of_rules(event: rules::Event) -> Event {
@@ -199,12 +201,12 @@ fn recover(
     Ok(Boot { ledger, notes: store.read_notes(), blocks, growth: settings.growth })
 }
 
-fn follow_kernel(mut monitor: Monitor, links: Links) -> Result<()> {
+fn follow_kernel(mut monitor: Monitor, channels: Channels) -> Result<()> {
     spawn("netlink", move || {
         loop {
             let changes = Arc::new(monitor.wait()?);
-            _ = links.event_loop.send(LoopInput::Kernel(changes.clone()));
-            _ = links.routing.send(RoutingInput::Kernel(changes));
+            _ = channels.event_loop.send(LoopInput::Kernel(changes.clone()));
+            _ = channels.routing.send(RoutingInput::Kernel(changes));
         }
     })
 }

@@ -47,7 +47,7 @@ pub struct Args {
     location: Location,
 }
 
-enum Step {
+enum Removal {
     Kernel(Thing),
     File(PathBuf),
 }
@@ -62,15 +62,15 @@ pub fn run(args: &Args) -> Result<()> {
     // The runtime stops calling berth before anything else goes.
     let installer = Installer::new(Some(args.cni_bin_dir.clone()), Some(args.cni_conf_dir.clone()), socket.clone());
     let mut found = files(installer.installed());
-    found.extend(cleaner.survey().into_iter().map(|thing| thing.map(Step::Kernel)));
+    found.extend(cleaner.survey().into_iter().map(|thing| thing.map(Removal::Kernel)));
     let tombstones = Tombstones::beside(socket);
     found.extend(files(files_in(state_dir, is_stores)));
     found.extend(files(files_in(tombstones.folder(), is_tombstone)));
     let has_socket = fs::symlink_metadata(socket).is_ok_and(|file| file.file_type().is_socket());
-    found.extend(has_socket.then(|| Ok(Step::File(socket.clone()))));
+    found.extend(has_socket.then(|| Ok(Removal::File(socket.clone()))));
 
     let mut failures = Vec::new();
-    let steps: Vec<Step> = found.into_iter().filter_map(|step| step.map_err(|it| failures.push(it)).ok()).collect();
+    let steps: Vec<Removal> = found.into_iter().filter_map(|step| step.map_err(|it| failures.push(it)).ok()).collect();
     let mut out = io::stdout();
     if !steps.is_empty() {
         writeln!(out, "berth made these on this node:")?;
@@ -81,13 +81,13 @@ pub fn run(args: &Args) -> Result<()> {
     }
     if !args.dry_run {
         if !steps.is_empty() {
-            let pods = steps.iter().filter(|step| matches!(step, Step::Kernel(Thing::Veth(..)))).count();
+            let pods = steps.iter().filter(|step| matches!(step, Removal::Kernel(Thing::Veth(..)))).count();
             confirm(args.yes, &format!("Remove them? Pods that would lose their network: {pods}."))?;
         }
         for step in &steps {
             let outcome = match step {
-                Step::Kernel(thing) => cleaner.remove(thing),
-                Step::File(path) => fs::remove_file(path).map_err(Into::into),
+                Removal::Kernel(thing) => cleaner.remove(thing),
+                Removal::File(path) => fs::remove_file(path).map_err(Into::into),
             };
             failures.extend(outcome.with_context(|| format!("cannot remove {step}")).err());
         }
@@ -135,14 +135,14 @@ fn files_in(folder: &Path, is_ours: impl Fn(&str) -> bool) -> Result<Vec<PathBuf
     Ok(paths)
 }
 
-fn files(paths: Result<Vec<PathBuf>>) -> Vec<Result<Step>> {
+fn files(paths: Result<Vec<PathBuf>>) -> Vec<Result<Removal>> {
     match paths {
-        Ok(paths) => paths.into_iter().map(|path| Ok(Step::File(path))).collect(),
+        Ok(paths) => paths.into_iter().map(|path| Ok(Removal::File(path))).collect(),
         Err(error) => vec![Err(error)],
     }
 }
 
-impl fmt::Display for Step {
+impl fmt::Display for Removal {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Kernel(thing) => thing.fmt(formatter),

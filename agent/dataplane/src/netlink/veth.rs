@@ -39,7 +39,7 @@ use crate::{socket::found, sysctl};
 const ALWAYS_ANSWER: u32 = 9;
 
 #[derive(Clone, Copy)]
-enum Step {
+enum SetupStep {
     Sysctl(Setting, u32),
     Link,
     Gateway(Family),
@@ -48,7 +48,7 @@ enum Step {
     PrefixRoute(IpNet),
 }
 
-impl Step {
+impl SetupStep {
     fn drift(self) -> Drift {
         let (kind, what) = match self {
             Self::Sysctl(setting, _) => ("sysctl", format!("the host veth's {}", setting.name)),
@@ -135,7 +135,7 @@ impl<'a> Veth<'a> {
         self.pod_mac = Some(self.attachment.key.pod_mac());
         for step in self.steps() {
             // The link shows its sysctls at no cost, and some are right by inheritance.
-            if !matches!(step, Step::Sysctl(..)) || !self.is_done(step)? {
+            if !matches!(step, SetupStep::Sysctl(..)) || !self.is_done(step)? {
                 self.apply(step)?;
             }
         }
@@ -171,7 +171,7 @@ impl<'a> Veth<'a> {
     pub fn renew_entries(&mut self) -> Result<()> {
         for address in &self.attachment.addresses {
             if self.host.tenure(self.link.index, *address)? == Tenure::Unresolved {
-                self.apply(Step::Neighbour(*address))?;
+                self.apply(SetupStep::Neighbour(*address))?;
             }
         }
         Ok(())
@@ -213,22 +213,22 @@ impl<'a> Veth<'a> {
         }
     }
 
-    fn steps(&self) -> Vec<Step> {
+    fn steps(&self) -> Vec<SetupStep> {
         let of = |family: Family| self.attachment.addresses.iter().copied().filter(move |address| family.has(*address));
         // IPv6 first: a kernel worker finishes its address, and can do so while IPv4 is set up.
         let families = [Family::V6, Family::V4].into_iter().filter(|family| of(*family).next().is_some());
         // Also for a pod without IPv6, which could otherwise advertise itself as the node's router.
-        let mut steps = vec![Step::Sysctl(Setting::ACCEPT_RA, 0), Step::Link];
+        let mut steps = vec![SetupStep::Sysctl(Setting::ACCEPT_RA, 0), SetupStep::Link];
         for family in families {
             let settings: &[_] = family.pick(
                 &[(Setting::FORWARDING, 1), (Setting::ARP_IGNORE, ALWAYS_ANSWER), (Setting::ARP_EVICT_NOCARRIER, 0)],
                 &[(Setting::DISABLE_IPV6, 0), (Setting::NDISC_EVICT_NOCARRIER, 0)],
             );
-            steps.extend(settings.iter().map(|(setting, value)| Step::Sysctl(*setting, *value)));
-            steps.push(Step::Gateway(family));
-            steps.extend(of(family).flat_map(|address| [Step::Neighbour(address), Step::Route(address)]));
+            steps.extend(settings.iter().map(|(setting, value)| SetupStep::Sysctl(*setting, *value)));
+            steps.push(SetupStep::Gateway(family));
+            steps.extend(of(family).flat_map(|address| [SetupStep::Neighbour(address), SetupStep::Route(address)]));
         }
-        steps.extend(self.attachment.claimed.iter().filter(|net| !is_host(net)).copied().map(Step::PrefixRoute));
+        steps.extend(self.attachment.claimed.iter().filter(|net| !is_host(net)).copied().map(SetupStep::PrefixRoute));
         steps
     }
 
@@ -263,39 +263,39 @@ impl<'a> Veth<'a> {
         ["all", &self.link.name].into_iter().any(|device| sysctl::read(&path(device)).is_ok_and(|value| value != "0"))
     }
 
-    fn is_done(&mut self, step: Step) -> Result<bool> {
+    fn is_done(&mut self, step: SetupStep) -> Result<bool> {
         let Attachment { key, mtu, .. } = self.attachment;
         Ok(match step {
             // The kernel may lack the setting, or IPv6.
-            Step::Sysctl(setting, value) => self.link.sysctl(setting).is_none_or(|now| now == value),
-            Step::Link => {
+            SetupStep::Sysctl(setting, value) => self.link.sysctl(setting).is_none_or(|now| now == value),
+            SetupStep::Link => {
                 let recorded = alias::decode(&self.link.alias, *mtu);
                 let is_recorded =
                     recorded.is_some_and(|it| it.key == *key && it.addresses == self.attachment.addresses);
                 self.link.up && self.link.mac == key.host_mac() && self.link.mtu == *mtu && is_recorded
             }
-            Step::Gateway(family) => self.host.has_address(self.link.index, family.gateway())?,
-            Step::Neighbour(address) => match self.host.tenure(self.link.index, address)? {
+            SetupStep::Gateway(family) => self.host.has_address(self.link.index, family.gateway())?,
+            SetupStep::Neighbour(address) => match self.host.tenure(self.link.index, address)? {
                 Tenure::Unresolved => !self.entries_were_deleted,
                 tenure => tenure == Tenure::Dynamic,
             },
-            Step::Route(address) => self.is_routed_here(address)?,
-            Step::PrefixRoute(prefix) => self.is_routed_here(prefix.network())?,
+            SetupStep::Route(address) => self.is_routed_here(address)?,
+            SetupStep::PrefixRoute(prefix) => self.is_routed_here(prefix.network())?,
         })
     }
 
-    fn apply(&mut self, step: Step) -> Result<()> {
+    fn apply(&mut self, step: SetupStep) -> Result<()> {
         self.try_apply(step).with_context(|| format!("cannot set {}", step.drift().what))
     }
 
-    fn try_apply(&mut self, step: Step) -> Result<()> {
+    fn try_apply(&mut self, step: SetupStep) -> Result<()> {
         let Attachment { key, mtu, .. } = self.attachment;
         let device = self.link.index;
         match step {
-            Step::Sysctl(Setting { family, name, .. }, value) => {
+            SetupStep::Sysctl(Setting { family, name, .. }, value) => {
                 sysctl::write(&sysctl::of_device(family, &self.link.name, name), &value.to_string())?;
             }
-            Step::Link => {
+            SetupStep::Link => {
                 let mut link = LinkUnspec::new_with_index(device).alias(alias::encode(self.attachment));
                 // Setting even the same MAC would flush the neighbours.
                 if self.link.mac != key.host_mac() {
@@ -305,19 +305,19 @@ impl<'a> Veth<'a> {
                 // Last, since every change to a link that is up makes IPv6 walk all the node's routes.
                 self.host.set_link(LinkUnspec::new_with_index(device).up().build())?;
             }
-            Step::Gateway(family) => self.host.add_address(device, family.gateway(), Role::Gateway)?,
-            Step::Neighbour(address) => {
+            SetupStep::Gateway(family) => self.host.add_address(device, family.gateway(), Role::Gateway)?,
+            SetupStep::Neighbour(address) => {
                 let mac = match self.pod_mac {
                     Some(mac) => mac,
                     None => self.host.peer_of(&self.link)?.map_or(key.pod_mac(), |peer| peer.mac),
                 };
                 self.host.follow_neighbour(&Neighbour { device, address, mac })?;
             }
-            Step::Route(address) => {
+            SetupStep::Route(address) => {
                 self.host
                     .put(&Item::Route(Route { device: Some(device), ..Route::new(address.into(), POD_METRIC) }))?;
             }
-            Step::PrefixRoute(prefix) => {
+            SetupStep::PrefixRoute(prefix) => {
                 let (device, via) = (Some(device), Some(interface_address(&prefix)));
                 self.host.put(&Item::Route(Route { device, via, ..Route::new(prefix, POD_METRIC) }))?;
             }

@@ -49,7 +49,7 @@ struct Pool {
     grants: u32,
 }
 
-struct Node {
+struct SimulatedNode {
     ledger: Ledger,
     supply: Supply,
     advertised: Option<u64>,
@@ -57,7 +57,7 @@ struct Node {
     pods: Vec<u32>,
 }
 
-impl Node {
+impl SimulatedNode {
     fn review(&mut self, pool: &mut Pool, now: Instant) {
         let (count, families) = (self.pods.len() as u64, [Family::V4].into());
         let load = Load { requested: count, backed: count, owed: 0 };
@@ -81,14 +81,14 @@ impl Node {
 #[test]
 fn growing_blocks_keep_most_held_addresses_in_use() {
     let (mut dice, mut pool, start) = (Dice(1), Pool::default(), Instant::now());
-    let node = |_| Node {
+    let node = |_| SimulatedNode {
         ledger: Ledger::default(),
         supply: Supply::new(Settings::default()),
         advertised: None,
         level: dice.level(),
         pods: Vec::new(),
     };
-    let mut nodes: Vec<Node> = (0..NODES).map(node).collect();
+    let mut nodes: Vec<SimulatedNode> = (0..NODES).map(node).collect();
     let (mut started, mut used, mut held) = (0, 0, 0);
     for minute in 0..MINUTES {
         let now = start + Duration::from_secs(60) * minute;

@@ -27,7 +27,7 @@ pub(super) fn attach(ledger: &mut Ledger, pod: u32, name: Option<PodRef>) -> boo
         && ledger.attach(Attachment { key: key(pod), addresses, claimed: Vec::new(), mtu: 1500, sandbox }).is_ok()
 }
 
-struct Node {
+struct Rig {
     ledger: Ledger,
     supply: Supply,
     pods: Pods,
@@ -39,7 +39,7 @@ struct Node {
     returned: u32,
 }
 
-impl Node {
+impl Rig {
     fn new(spare: u32, families: &[Family]) -> Self {
         Self {
             ledger: Ledger::default(),
@@ -117,7 +117,7 @@ impl Node {
 
 #[test]
 fn the_capacity_is_a_total_that_only_uncounted_addresses_lower() {
-    let mut node = Node::new(1, &Family::BOTH);
+    let mut node = Rig::new(1, &Family::BOTH);
     node.ledger.set_blocks(&[POD_CIDR, "fd00::/64"].map(|cidr| cidr.parse().unwrap()));
     assert_eq!(node.advertise(), 14, "the scarcer family");
     node.bind(0, 1);
@@ -138,7 +138,7 @@ fn the_capacity_is_a_total_that_only_uncounted_addresses_lower() {
 
 #[test]
 fn a_block_goes_only_after_the_delay_and_once_the_api_has_the_lower_capacity() {
-    let mut node = Node::new(4, &[Family::V4]);
+    let mut node = Rig::new(4, &[Family::V4]);
     node.run(10, 1);
     node.run(2, 60);
     assert_eq!(node.advertised, Some(16));
@@ -152,7 +152,7 @@ fn a_block_goes_only_after_the_delay_and_once_the_api_has_the_lower_capacity() {
 
 #[test]
 fn pods_that_arrive_while_a_block_drains_get_it_back() {
-    let mut node = Node::new(4, &[Family::V4]);
+    let mut node = Rig::new(4, &[Family::V4]);
     node.run(10, 1);
     node.run(2, 65);
     assert_eq!(node.advertised, Some(8));
@@ -193,7 +193,7 @@ proptest! {
 
     #[test]
     fn every_scheduled_pod_gets_its_addresses_and_no_more_is_promised_than_is_held(spare in 1..10_u32, ops in ops()) {
-        let (mut node, pod_cidr) = (Node::new(spare, &Family::BOTH), POD_CIDR.parse().unwrap());
+        let (mut node, pod_cidr) = (Rig::new(spare, &Family::BOTH), POD_CIDR.parse().unwrap());
         node.ledger.set_blocks(&[pod_cidr]);
         for op in ops {
             match op {
@@ -226,7 +226,7 @@ proptest! {
     fn a_load_that_comes_back_within_the_delay_moves_no_block(
         spare in 1..10_u32, peak in 0..24_u32, dips in proptest::collection::vec((0..24_u32, 1..60_u32), 1..3),
     ) {
-        let mut node = Node::new(spare, &[Family::V4]);
+        let mut node = Rig::new(spare, &[Family::V4]);
         node.run(peak, 3);
         let settled = (node.granted, node.advertised);
         for (dip, seconds) in dips {
@@ -239,7 +239,7 @@ proptest! {
 
     #[test]
     fn a_load_that_stays_low_leaves_just_enough_and_takes_nothing_back(spare in 1..10_u32, peak in 0..24_u32, low in 0..24_u32) {
-        let mut node = Node::new(spare, &[Family::V4]);
+        let mut node = Rig::new(spare, &[Family::V4]);
         node.run(peak.max(low), 3);
         let granted = node.granted;
         node.run(low, 80);

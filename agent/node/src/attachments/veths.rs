@@ -25,7 +25,7 @@ use super::{
     recovery::FoundVeth,
 };
 use crate::{
-    links::{Links, LoopInput},
+    channels::{Channels, LoopInput},
     state::event::Event,
     thread::spawn,
 };
@@ -54,19 +54,19 @@ pub struct Veths {
 
 impl Veths {
     /// `uses_clsact` says whether the fast path will need that qdisc on new veths.
-    pub fn start(links: &Links, socket: &Path, protocol: u8, uses_clsact: bool) -> Result<Self> {
+    pub fn start(channels: &Channels, socket: &Path, protocol: u8, uses_clsact: bool) -> Result<Self> {
         let worker = |name| -> Result<_> {
             let (host, tombstones) = (Netlink::open()?.with_protocol(protocol), Tombstones::beside(socket));
             let (mut worker, (sender, jobs)) =
-                (Worker { host, tombstones, uses_clsact, links: links.clone() }, mpsc::channel());
+                (Worker { host, tombstones, uses_clsact, channels: channels.clone() }, mpsc::channel());
             spawn(name, move || Ok(jobs.iter().for_each(|(job, files)| worker.perform(job, files))))?;
             Ok(sender)
         };
         let (deletions, queue) = mpsc::channel();
         let queue = Arc::new(Mutex::new(queue));
         for _ in 0..DELETERS {
-            let (host, queue, links) = (Netlink::open()?, queue.clone(), links.clone());
-            spawn("veth-delete", move || delete_forever(host, &queue, &links))?;
+            let (host, queue, channels) = (Netlink::open()?, queue.clone(), channels.clone());
+            spawn("veth-delete", move || delete_forever(host, &queue, &channels))?;
         }
         Ok(Self { calls: worker("veth-add")?, checks: worker("veth-check")?, deletions })
     }
@@ -85,7 +85,7 @@ struct Worker {
     host: Netlink,
     tombstones: Tombstones,
     uses_clsact: bool,
-    links: Links,
+    channels: Channels,
 }
 
 fn refused(error: anyhow::Error) -> Failure {
@@ -114,7 +114,7 @@ impl Worker {
             VethJob::RemoveTombstone(tombstone) => return drop(self.tombstones.remove(&tombstone)),
             VethJob::Delete { .. } => return,
         };
-        self.links.tell_state(Event::Veth(event));
+        self.channels.tell_state(Event::Veth(event));
     }
 
     fn probe(
@@ -133,7 +133,7 @@ impl Worker {
         let has_interface = match Namespace::open(path, passed) {
             Ok(mut namespace) => {
                 let has_interface = namespace.has_link(&key.ifname)?;
-                _ = self.links.event_loop.send(LoopInput::Opened(call, namespace));
+                _ = self.channels.event_loop.send(LoopInput::Opened(call, namespace));
                 Ok(has_interface)
             }
             Err(error) => Err(Code::ENVIRONMENT.because(format!("CNI_NETNS: {error:#}"))),
@@ -183,7 +183,7 @@ impl Worker {
     }
 }
 
-fn delete_forever(mut host: Netlink, queue: &Mutex<mpsc::Receiver<Deletion>>, links: &Links) -> Result<()> {
+fn delete_forever(mut host: Netlink, queue: &Mutex<mpsc::Receiver<Deletion>>, channels: &Channels) -> Result<()> {
     loop {
         let batch: Vec<Deletion> = {
             let queue = queue.lock().unwrap_or_else(PoisonError::into_inner);
@@ -191,7 +191,7 @@ fn delete_forever(mut host: Netlink, queue: &Mutex<mpsc::Receiver<Deletion>>, li
         };
         let outcomes = veth::delete_all(&mut host, &batch);
         for ((key, _), outcome) in batch.into_iter().zip(outcomes) {
-            links.tell_state(Event::Veth(VethEvent::Deleted(key, outcome.map_err(|error| format!("{error:#}")))));
+            channels.tell_state(Event::Veth(VethEvent::Deleted(key, outcome.map_err(|error| format!("{error:#}")))));
         }
     }
 }

@@ -28,8 +28,8 @@ use super::{
     peers::NodeFacts,
 };
 use crate::{
+    channels::{Channels, RoutingInput},
     claims::messages::first_addresses,
-    links::{Links, RoutingInput},
     state::event::Event,
     sysctls::Sysctls,
     thread::receive_until,
@@ -39,12 +39,12 @@ pub struct RoutingLoop {
     routing: Routing,
     host: Netlink,
     sysctls: Sysctls,
-    links: Links,
+    channels: Channels,
 }
 
 impl RoutingLoop {
-    pub fn new(settings: RoutingSettings, host: Netlink, links: Links) -> Self {
-        Self { routing: Routing::new(settings, Instant::now()), host, sysctls: Sysctls::default(), links }
+    pub fn new(settings: RoutingSettings, host: Netlink, channels: Channels) -> Self {
+        Self { routing: Routing::new(settings, Instant::now()), host, sysctls: Sysctls::default(), channels }
     }
 
     pub fn run(mut self, inbox: &Receiver<RoutingInput>) -> Result<()> {
@@ -71,7 +71,7 @@ impl RoutingLoop {
     }
 
     fn perform(&mut self, effect: RoutingEffect) -> Option<RoutingEvent> {
-        let Self { host, links, .. } = self;
+        let Self { host, channels, .. } = self;
         match effect {
             RoutingEffect::Survey { blocks, interest } => {
                 return Some(RoutingEvent::Surveyed(survey(host, &blocks, interest.as_ref()).map(Box::new)));
@@ -100,21 +100,21 @@ impl RoutingLoop {
                 wanted.retain(|(path, _)| {
                     !path.contains("/conf/") || path.contains("/all/") || sysctl::read(path).is_ok()
                 });
-                self.sysctls.keep(&links.status, &wanted, |state| links.status.set_part(Part::Sysctls, state));
+                self.sysctls.keep(&channels.status, &wanted, |state| channels.status.set_part(Part::Sysctls, state));
             }
             RoutingEffect::Announce(link, net) => {
                 let addresses = first_addresses((net.network(), net.broadcast()), MAX_ANNOUNCED);
                 if let Err(error) = announce::announce(&link, addresses) {
                     let message = format!("cannot announce {net} on {}: {error:#}", link.name);
-                    links.status.warn(None, Reason::AnnounceFailed, &message);
+                    channels.status.warn(None, Reason::AnnounceFailed, &message);
                 }
             }
-            RoutingEffect::Report(report) => links.tell_state(Event::Routing(report)),
-            RoutingEffect::BarrierPassed(ticket) => links.tell_state(Event::BarrierPassed(ticket)),
-            RoutingEffect::Rules(command) => links.rules.send(command),
-            RoutingEffect::FastPath(command) => _ = links.fast_path.send(command),
-            RoutingEffect::RevokeLeases => links.leases.revoke(),
-            RoutingEffect::Status(update) => links.status.apply(update),
+            RoutingEffect::Report(report) => channels.tell_state(Event::Routing(report)),
+            RoutingEffect::BarrierPassed(ticket) => channels.tell_state(Event::BarrierPassed(ticket)),
+            RoutingEffect::Rules(command) => channels.rules.send(command),
+            RoutingEffect::FastPath(command) => _ = channels.fast_path.send(command),
+            RoutingEffect::RevokeLeases => channels.leases.revoke(),
+            RoutingEffect::Status(update) => channels.status.apply(update),
         }
         None
     }

@@ -3,7 +3,7 @@
 use base64::{Engine, prelude::BASE64_STANDARD};
 
 use super::{
-    document::{self, Entry, Node, Value},
+    document::{self, Entry, Value, YamlNode},
     report::{ConfigError, Problem, quote},
 };
 
@@ -14,7 +14,7 @@ type File = (String, Vec<u8>);
 /// They are the keys `config` and `ip-masq*`. Among several ConfigMaps, those with `ip-masq` in their name count.
 pub fn files_in_manifest(name: &str, bytes: &[u8]) -> Result<Option<Vec<File>>, ConfigError> {
     let (documents, broken) = document::all(bytes);
-    let is_object = |node: &&Node| node.get("apiVersion").is_some() && node.get("kind").is_some();
+    let is_object = |node: &&YamlNode| node.get("apiVersion").is_some() && node.get("kind").is_some();
     let mut objects = Vec::new();
     for object in documents.iter().filter(is_object) {
         match object.get("items").map(|items| &items.value) {
@@ -29,11 +29,11 @@ pub fn files_in_manifest(name: &str, bytes: &[u8]) -> Result<Option<Vec<File>>, 
     broken.map_or_else(|| config_files(name, objects), Err).map(Some).map_err(|problem| problem.in_file(name))
 }
 
-pub(super) fn is_config_map(node: &Node) -> bool {
-    node.get("kind").and_then(Node::text) == Some("ConfigMap")
+pub(super) fn is_config_map(node: &YamlNode) -> bool {
+    node.get("kind").and_then(YamlNode::text) == Some("ConfigMap")
 }
 
-fn config_files(name: &str, mut objects: Vec<&Node>) -> Result<Vec<File>, Problem> {
+fn config_files(name: &str, mut objects: Vec<&YamlNode>) -> Result<Vec<File>, Problem> {
     let mut cause = "no object in the manifest has \"kind: ConfigMap\"; check the spelling, or pass another file";
     objects.retain(|object| is_config_map(object));
     if objects.len() > 1 {

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use super::{
     cidr,
-    document::{Entry, Node, Value},
+    document::{Entry, Value, YamlNode},
     duration, manifest,
     policy::{MAX_RANGES, MIN_RESYNC, Options, Policy},
     report::{Report, quote},
@@ -33,7 +33,7 @@ pub(super) struct Settings {
     pub cidr_limit: Option<(usize, i64)>,
 }
 
-pub(super) fn read(root: &Node, options: &Options, report: &mut Report) -> Settings {
+pub(super) fn read(root: &YamlNode, options: &Options, report: &mut Report) -> Settings {
     let mut reader = Reader { options, report, settings: Settings::default() };
     match &root.value {
         Value::Null => {}
@@ -112,7 +112,7 @@ impl Reader<'_> {
         self.read_exempt(&exempt_lists);
     }
 
-    fn read_value(&mut self, key: &str, node: &Node) {
+    fn read_value(&mut self, key: &str, node: &YamlNode) {
         match (key, &node.value) {
             (MASQUERADE, _) => {
                 let items = self.items(key, node).iter();
@@ -120,7 +120,7 @@ impl Reader<'_> {
             }
             (SNAT, _) => {
                 let items = self.items(key, node).iter();
-                let address = |item: &Node| Some((item.line, self.item(key, item, cidr::source_address)?));
+                let address = |item: &YamlNode| Some((item.line, self.item(key, item, cidr::source_address)?));
                 self.settings.snat = items.filter_map(address).collect();
             }
             (RESYNC, _) => self.read_resync(node),
@@ -138,7 +138,7 @@ impl Reader<'_> {
         }
     }
 
-    fn read_resync(&mut self, node: &Node) {
+    fn read_resync(&mut self, node: &YamlNode) {
         let text = node.text().unwrap_or_default();
         let Some(interval) = duration::parse(text) else {
             let seconds = match node.value {
@@ -159,10 +159,10 @@ impl Reader<'_> {
     }
 
     /// Go decodes each list over the one before it, the defaults first. So an empty item keeps what was in its place.
-    fn read_exempt(&mut self, lists: &[&Node]) {
+    fn read_exempt(&mut self, lists: &[&YamlNode]) {
         let Some(last) = lists.last() else { return };
         let defaults = Policy::defaults(self.options).non_masquerade;
-        let as_node = |net: &IpNet| Node::new(last.line, Value::Text(net.to_string()));
+        let as_node = |net: &IpNet| YamlNode::new(last.line, Value::Text(net.to_string()));
         let defaults: Vec<_> = defaults.iter().map(as_node).collect();
         let mut places: Vec<_> = defaults.iter().collect();
         let mut length = 0;
@@ -194,7 +194,7 @@ impl Reader<'_> {
         self.settings.non_masquerade = Some(ranges.collect());
     }
 
-    fn items<'n>(&mut self, key: &str, node: &'n Node) -> &'n [Node] {
+    fn items<'n>(&mut self, key: &str, node: &'n YamlNode) -> &'n [YamlNode] {
         match &node.value {
             Value::Null => {}
             Value::List(items) if items.len() <= MAX_RANGES => return items,
@@ -210,7 +210,7 @@ impl Reader<'_> {
         &[]
     }
 
-    fn range(&mut self, key: &str, item: &Node) -> Option<IpNet> {
+    fn range(&mut self, key: &str, item: &YamlNode) -> Option<IpNet> {
         let net = self.item(key, item, cidr::range)?;
         if item.text().is_some_and(|text| cidr::is_misleading(text, net)) {
             self.report.warn(item.line, format_args!("{} is read as {net}; write it that way", item.value));
@@ -218,7 +218,7 @@ impl Reader<'_> {
         Some(net)
     }
 
-    fn item<T>(&mut self, key: &str, item: &Node, parse: fn(&str, &Options) -> Result<T, String>) -> Option<T> {
+    fn item<T>(&mut self, key: &str, item: &YamlNode, parse: fn(&str, &Options) -> Result<T, String>) -> Option<T> {
         let cause = match &item.value {
             Value::Text(text) => match parse(text, self.options) {
                 Ok(value) => return Some(value),

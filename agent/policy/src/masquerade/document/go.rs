@@ -6,7 +6,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 
 use super::{
     parser::{self, Shape, Written},
-    tree::{Entry, Node, Value},
+    tree::{Entry, Value, YamlNode},
 };
 use crate::masquerade::report::{Problem, quote};
 
@@ -60,7 +60,7 @@ pub struct Source<'a> {
 }
 
 impl Source<'_> {
-    pub fn root(&self, written: Written) -> Result<Node, Problem> {
+    pub fn root(&self, written: Written) -> Result<YamlNode, Problem> {
         // The parser would count the tab as indentation, and end the document at the next line that has none.
         let indentation = self.text.get(..written.offset).and_then(|before| before.rsplit('\n').next());
         if !self.is_json && indentation.is_some_and(|it| it.trim().is_empty() && it.contains('\t')) {
@@ -69,7 +69,7 @@ impl Source<'_> {
         self.node(written)
     }
 
-    fn node(&self, written: Written) -> Result<Node, Problem> {
+    fn node(&self, written: Written) -> Result<YamlNode, Problem> {
         let is_plain = self.is_plain(&written);
         let (line, literal) = self.block_header(&written).unwrap_or((written.line, false));
         let value = match written.shape {
@@ -84,7 +84,7 @@ impl Source<'_> {
             Shape::List(items) => Value::List(self.list(written.offset, items)?),
             Shape::Map(pairs) => Value::Map(self.map(pairs)?),
         };
-        Ok(Node { line, value, literal })
+        Ok(YamlNode { line, value, literal })
     }
 
     /// Whether it is text with no quotes and no tag.
@@ -105,7 +105,7 @@ impl Source<'_> {
             .then(|| (written.line.saturating_sub(distance), header.ends_with('|')))
     }
 
-    fn list(&self, offset: usize, items: Vec<Written>) -> Result<Vec<Node>, Problem> {
+    fn list(&self, offset: usize, items: Vec<Written>) -> Result<Vec<YamlNode>, Problem> {
         let is_bracketed = self.text.as_bytes().get(offset) == Some(&b'[');
         let item = |item: Written| {
             let starts_with_colon = item.offset > offset && self.text.as_bytes().get(item.offset) == Some(&b':');
@@ -200,7 +200,7 @@ fn whole(value: Value) -> Value {
 }
 
 /// The entries that `<<` brings in, weakest first.
-fn merged(node: Node, line: usize) -> Result<Vec<Entry>, Problem> {
+fn merged(node: YamlNode, line: usize) -> Result<Vec<Entry>, Problem> {
     let sources = if let Value::List(items) = node.value { items } else { vec![node] };
     let mut merged = Vec::new();
     for source in sources.into_iter().rev() {
@@ -214,7 +214,7 @@ fn merged(node: Node, line: usize) -> Result<Vec<Entry>, Problem> {
     Ok(merged)
 }
 
-fn key_text(Node { line, value, .. }: Node) -> Result<String, Problem> {
+fn key_text(YamlNode { line, value, .. }: YamlNode) -> Result<String, Problem> {
     match value {
         Value::Text(text) => Ok(text),
         Value::Bool(value) => Ok(value.to_string()),

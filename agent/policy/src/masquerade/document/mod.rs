@@ -9,4 +9,4 @@ mod read;
 mod tree;
 
 pub use read::{all, first};
-pub use tree::{Entry, Node, Value};
+pub use tree::{Entry, Value, YamlNode};

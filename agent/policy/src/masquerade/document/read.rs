@@ -9,12 +9,12 @@ use super::{
     go::{self, Source},
     limits,
     parser::{self, Written},
-    tree::{Node, Value},
+    tree::{Value, YamlNode},
 };
 use crate::masquerade::report::Problem;
 
 pub struct First {
-    pub root: Node,
+    pub root: YamlNode,
     /// Where text starts that is no part of the first document.
     pub ignored_from: Option<usize>,
 }
@@ -57,11 +57,11 @@ fn next_content(text: &str, start: usize) -> Option<usize> {
 }
 
 /// Reads every document that is not empty, up to the first fault.
-pub fn all(bytes: &[u8]) -> (Vec<Node>, Option<Problem>) {
+pub fn all(bytes: &[u8]) -> (Vec<YamlNode>, Option<Problem>) {
     parser::with_enough_stack(|| read_all(bytes)).unwrap_or_else(|fault| (Vec::new(), Some(fault)))
 }
 
-fn read_all(bytes: &[u8]) -> (Vec<Node>, Option<Problem>) {
+fn read_all(bytes: &[u8]) -> (Vec<YamlNode>, Option<Problem>) {
     let source = match decode(bytes) {
         Ok(source) => source,
         Err(fault) => return (Vec::new(), Some(fault)),

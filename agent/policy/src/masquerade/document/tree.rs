@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::masquerade::report::quote;
 
-pub struct Node {
+pub struct YamlNode {
     pub line: usize,
     pub value: Value,
     /// A `|` block, whose lines are the file's own, starting on the next.
@@ -17,7 +17,7 @@ pub enum Value {
     Integer(i64),
     Float(f64),
     Text(String),
-    List(Vec<Node>),
+    List(Vec<YamlNode>),
     /// Entries in the order that Go's decoder meets them.
     Map(Vec<Entry>),
 }
@@ -25,12 +25,12 @@ pub enum Value {
 pub struct Entry {
     pub key: String,
     pub line: usize,
-    pub value: Node,
+    pub value: YamlNode,
     /// The line of an entry with the same key that this one displaced.
     pub replaces: Option<usize>,
 }
 
-impl Node {
+impl YamlNode {
     pub fn new(line: usize, value: Value) -> Self {
         Self { line, value, literal: false }
     }
@@ -42,7 +42,7 @@ impl Node {
         }
     }
 
-    pub fn get(&self, key: &str) -> Option<&Node> {
+    pub fn get(&self, key: &str) -> Option<&YamlNode> {
         let Value::Map(entries) = &self.value else { return None };
         entries.iter().rfind(|entry| entry.key == key).map(|entry| &entry.value)
     }

@@ -37,7 +37,7 @@ pub enum RoutingInput {
 
 /// No send blocks. If a thread stops, the agent exits, so no sender has an error to handle.
 #[derive(Clone)]
-pub struct Links {
+pub struct Channels {
     pub event_loop: mpsc::Sender<LoopInput>,
     pub routing: mpsc::Sender<RoutingInput>,
     pub fast_path: mpsc::Sender<FastPathCommand>,
@@ -46,7 +46,7 @@ pub struct Links {
     pub status: StatusRegistry,
 }
 
-impl Links {
+impl Channels {
     pub fn tell_state(&self, event: Event) {
         _ = self.event_loop.send(LoopInput::Event(event));
     }
