@@ -109,7 +109,11 @@ impl EventLoop {
             Effect::Veth(job) => self.submit(job),
             Effect::Save(batch) => _ = store.send(batch),
             Effect::Flush { ranges, in_use } => self.flush(ranges, in_use),
-            Effect::Api(command) => _ = api.as_ref().map(|api| api.send(command)),
+            Effect::Api(command) => {
+                if let Some(api) = api {
+                    _ = api.send(command);
+                }
+            }
             Effect::Routing(command) => _ = channels.routing.send(RoutingInput::Command(command)),
             Effect::FastPath(command) => _ = channels.fast_path.send(command),
             Effect::RevokeLeases => channels.leases.revoke(),

@@ -48,7 +48,7 @@ pub struct Args {
 }
 
 enum Removal {
-    Kernel(Thing),
+    Kernel(Box<Thing>),
     File(PathBuf),
 }
 
@@ -62,7 +62,7 @@ pub fn run(args: &Args) -> Result<()> {
     // The runtime stops calling berth before anything else goes.
     let installer = Installer::new(Some(args.cni_bin_dir.clone()), Some(args.cni_conf_dir.clone()), socket.clone());
     let mut found = files(installer.installed());
-    found.extend(cleaner.survey().into_iter().map(|thing| thing.map(Removal::Kernel)));
+    found.extend(cleaner.survey().into_iter().map(|thing| thing.map(|it| Removal::Kernel(it.into()))));
     let tombstones = Tombstones::beside(socket);
     found.extend(files(files_in(state_dir, is_stores)));
     found.extend(files(files_in(tombstones.folder(), is_tombstone)));
@@ -81,7 +81,10 @@ pub fn run(args: &Args) -> Result<()> {
     }
     if !args.dry_run {
         if !steps.is_empty() {
-            let pods = steps.iter().filter(|step| matches!(step, Removal::Kernel(Thing::Veth(..)))).count();
+            let pods = steps
+                .iter()
+                .filter(|step| matches!(step, Removal::Kernel(thing) if matches!(**thing, Thing::Veth(..))))
+                .count();
             confirm(args.yes, &format!("Remove them? Pods that would lose their network: {pods}."))?;
         }
         for step in &steps {

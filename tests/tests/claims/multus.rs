@@ -47,7 +47,8 @@ pub fn every_annotation_is_honoured_when_the_caller_passes_none(rig @ Rig { api,
 }
 
 pub fn a_pod_that_the_watch_lacks_waits_unless_it_is_static(Rig { nodes: [one, _], .. }: &Rig<2>) {
-    let unknown = call(one, &Pod::new(), "0b0c8a9e-54b1-4c0a-9a55-2f5f1a3d7c11").spawn();
+    let sandbox = Pod::new();
+    let unknown = call(one, &sandbox, "0b0c8a9e-54b1-4c0a-9a55-2f5f1a3d7c11").spawn();
     call(one, &Pod::new(), "0b0c8a9e54b14c0a9a552f5f1a3d7c11").run().ok();
     assert!(Reply::of(unknown).error(11).contains("no annotations"));
 }

@@ -194,5 +194,5 @@ fn show(attachment: Attachment, programmed: State, cx: &mut Context) {
     let allocated = cx.ledger.stranded(&attachment).map_or(State::yes(Reason::Stored, ""), |address| {
         State::no(Reason::BlockWithdrawn, format!("{address} is outside this node's blocks now; replace the pod"))
     });
-    cx.show(Update::Attachment { attachment, allocated, programmed });
+    cx.show(Update::Attachment { attachment: attachment.into(), allocated, programmed });
 }

@@ -59,7 +59,12 @@ impl Veths {
             let (host, tombstones) = (Netlink::open()?.with_protocol(protocol), Tombstones::beside(socket));
             let (mut worker, (sender, jobs)) =
                 (Worker { host, tombstones, uses_clsact, channels: channels.clone() }, mpsc::channel());
-            spawn(name, move || Ok(jobs.iter().for_each(|(job, files)| worker.perform(job, files))))?;
+            spawn(name, move || {
+                loop {
+                    let (job, files) = jobs.recv()?;
+                    worker.perform(job, files);
+                }
+            })?;
             Ok(sender)
         };
         let (deletions, queue) = mpsc::channel();

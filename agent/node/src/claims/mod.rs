@@ -69,6 +69,7 @@ impl Claims {
             ClaimEvent::Claims(claims) => {
                 let moves = self.moves.get_or_insert_default();
                 for (name, facts) in claims.changes_from(self.index.names()) {
+                    flush_if_released(self.index.get(&name), facts.as_ref(), cx);
                     self.index.set(&name, facts, moves);
                 }
                 self.requested.clear();
@@ -89,6 +90,7 @@ impl Claims {
             }
         }
         self.requested.remove(name);
+        flush_if_released(self.index.get(name), facts.as_ref(), cx);
         self.index.set(name, facts, moves);
         if !moves.is_empty() {
             self.send_moves(cx);
@@ -144,5 +146,16 @@ impl Claims {
             });
             cx.emit(Effect::Api(ApiCommand::Write { claim: claim.clone(), version: facts.version, what }));
         }
+    }
+}
+
+/// This node's connections to a pod that has given up its claim must not follow the address to the next pod. A block
+/// goes back empty, so nothing is connected to it.
+fn flush_if_released(old: Option<&ClaimFacts>, new: Option<&ClaimFacts>, cx: &mut Context) {
+    if let Some(ClaimFacts { net, hold: Some(hold), .. }) = old
+        && hold.holder() != Holder::NodeBlock
+        && new.and_then(|facts| facts.hold.as_ref()) != Some(hold)
+    {
+        cx.signal(Signal::Stale(*net));
     }
 }

@@ -11,7 +11,7 @@ use berth_proto::{
 #[derive(Debug, PartialEq)]
 pub enum Update {
     Attachment {
-        attachment: Attachment,
+        attachment: Box<Attachment>,
         allocated: State,
         programmed: State,
     },

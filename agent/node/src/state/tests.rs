@@ -161,23 +161,23 @@ fn a_del_under_way_holds_up_no_add() {
 }
 
 #[test]
-fn a_claim_that_another_node_gives_back_costs_no_conntrack_flush() {
-    let mut rig = Rig::new("10.0.0.0/24");
-    let node = |name: &str| NodeId { name: name.into(), uid: name.into() };
-    let name = ClaimName { namespace: "shop".into(), name: "db".into() };
-    let (net, hold) = ("192.0.2.9/32".parse().unwrap(), Some(Hold { node: node("other"), key: key("a") }));
-    let held = ClaimFacts { version: 1, net, hold, programmed: true, masquerade: true, announce: false };
-    let free = ClaimFacts { version: 2, hold: None, ..held.clone() };
-    let mut effects = Vec::new();
-    for event in [
-        ClaimEvent::ThisNode(node("own")),
-        ClaimEvent::Claims(BTreeMap::from([(name.clone(), held)]).into()),
-        ClaimEvent::Claim(name.clone(), Some(free)),
-        ClaimEvent::Claim(name, None),
-    ] {
-        effects.extend(rig.handle(Event::Cluster(ClusterEvent::Claims(event))));
-        effects.extend(rig.pass(Duration::from_secs(1)));
+fn the_release_of_a_pods_claim_flushes_its_address_and_that_of_a_block_does_not() {
+    for (key, is_flushed) in [(key("a"), true), (key(""), false)] {
+        let mut rig = Rig::new("10.0.0.0/24");
+        let node = |name: &str| NodeId { name: name.into(), uid: name.into() };
+        let name = ClaimName { namespace: "shop".into(), name: "db".into() };
+        let (net, hold) = ("192.0.2.9/32".parse().unwrap(), Some(Hold { node: node("other"), key }));
+        let held = ClaimFacts { version: 1, net, hold, programmed: true, masquerade: true, announce: false };
+        let free = ClaimFacts { version: 2, hold: None, ..held.clone() };
+        let flushed = [
+            ClaimEvent::ThisNode(node("own")),
+            ClaimEvent::Claims(BTreeMap::from([(name.clone(), held)]).into()),
+            ClaimEvent::Claim(name, Some(free)),
+        ]
+        .map(|event| {
+            rig.handle(Event::Cluster(ClusterEvent::Claims(event)));
+            flushes(&rig.pass(Duration::from_secs(1)))
+        });
+        assert_eq!(flushed, [false, false, is_flushed]);
     }
-    assert_eq!(effects.iter().filter(|it| matches!(it, Effect::Routing(_))).count(), 3);
-    assert!(!flushes(&effects));
 }
