@@ -10,6 +10,7 @@ mod channels;
 pub mod claims;
 pub mod cluster;
 pub mod cni_install;
+mod compat;
 mod delay_queue;
 pub mod diagnose;
 mod event_loop;

@@ -20,7 +20,7 @@ use crate::kind::Key;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 
-pub struct Api(pub(crate) Client);
+pub struct Api(pub Client);
 
 /// Turns the answers that mean "someone else was first" into None.
 pub(crate) fn unless_beaten<T>(answer: kube::Result<T>) -> kube::Result<Option<T>> {

@@ -20,7 +20,7 @@ use crate::socket::{Message, Result, attribute, buffers, found, text, typed};
 
 /// One of a device's sysctls, which the kernel sends with the link.
 #[derive(Clone, Copy)]
-pub(super) struct Setting {
+pub struct Setting {
     pub family: Family,
     pub name: &'static str,
     read: fn(&Link) -> Option<i32>,
@@ -137,7 +137,7 @@ impl Link {
     }
 
     /// None if the device lacks the family. A setting that the kernel is too old for reads as 0.
-    pub(super) fn sysctl(&self, setting: Setting) -> Option<u32> {
+    pub fn sysctl(&self, setting: Setting) -> Option<u32> {
         (setting.read)(self).map(i32::cast_unsigned)
     }
 }

@@ -17,6 +17,6 @@ pub mod tunnel;
 pub mod veth;
 
 pub use connection::Netlink;
-pub use link::{Filter, Link};
+pub use link::{Filter, Link, Setting};
 pub use namespace::Namespace;
 pub use routes::FoundRoute;

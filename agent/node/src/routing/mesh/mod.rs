@@ -143,7 +143,7 @@ impl Mesh {
         self.peers.insert(name.into(), facts);
     }
 
-    fn overlap_with(&self, block: &IpNet) -> Option<String> {
+    pub fn overlap_with(&self, block: &IpNet) -> Option<String> {
         if let Some(own) = self.blocks.iter().find(|own| overlap(own, block)) {
             return Some(format!("this node's {own}"));
         }
