@@ -28,6 +28,7 @@ pub const SET_FLAGS: u16 = 3;
 pub const SET_KEY_TYPE: u16 = 4;
 pub const SET_KEY_LEN: u16 = 5;
 pub const SET_DESCRIPTION: u16 = 9;
+pub const SET_TIMEOUT: u16 = 11;
 pub const SET_EXPRESSION: u16 = 17;
 pub const DESCRIPTION_SIZE: u16 = 1;
 /// In a message about elements.
@@ -101,6 +102,9 @@ pub const BYTEORDER_SIZE: u16 = 5;
 pub const CMP_SREG: u16 = 1;
 pub const CMP_OPERATOR: u16 = 2;
 pub const CMP_DATA: u16 = 3;
+pub const DYNSET_SET: u16 = 1;
+pub const DYNSET_OPERATION: u16 = 3;
+pub const DYNSET_SREG: u16 = 4;
 pub const LOOKUP_SET: u16 = 1;
 pub const LOOKUP_SREG: u16 = 2;
 pub const LOOKUP_FLAGS: u16 = 5;

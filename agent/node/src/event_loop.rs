@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::Result;
-use berth_dataplane::{conntrack, netlink::Namespace};
+use berth_dataplane::{conntrack, inspect::sets, netlink::Namespace};
 use berth_proto::{reason::Reason, wire::Request};
 use ipnet::IpNet;
 use tokio::{
@@ -48,7 +48,7 @@ pub struct Outlets {
     /// None without a cluster.
     pub api: Option<UnboundedSender<ApiCommand>>,
     pub started: mpsc::Sender<()>,
-    /// Lends a thread for each conntrack flush.
+    /// Lends a thread for each conntrack flush, and for each question to nftables.
     pub runtime: Handle,
 }
 
@@ -109,6 +109,7 @@ impl EventLoop {
             Effect::Veth(job) => self.submit(job),
             Effect::Save(batch) => _ = store.send(batch),
             Effect::Flush { ranges, in_use } => self.flush(ranges, in_use),
+            Effect::AskContacted(address) => self.ask_contacted(address),
             Effect::Api(command) => {
                 if let Some(api) = api {
                     _ = api.send(command);
@@ -143,6 +144,15 @@ impl EventLoop {
         };
         let files = call.map(|call| CallFiles { passed: call.passed.clone(), namespace: call.namespace.take() });
         self.outlets.veths.submit(job, files.unwrap_or_default());
+    }
+
+    fn ask_contacted(&self, address: IpAddr) {
+        let channels = self.outlets.channels.clone();
+        self.outlets.runtime.spawn_blocking(move || {
+            if sets::has_contacted(address).unwrap_or(true) {
+                channels.tell_state(Event::Contacted(address));
+            }
+        });
     }
 
     fn flush(&self, ranges: Vec<IpNet>, in_use: HashSet<IpAddr>) {

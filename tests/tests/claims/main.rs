@@ -15,6 +15,7 @@ scenarios! {
     holds_are_routed_and_outlast_faults(set_up) {
         together {
             routes::a_move_takes_the_old_route_and_conntrack_entries_with_it,
+            routes::a_release_costs_a_node_that_never_called_the_address_no_flush,
             routes::traffic_for_an_unheld_address_stays_on_the_node,
             routes::a_pod_gets_prefixes_and_several_addresses_with_the_first_as_primary,
             routes::a_pod_gets_all_its_claims_or_none,

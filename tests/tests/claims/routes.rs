@@ -47,6 +47,27 @@ pub fn a_move_takes_the_old_route_and_conntrack_entries_with_it(rig @ Rig { api,
     }
 }
 
+pub fn a_release_costs_a_node_that_never_called_the_address_no_flush(
+    rig @ Rig { api, nodes: [one, two], .. }: &Rig<2>,
+) {
+    let [(quiet, quiet_pod), (called, called_pod)] = ["uncalled", "called"].map(|name| {
+        let (address, pod) = (api.add_claim(name, &json!({"className": "four"})).addr(), rig.add(one, name));
+        wait_for("a route", || routes(&two.node, address).contains("via"));
+        (address, pod)
+    });
+    // No packet made this entry, so it goes only if the node flushes the address regardless.
+    two.node.sh(&format!("conntrack -I -p udp -s 192.0.2.99 -d {quiet} --sport 1 --dport 1 -t 600"));
+    reach(two.client(), &called_pod, called);
+    let is_tracked = |address| !two.node.sh(&format!("conntrack -L -d {address}")).is_empty();
+    assert!(is_tracked(called));
+
+    one.node.del_pod(&quiet_pod);
+    wait_for("the first release to be seen", || !routes(&two.node, quiet).contains("via"));
+    one.node.del_pod(&called_pod);
+    wait_for("the called address to be flushed", || !is_tracked(called));
+    assert!(is_tracked(quiet));
+}
+
 pub fn traffic_for_an_unheld_address_stays_on_the_node(Rig { api, nodes: [one, _], .. }: &Rig<2>) {
     for (class, family) in ["four", "six"].into_iter().zip(Family::BOTH) {
         let address = api.add_claim(&format!("idle-{class}"), &json!({"className": class})).addr();

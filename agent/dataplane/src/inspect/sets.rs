@@ -38,6 +38,12 @@ pub fn holds(set: Set, address: IpAddr) -> Result<bool> {
     has_key(libc::NFPROTO_INET, &terminated(TABLE), &own_name(set, Family::of(address)), &octets(address))
 }
 
+/// Whether this node has lately sent or forwarded a new connection to or from the claimed address.
+pub fn has_contacted(address: IpAddr) -> Result<bool> {
+    let set = terminated(&nft::contacts_name(Family::of(address)));
+    has_key(libc::NFPROTO_INET, &terminated(TABLE), &set, &octets(address))
+}
+
 /// Whether the device has the fast path's programs, by the table's account.
 pub fn is_uplink(device: &str) -> Result<bool> {
     let key: Vec<u8> = device.bytes().chain([0; libc::IFNAMSIZ]).take(libc::IFNAMSIZ).collect();

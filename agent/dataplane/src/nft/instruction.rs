@@ -65,7 +65,7 @@ impl Instruction {
             "counter" | "notrack" => 0,
             "immediate" | "rt" => 2,
             "cmp" | "fib" | "masq" | "meta" => 3,
-            "ct" | "numgen" => 4,
+            "ct" | "dynset" | "numgen" => 4,
             "byteorder" | "limit" | "lookup" => 5,
             "exthdr" | "nat" => 7,
             "bitwise" | "payload" => 8,
@@ -93,6 +93,11 @@ impl Instruction {
     pub fn lookup(set: &str, is_inverted: bool) -> Self {
         Self::new("lookup", &[(nfta::LOOKUP_SREG, VALUE), (nfta::LOOKUP_FLAGS, is_inverted.into())])
             .with(nfta::LOOKUP_SET, &terminated(set))
+    }
+
+    pub fn update(set: &str) -> Self {
+        let numbers = [(nfta::DYNSET_OPERATION, libc::NFT_DYNSET_OP_UPDATE as u32), (nfta::DYNSET_SREG, VALUE)];
+        Self::new("dynset", &numbers).with(nfta::DYNSET_SET, &terminated(set))
     }
 
     pub fn mask(mask: &[u8]) -> Self {

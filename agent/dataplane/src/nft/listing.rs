@@ -70,6 +70,12 @@ pub(super) enum SetKind {
         key: DataType,
         has_intervals: bool,
     },
+    /// One that rules fill, and whose elements time out.
+    Learning {
+        key: DataType,
+        seconds: u32,
+        size: u32,
+    },
     /// A map, or a set with a type, flags or limits that berth never uses.
     Other,
 }

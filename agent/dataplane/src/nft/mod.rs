@@ -24,6 +24,7 @@ mod write;
 pub use features::{RESET_MARK, drop_cause};
 pub use listing::Listing;
 pub(crate) use model::TABLE;
+pub(crate) use model::contacts_name;
 pub use model::{Members, Table, set_name};
 pub(crate) use read::elements;
 pub use read::{generation, read};

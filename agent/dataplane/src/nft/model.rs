@@ -17,6 +17,10 @@ pub const TABLE: &str = "berth";
 /// The chain whose rules hold the policy's fixed source addresses.
 pub(super) const TRANSLATE: &str = "translate";
 
+/// How long a learning set keeps an address: as long as conntrack keeps an idle TCP connection by default.
+const LEARNING_SECONDS: u32 = 5 * 24 * 3600;
+const LEARNING_SIZE: u32 = 65_535;
+
 /// The contents of the table's sets.
 pub type Members = BTreeMap<Set, BTreeSet<Element>>;
 
@@ -29,7 +33,8 @@ pub(super) struct Chain(pub &'static str, pub Option<(NfChainType, NfHook, i32)>
 #[derive(Debug, Default)]
 pub struct Table {
     /// Each with the key of its elements in [`Members`]. As expressions, 65,536 ranges would take tens of megabytes.
-    pub(super) sets: Vec<(schema::Set<'static>, Set, Family)>,
+    /// A learning set has none.
+    pub(super) sets: Vec<(schema::Set<'static>, Option<Set>, Family)>,
     pub(super) chains: Vec<(schema::Chain<'static>, Vec<Rule>)>,
 }
 
@@ -49,8 +54,23 @@ impl Table {
                 flags: has_intervals(set).then(|| [SetFlag::Interval].into()),
                 ..schema::Set::default()
             };
-            self.sets.push((head, set, family));
+            self.sets.push((head, Some(set), family));
         }
+    }
+
+    /// Declares a set of addresses that rules fill. Its elements are the kernel's, and are never compared.
+    pub(super) fn add_learning_set(&mut self, name: String, family: Family) {
+        let head = schema::Set {
+            family: NfFamily::INet,
+            table: TABLE.into(),
+            name: name.into(),
+            set_type: SetTypeValue::Single(family.pick(SetType::Ipv4Addr, SetType::Ipv6Addr)),
+            flags: Some([SetFlag::Dynamic, SetFlag::Timeout].into()),
+            timeout: Some(LEARNING_SECONDS),
+            size: Some(LEARNING_SIZE),
+            ..schema::Set::default()
+        };
+        self.sets.push((head, None, family));
     }
 
     /// Appends rules to a chain, which the first feature to name it declares.
@@ -114,6 +134,11 @@ pub fn set_name(set: Set, family: Family) -> String {
     format!("{stem}{}", family.pick(4, 6))
 }
 
+/// The learning set of the claimed addresses that this node has had connections with.
+pub(crate) fn contacts_name(family: Family) -> String {
+    format!("contacts{}", family.pick(4, 6))
+}
+
 pub(super) fn has_intervals(set: Set) -> bool {
     !matches!(set, Set::Nodes | Set::Uplinks)
 }
@@ -125,6 +150,6 @@ pub(super) fn family_of(element: &Element) -> Family {
     }
 }
 
-pub(super) fn members_of(members: &Members, set: Set, family: Family) -> impl Iterator<Item = &Element> {
-    members.get(&set).into_iter().flatten().filter(move |element| family_of(element) == family)
+pub(super) fn members_of(members: &Members, set: Option<Set>, family: Family) -> impl Iterator<Item = &Element> {
+    set.and_then(|set| members.get(&set)).into_iter().flatten().filter(move |element| family_of(element) == family)
 }

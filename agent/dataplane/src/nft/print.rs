@@ -28,9 +28,15 @@ impl fmt::Display for Listing {
 impl fmt::Display for Set {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(out, "\tset {} {{", self.name)?;
-        if let SetKind::Plain { key, has_intervals } = self.kind {
-            let name = KEY_TYPES.iter().find(|(it, ..)| *it == key).map_or("", |(.., name)| name);
-            writeln!(out, "\t\ttype {name}{}", if has_intervals { "; flags interval" } else { "" })?;
+        let name = |key| KEY_TYPES.iter().find(|(it, ..)| *it == key).map_or("", |(.., name)| name);
+        match self.kind {
+            SetKind::Plain { key, has_intervals } => {
+                writeln!(out, "\t\ttype {}{}", name(key), if has_intervals { "; flags interval" } else { "" })?;
+            }
+            SetKind::Learning { key, seconds, size } => {
+                writeln!(out, "\t\ttype {}; size {size}; flags dynamic,timeout; timeout {seconds}s", name(key))?;
+            }
+            SetKind::Other => {}
         }
         if self.kind == SetKind::Other || self.has_odd_elements {
             writeln!(out, "\t\t# It has settings or elements that berth never makes.")?;
@@ -150,6 +156,10 @@ impl Registers {
             "lookup" => {
                 let operator = if it.number(nfta::LOOKUP_FLAGS) == 0 { "" } else { "!= " };
                 format!("{} {operator}@{}", self.key, it.get(nfta::LOOKUP_SET).text())
+            }
+            "dynset" => {
+                let set = it.get(nfta::DYNSET_SET).text();
+                (*it == Instruction::update(&set)).then(|| format!("update @{set} {{ {} }}", self.key))?
             }
             "immediate" => {
                 let verdict = it.get(nfta::IMMEDIATE_DATA).get(nfta::DATA_VERDICT);

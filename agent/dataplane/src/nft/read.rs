@@ -104,14 +104,18 @@ fn sets() -> Result<Vec<Set>> {
 
 fn set_kind(set: Attributes<'_>, flags: i32) -> SetKind {
     let number = |kind| set.get(kind).int().unwrap_or(0).cast_unsigned();
-    let is_plain = flags & !libc::NFT_SET_INTERVAL == 0
-        && set.get(nfta::SET_DESCRIPTION).get(nfta::DESCRIPTION_SIZE).int().is_none()
-        && set.get(nfta::SET_EXPRESSION).bytes().is_empty();
+    let size = set.get(nfta::SET_DESCRIPTION).get(nfta::DESCRIPTION_SIZE).int().map(i32::cast_unsigned);
+    let seconds = set.get(nfta::SET_TIMEOUT).long().and_then(|milliseconds| (milliseconds / 1000).try_into().ok());
     let key = KEY_TYPES
         .iter()
         .find(|(key, id, _)| *id == number(nfta::SET_KEY_TYPE) && key.len() as u32 == number(nfta::SET_KEY_LEN));
-    match key {
-        Some(&(key, ..)) if is_plain => SetKind::Plain { key, has_intervals: flags != 0 },
+    match (key.filter(|_| set.get(nfta::SET_EXPRESSION).bytes().is_empty()), size, seconds) {
+        (Some(&(key, ..)), None, _) if flags & !libc::NFT_SET_INTERVAL == 0 => {
+            SetKind::Plain { key, has_intervals: flags != 0 }
+        }
+        (Some(&(key, ..)), Some(size), Some(seconds)) if flags == libc::NFT_SET_EVAL | libc::NFT_SET_TIMEOUT => {
+            SetKind::Learning { key, seconds, size }
+        }
         _ => SetKind::Other,
     }
 }

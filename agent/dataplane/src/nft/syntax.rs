@@ -219,6 +219,11 @@ pub(super) fn set(key: Expression, value: impl Value) -> Statement {
     Statement::Mangle(Mangle { key, value: value.expression() })
 }
 
+/// Adds the value to a learning set, or renews its timeout there.
+pub(super) fn remember(elem: Expression, set: &str) -> Statement {
+    Statement::Set(stmt::Set { op: stmt::SetOp::Update, elem, set: format!("@{set}").into() })
+}
+
 pub(super) fn counter() -> Statement {
     Statement::Counter(Counter::Anonymous(None))
 }

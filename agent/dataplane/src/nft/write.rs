@@ -5,8 +5,8 @@ use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterProtoFamily,
     nftables::{
         self as nl, ChainAttribute, ChainMessage, DataAttribute, ExpressionAttribute, Expressions, HookNumber,
-        ListAttribute, NfTablesMessage, RuleAttribute, RuleMessage, SetAttribute, SetElementAttribute, SetElementFlags,
-        SetElementList, SetElementMessage, SetFlags, SetMessage, TableAttribute, TableMessage,
+        ListAttribute, NfTablesMessage, RuleAttribute, RuleMessage, SetAttribute, SetDescription, SetElementAttribute,
+        SetElementFlags, SetElementList, SetElementMessage, SetFlags, SetMessage, TableAttribute, TableMessage,
     },
 };
 use nix::errno::Errno;
@@ -126,20 +126,29 @@ fn set(name: &str, settings: impl IntoIterator<Item = SetAttribute>) -> SetMessa
     SetMessage { attributes: names.into_iter().chain(settings).collect() }
 }
 
-fn set_settings(kind: SetKind) -> Result<[SetAttribute; 5]> {
-    let SetKind::Plain { key, has_intervals } = kind else { bail!("berth cannot make a set of this kind") };
+fn set_settings(kind: SetKind) -> Result<Vec<SetAttribute>> {
+    let (key, flags, limits) = match kind {
+        SetKind::Plain { key, has_intervals: true } => (key, SetFlags::Interval, Vec::new()),
+        SetKind::Plain { key, .. } => (key, SetFlags::empty(), Vec::new()),
+        SetKind::Learning { key, seconds, size } => {
+            let size = SetAttribute::Description(vec![SetDescription::Size(size)]);
+            (key, SetFlags::Eval | SetFlags::Timeout, vec![size, SetAttribute::Timeout(u64::from(seconds) * 1000)])
+        }
+        SetKind::Other => bail!("berth cannot make a set of this kind"),
+    };
     let (_, key_type, _) = KEY_TYPES.iter().find(|(it, ..)| *it == key).context("a set cannot have such keys")?;
     // Without the byte order, nft prints names backwards. Newer versions also note the key's expression, on which
     // nft 1.0.6 crashes.
     let order = if key == DataType::Interface { nfta::HOST_ORDER } else { nfta::NETWORK_ORDER };
-    Ok([
-        SetAttribute::Flags(if has_intervals { SetFlags::Interval } else { SetFlags::empty() }),
+    let settings = [
+        SetAttribute::Flags(flags),
         SetAttribute::KeyType(*key_type),
         SetAttribute::KeyLen(key.len() as u32),
         // The kernel demands one, though rules and elements find the set by its name.
         SetAttribute::Id(1),
         SetAttribute::UserData(userdata(nfta::USERDATA_KEY_ORDER, &order.to_ne_bytes())),
-    ])
+    ];
+    Ok(settings.into_iter().chain(limits).collect())
 }
 
 fn elements(set: &str, entries: Option<Vec<ListAttribute<SetElementAttribute>>>) -> SetElementMessage {

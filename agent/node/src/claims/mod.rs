@@ -11,7 +11,7 @@ mod take;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_proto::{attachment::Key, condition::State, reason::Reason, wire::Failure};
+use berth_proto::{attachment::Key, condition::State, net::is_host, reason::Reason, wire::Failure};
 use ipnet::IpNet;
 
 use self::{
@@ -156,6 +156,7 @@ fn flush_if_released(old: Option<&ClaimFacts>, new: Option<&ClaimFacts>, cx: &mu
         && hold.holder() != Holder::NodeBlock
         && new.and_then(|facts| facts.hold.as_ref()) != Some(hold)
     {
-        cx.signal(Signal::Stale(*net));
+        // Only single addresses can be looked up without a dump.
+        if is_host(net) { cx.emit(Effect::AskContacted(net.addr())) } else { cx.signal(Signal::Stale(*net)) }
     }
 }

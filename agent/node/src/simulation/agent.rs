@@ -128,6 +128,7 @@ impl Agent {
                 self.inbox.push_back(Event::RulesInForce(true));
             }
             Effect::Routing(_)
+            | Effect::AskContacted(_)
             | Effect::Waiting(..)
             | Effect::FastPath(_)
             | Effect::RevokeLeases

@@ -25,6 +25,8 @@ pub enum Effect {
         ranges: Vec<IpNet>,
         in_use: HashSet<IpAddr>,
     },
+    /// Send [`Event::Contacted`](super::Event::Contacted) if this node has had a connection with the claimed address.
+    AskContacted(IpAddr),
     Api(ApiCommand),
     Routing(RoutingCommand),
     FastPath(FastPathCommand),

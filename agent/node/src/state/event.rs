@@ -1,6 +1,6 @@
 //! All that can happen to the node's state.
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use berth_dataplane::netlink::monitor::Change;
 use berth_policy::masquerade::Policy;
@@ -25,6 +25,8 @@ pub enum Event {
     Routing(RoutingReport),
     /// The conntrack entries of the last [`Effect::Flush`](super::Effect::Flush) are gone.
     Flushed,
+    /// This node has had a connection with a claimed address that has been released.
+    Contacted(IpAddr),
     /// Whether the masquerade rules are in force.
     RulesInForce(bool),
     /// The kernel has all the routes and rules that were asked for before this barrier.

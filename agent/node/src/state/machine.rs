@@ -95,6 +95,7 @@ impl NodeState {
             Event::Store(event) => self.see_store(&event),
             Event::Routing(report) => self.see_routing(report),
             Event::Flushed => self.flushes.finish(cx),
+            Event::Contacted(address) => self.flushes.add(address.into(), cx),
             Event::RulesInForce(are_in_force) => {
                 self.are_rules_in_force = are_in_force;
                 cx.signal(Signal::Wake(Wait::Rules));

@@ -161,23 +161,30 @@ fn a_del_under_way_holds_up_no_add() {
 }
 
 #[test]
-fn the_release_of_a_pods_claim_flushes_its_address_and_that_of_a_block_does_not() {
-    for (key, is_flushed) in [(key("a"), true), (key(""), false)] {
-        let mut rig = Rig::new("10.0.0.0/24");
+fn a_released_claim_is_flushed_only_where_it_may_have_entries() {
+    for (net, key, asks, is_flushed) in [
+        ("192.0.2.9/32", key("a"), true, false),
+        ("192.0.2.8/29", key("a"), false, true),
+        ("192.0.2.8/29", key(""), false, false),
+    ] {
+        let (mut rig, net): (_, IpNet) = (Rig::new("10.0.0.0/24"), net.parse().unwrap());
         let node = |name: &str| NodeId { name: name.into(), uid: name.into() };
         let name = ClaimName { namespace: "shop".into(), name: "db".into() };
-        let (net, hold) = ("192.0.2.9/32".parse().unwrap(), Some(Hold { node: node("other"), key }));
+        let hold = Some(Hold { node: node("other"), key });
         let held = ClaimFacts { version: 1, net, hold, programmed: true, masquerade: true, announce: false };
         let free = ClaimFacts { version: 2, hold: None, ..held.clone() };
-        let flushed = [
+        let events = [
             ClaimEvent::ThisNode(node("own")),
             ClaimEvent::Claims(BTreeMap::from([(name.clone(), held)]).into()),
             ClaimEvent::Claim(name, Some(free)),
-        ]
-        .map(|event| {
-            rig.handle(Event::Cluster(ClusterEvent::Claims(event)));
-            flushes(&rig.pass(Duration::from_secs(1)))
-        });
-        assert_eq!(flushed, [false, false, is_flushed]);
+        ];
+        let effects: Vec<_> =
+            events.into_iter().flat_map(|it| rig.handle(Event::Cluster(ClusterEvent::Claims(it)))).collect();
+        assert_eq!(effects.iter().any(|it| matches!(it, Effect::AskContacted(_))), asks, "{net}");
+        assert_eq!(flushes(&rig.pass(Duration::from_secs(1))), is_flushed, "{net}");
+        if asks {
+            rig.handle(Event::Contacted(net.addr()));
+            assert!(flushes(&rig.pass(Duration::from_secs(1))));
+        }
     }
 }

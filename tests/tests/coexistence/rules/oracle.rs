@@ -35,6 +35,8 @@ fn load_with(program: &str, netns: &Netns, rules: &Rules) {
         .unwrap()
         .replace(r#"{"payload":{"protocol":"rt","field":"ipsec"}}"#, r#"{"rt":{"key":"ipsec"}}"#)
         .replace(r#""notrack""#, r#"{"notrack":null}"#);
+    // nft 1.0.6 does not read this flag from JSON, and infers it from the rule that updates the set.
+    let json = json.replace(r#""dynamic","#, "").replace(r#","dynamic""#, "");
     netns.enter(|| apply_ruleset_raw(&json, Some(program), DEFAULT_ARGS)).unwrap();
 }
 

@@ -52,6 +52,11 @@ fn set_kind(set: &schema::Set) -> Result<SetKind> {
         ref other => bail!("the type {} is not supported", serde_json::to_string(other)?),
     };
     let flags = || set.flags.iter().flatten();
+    if let (Some(seconds), Some(size)) = (set.timeout, set.size)
+        && set.flags == Some([SetFlag::Dynamic, SetFlag::Timeout].into())
+    {
+        return Ok(SetKind::Learning { key, seconds, size });
+    }
     let has_options =
         set.policy.is_some() || set.elem.is_some() || set.timeout.or(set.gc_interval).or(set.size).is_some();
     ensure!(!has_options && flags().all(|flag| *flag == SetFlag::Interval), "only the flag interval is supported");

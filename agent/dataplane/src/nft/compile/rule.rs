@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use nftables::{
     expr::{BinaryOperation, Expression, FibFlag, NamedExpression, NgMode, Numgen, Payload, PayloadBase, PayloadRaw},
     schema,
-    stmt::{Counter, Limit, Mangle, Match, NAT, NATFamily, NATFlag, Operator, Statement},
+    stmt::{self, Counter, Limit, Mangle, Match, NAT, NATFamily, NATFlag, Operator, Statement},
 };
 use serde::Serialize;
 
@@ -45,6 +45,7 @@ impl Compiler<'_> {
             Statement::Mangle(assignment) => self.assign(assignment)?,
             Statement::SNAT(Some(nat @ NAT { addr: Some(_), .. }))
             | Statement::Masquerade(Some(nat @ NAT { addr: None, .. })) => self.translate(nat)?,
+            Statement::Set(stmt::Set { op: stmt::SetOp::Update, elem, set }) => self.remember(elem, set)?,
             Statement::Counter(Counter::Anonymous(None)) => Instruction::new("counter", &[]),
             Statement::Notrack => Instruction::new("notrack", &[]),
             Statement::Limit(Limit {
@@ -121,6 +122,13 @@ impl Compiler<'_> {
             self.instructions.push(Instruction::constant(VALUE, &key.data.encode(value)?));
         }
         key.store().with_context(|| format!("setting {} is not supported", key.name))
+    }
+
+    fn remember(&mut self, value: &Expression, set: &str) -> Result<Instruction> {
+        let (key, name) = (self.load(value)?, set.trim_start_matches('@'));
+        let learns = |set: &Set| matches!(set.kind, SetKind::Learning { key: data, .. } if data == key.data);
+        ensure!(self.sets.iter().any(|set| set.name == name && learns(set)), "no set {name} can learn {}", key.name);
+        Ok(Instruction::update(name))
     }
 
     fn translate(&mut self, nat: &NAT) -> Result<Instruction> {

@@ -1,5 +1,6 @@
 //! The features that need rules. Each adds its sets, chains and rules to the table.
 
+mod contacts;
 mod masquerade;
 mod offload;
 mod pod_sources;
@@ -21,6 +22,7 @@ impl Rules {
         masquerade::add_to(&mut table, self);
         if let Scope::Pods { offload, tunnel } = self.scope {
             pod_sources::add_to(&mut table);
+            contacts::add_to(&mut table);
             if let Some(tunnel) = tunnel {
                 transport::add_to(&mut table, tunnel, &self.own_addresses);
             }
