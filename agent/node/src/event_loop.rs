@@ -23,6 +23,7 @@ use tracing::{Span, field};
 use crate::{
     attachments::{
         messages::{Answer, CallId, VethJob, Wait},
+        priority::Urgency,
         veths::{CallFiles, Veths},
     },
     channels::{Channels, LoopInput, RoutingInput},
@@ -38,6 +39,8 @@ struct Call {
     passed: Option<Arc<OwnedFd>>,
     namespace: Option<Namespace>,
     span: Span,
+    /// While an ADD is at work, and does not wait for something that may take long.
+    urgency: Option<Urgency>,
 }
 
 /// Where effects go.
@@ -93,7 +96,8 @@ impl EventLoop {
             _ => Span::none(),
         };
         self.last_call.0 += 1;
-        self.calls.insert(self.last_call, Call { reply, passed: passed.map(Arc::new), namespace: None, span });
+        self.calls
+            .insert(self.last_call, Call { reply, passed: passed.map(Arc::new), namespace: None, span, urgency: None });
         self.handle(Event::Call(self.last_call, request));
     }
 
@@ -105,7 +109,7 @@ impl EventLoop {
         let Outlets { channels, store, api, started, .. } = &self.outlets;
         match effect {
             Effect::Answer(call, answer) => self.answer(call, answer),
-            Effect::Waiting(call, wait) => self.trace_wait(call, wait),
+            Effect::Waiting(call, wait) => self.note_wait(call, wait),
             Effect::Veth(job) => self.submit(job),
             Effect::Save(batch) => _ = store.send(batch),
             Effect::Flush { ranges, in_use } => self.flush(ranges, in_use),
@@ -131,9 +135,10 @@ impl EventLoop {
         _ = reply.send(answer);
     }
 
-    fn trace_wait(&self, call: CallId, wait: Wait) {
-        if let Some(Call { span, .. }) = self.calls.get(&call) {
-            tracing::debug!(parent: span, waits_for = %wait, "waiting");
+    fn note_wait(&mut self, call: CallId, wait: Wait) {
+        if let Some(Call { span, urgency, .. }) = self.calls.get_mut(&call) {
+            tracing::debug!(parent: &*span, waits_for = %wait, "waiting");
+            *urgency = matches!(wait, Wait::Kernel | Wait::Disk).then(|| self.outlets.veths.priority.claim());
         }
     }
 

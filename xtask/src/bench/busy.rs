@@ -42,13 +42,18 @@ pub fn run() -> Result<()> {
     if !is_rerun() {
         return suites::rerun_in_lab();
     }
-    let figures: Vec<_> = during_dels()?.into_iter().chain([beside_connections()?]).chain(beside_routes()?).collect();
     println!("| Measure | Quiet | Busy | Result | Target |\n|---|---|---|---|---|");
+    show(during_dels()?);
+    show([beside_connections()?]);
+    show(beside_routes()?);
+    Ok(())
+}
+
+fn show(figures: impl IntoIterator<Item = Figure>) {
     for Figure { what, values: [quiet, busy], result, unit, limit } in figures {
         let missed = if result <= limit { "" } else { ": **missed**" };
         println!("| {what} | {quiet} | {busy} | {result:.2}{unit} | at most {limit}{unit}{missed} |");
     }
-    Ok(())
 }
 
 fn milliseconds(work: impl FnOnce()) -> f64 {
@@ -141,7 +146,7 @@ fn start_with_peers(node: &Node) -> Agent {
 }
 
 /// The busy node's agent starts beside the routes, and so has to read them once.
-fn beside_routes() -> Result<[Figure; 4]> {
+fn beside_routes() -> Result<[Figure; 5]> {
     say("a million routes");
     let nodes = [Node::new(), Node::new()];
     nodes[1].ip_batch(&(0..ROUTES).map(|index| foreign_route("add", index)).collect::<String>());
@@ -170,7 +175,7 @@ fn beside_routes() -> Result<[Figure; 4]> {
     figures
 }
 
-fn compare(nodes: &[Node; 2], agents: &[Agent; 2]) -> Result<[Figure; 4]> {
+fn compare(nodes: &[Node; 2], agents: &[Agent; 2]) -> Result<[Figure; 5]> {
     let rounds: Vec<_> = (0..ROUNDS).map(|_| [Pod::new(), Pod::new()]).collect();
     let [adds, dels] = ["ADD", "DEL"].map(|verb| {
         let times: Vec<_> = rounds.iter().map(|pods| [0, 1].map(|at| time(&nodes[at].cni(verb, &pods[at])))).collect();
@@ -180,12 +185,23 @@ fn compare(nodes: &[Node; 2], agents: &[Agent; 2]) -> Result<[Figure; 4]> {
     sleep(CPU_WINDOW);
     let share =
         |at: usize| anyhow::Ok((cpu::time_of(agents[at].pid())? - before[at]).div_duration_f64(CPU_WINDOW) * 100.0);
-    let (cpu, memory) = ([share(0)?, share(1)?], agents.each_ref().map(|agent| agent.memory_mib("VmHWM")));
-    let (shares, peaks) = (cpu.map(|it| format!("{it:.2}%")), memory.map(|it| format!("{it:.1} MiB")));
+    let cpu = [share(0)?, share(1)?];
+    let shares = cpu.map(|it| format!("{it:.2}%"));
+    let memory = |what, key| {
+        let sizes = agents.each_ref().map(|agent| agent.memory_mib(key));
+        Figure {
+            what,
+            values: sizes.map(|it| format!("{it:.1} MiB")),
+            result: sizes[1] / sizes[0],
+            unit: "x",
+            limit: 1.05,
+        }
+    };
     Ok([
         slowdown("ADD beside a million routes", &adds, 1.5),
         slowdown("DEL there", &dels, 2.0),
         Figure { what: "The agent's share of a CPU there", values: shares, result: cpu[1], unit: "%", limit: 2.0 },
-        Figure { what: "Its peak memory there", values: peaks, result: memory[1] / memory[0], unit: "x", limit: 1.05 },
+        memory("Its resident memory there", "VmRSS"),
+        memory("Its peak memory there", "VmHWM"),
     ])
 }

@@ -1,10 +1,6 @@
 //! The node's end of a pod's veth: the same steps build it, read it back and repair it.
 
-use std::{
-    hash::{BuildHasher, RandomState},
-    net::IpAddr,
-    os::fd::AsRawFd,
-};
+use std::{net::IpAddr, os::fd::AsRawFd};
 
 use anyhow::{Context, Result, bail};
 use berth_proto::{
@@ -86,24 +82,10 @@ pub fn reclaim(host: &mut Netlink, key: &Key, index: Option<u32>) -> Result<bool
     Ok(true)
 }
 
-/// Deletes the attachments' veths, each of which was last seen at its index. Returns each one's outcome.
-///
-/// The kernel waits for RCU once for each call, so several veths are put in a link group and deleted by that.
-pub fn delete_all(host: &mut Netlink, veths: &[(Key, Option<u32>)]) -> Vec<Result<()>> {
-    if veths.len() > 1 {
-        // Random, so that a veth which a crash has left in the group is in no later one.
-        let group = RandomState::new().hash_one(0) as u32 | 1 << 31;
-        for (key, _) in veths {
-            _ = host.set_link(LinkUnspec::new_with_name(&key.host_interface()).link_group(group).build());
-        }
-        // What this misses is deleted by name below.
-        _ = host.change(Rtm::DelLink(LinkMessageBuilder::<LinkUnspec>::new().link_group(group).build()), 0);
-    }
-    let mut delete = |(key, index): &(Key, Option<u32>)| -> Result<()> {
-        reclaim(host, key, *index)?;
-        Ok(host.delete_link(&key.host_interface())?)
-    };
-    veths.iter().map(&mut delete).collect()
+/// Deletes the attachment's veth, which was last seen at `index`.
+pub fn delete(host: &mut Netlink, key: &Key, index: Option<u32>) -> Result<()> {
+    reclaim(host, key, index)?;
+    Ok(host.delete_link(&key.host_interface())?)
 }
 
 impl<'a> Veth<'a> {

@@ -10,6 +10,7 @@ mod add;
 mod check;
 pub mod flushes;
 pub mod messages;
+pub mod priority;
 pub mod recovery;
 mod remove;
 pub mod veths;

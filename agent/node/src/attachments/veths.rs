@@ -22,6 +22,7 @@ use berth_proto::{
 
 use super::{
     messages::{CallId, CheckOutcome, Probe, VethCheck, VethEvent, VethJob},
+    priority::Priority,
     recovery::FoundVeth,
 };
 use crate::{
@@ -30,10 +31,9 @@ use crate::{
     thread::spawn,
 };
 
-/// A deletion spends most of its time waiting for RCU, so several run side by side.
-const DELETERS: usize = 4;
-/// The most veths in one deletion. The kernel holds its lock on all networking meanwhile, and an ADD needs it too.
-const DELETE_BATCH: usize = 8;
+/// A deletion waits for RCU with the kernel's lock, and then without it. A second can have the lock meanwhile, and
+/// more would only queue ahead of an ADD.
+const DELETERS: usize = 2;
 
 /// The open files of an ADD.
 #[derive(Default)]
@@ -50,6 +50,7 @@ pub struct Veths {
     calls: mpsc::Sender<(VethJob, CallFiles)>,
     checks: mpsc::Sender<(VethJob, CallFiles)>,
     deletions: mpsc::Sender<Deletion>,
+    pub priority: Arc<Priority>,
 }
 
 impl Veths {
@@ -68,12 +69,13 @@ impl Veths {
             Ok(sender)
         };
         let (deletions, queue) = mpsc::channel();
-        let queue = Arc::new(Mutex::new(queue));
+        let (queue, priority) = (Arc::new(Mutex::new(queue)), Arc::<Priority>::default());
         for _ in 0..DELETERS {
             let (host, queue, channels) = (Netlink::open()?, queue.clone(), channels.clone());
-            spawn("veth-delete", move || delete_forever(host, &queue, &channels))?;
+            let priority = priority.clone();
+            spawn("veth-delete", move || delete_forever(host, &queue, &priority, &channels))?;
         }
-        Ok(Self { calls: worker("veth-add")?, checks: worker("veth-check")?, deletions })
+        Ok(Self { calls: worker("veth-add")?, checks: worker("veth-check")?, deletions, priority })
     }
 
     pub fn submit(&self, job: VethJob, files: CallFiles) {
@@ -188,16 +190,17 @@ impl Worker {
     }
 }
 
-fn delete_forever(mut host: Netlink, queue: &Mutex<mpsc::Receiver<Deletion>>, channels: &Channels) -> Result<()> {
+fn delete_forever(
+    mut host: Netlink,
+    queue: &Mutex<mpsc::Receiver<Deletion>>,
+    priority: &Priority,
+    channels: &Channels,
+) -> Result<()> {
     loop {
-        let batch: Vec<Deletion> = {
-            let queue = queue.lock().unwrap_or_else(PoisonError::into_inner);
-            [queue.recv()?].into_iter().chain(queue.try_iter()).take(DELETE_BATCH).collect()
-        };
-        let outcomes = veth::delete_all(&mut host, &batch);
-        for ((key, _), outcome) in batch.into_iter().zip(outcomes) {
-            channels.tell_state(Event::Veth(VethEvent::Deleted(key, outcome.map_err(|error| format!("{error:#}")))));
-        }
+        let (key, index) = queue.lock().unwrap_or_else(PoisonError::into_inner).recv()?;
+        priority.give_way();
+        let outcome = veth::delete(&mut host, &key, index).map_err(|error| format!("{error:#}"));
+        channels.tell_state(Event::Veth(VethEvent::Deleted(key, outcome)));
     }
 }
 
