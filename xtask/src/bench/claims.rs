@@ -22,6 +22,10 @@ const COST_SAMPLES: usize = 100;
 /// A pool's status lists this many releases, and a claim costs less until that list is full.
 const WARM_UP: usize = 256;
 const LANES: usize = 8;
+/// Between polls. It is shorter than the harness's, since the wait is what is measured.
+const GAP: Duration = Duration::from_millis(2);
+/// Polls would otherwise take the API server's time from the claims that they wait for.
+const FILL_GAP: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -53,7 +57,7 @@ pub fn run(args: &Args) -> Result<()> {
         let (name, start) = (format!("claim{number}"), Instant::now());
         create(&api, &name);
         creations.push(start.elapsed());
-        allocated(&api, &name)?;
+        allocated(&api, &name, GAP)?;
         waits.push(start.elapsed());
     }
 
@@ -85,8 +89,7 @@ fn create(api: &ControlPlane, name: &str) {
     api.add_object("namespaces/default/ipclaims", "IPClaim", name, &json!({"className": "bench"}));
 }
 
-/// Polls more often than the harness does, since the wait is what is measured.
-fn poll(api: &ControlPlane, what: &str, path: &str, wanted: impl Fn(&Value) -> bool) -> Result<Value> {
+fn poll(api: &ControlPlane, what: &str, path: &str, gap: Duration, wanted: impl Fn(&Value) -> bool) -> Result<Value> {
     let start = Instant::now();
     loop {
         let object = api.get(path);
@@ -94,20 +97,20 @@ fn poll(api: &ControlPlane, what: &str, path: &str, wanted: impl Fn(&Value) -> b
             return Ok(object);
         }
         ensure!(start.elapsed() < CLUSTER_PATIENCE, "{path} was never {what}");
-        sleep(Duration::from_millis(2));
+        sleep(gap);
     }
 }
 
-fn allocated(api: &ControlPlane, name: &str) -> Result<Value> {
-    poll(api, "allocated", &claim_path(name), |claim| condition(&claim["status"], "Allocated").0 == "True")
+fn allocated(api: &ControlPlane, name: &str, gap: Duration) -> Result<Value> {
+    poll(api, "allocated", &claim_path(name), gap, |claim| condition(&claim["status"], "Allocated").0 == "True")
 }
 
 /// Waits until the controller has done all that a new claim needs, and returns the path of its IPAddress.
-fn mirrored(api: &ControlPlane, name: &str) -> Result<String> {
-    let claim = allocated(api, name)?;
+fn mirrored(api: &ControlPlane, name: &str, gap: Duration) -> Result<String> {
+    let claim = allocated(api, name, gap)?;
     let path =
         format!("/apis/networking.k8s.io/v1/ipaddresses/{}", claim["status"]["address"].as_str().unwrap_or_default());
-    poll(api, "created", &path, Value::is_object).map(|_| path)
+    poll(api, "created", &path, gap, Value::is_object).map(|_| path)
 }
 
 /// Makes a claim for each number. Each lane stays at most 32 claims ahead of the controller.
@@ -117,7 +120,8 @@ fn fill(api: &ControlPlane, numbers: Range<u16>) -> Result<()> {
             numbers.clone().skip(first).step_by(LANES).map(|number| format!("filler{number}")).collect();
         names.chunks(32).try_for_each(|names| {
             names.iter().for_each(|name| create(api, name));
-            names.iter().try_for_each(|name| mirrored(api, name).map(drop))
+            // The newest first: by then the rest are mostly done, and cost one request each.
+            names.iter().rev().try_for_each(|name| mirrored(api, name, FILL_GAP).map(drop))
         })
     };
     thread::scope(|scope| {
@@ -133,9 +137,9 @@ fn cost_of_one_more(api: &ControlPlane, controller: &Daemon, samples: usize) -> 
     for _ in 0..samples {
         let before = Duration::from(clock.now()?);
         create(api, "one-more");
-        let mirror = mirrored(api, "one-more")?;
+        let mirror = mirrored(api, "one-more", GAP)?;
         api.delete(&claim_path("one-more"));
-        poll(api, "deleted", &mirror, Value::is_null)?;
+        poll(api, "deleted", &mirror, GAP, Value::is_null)?;
         costs.push(Duration::from(clock.now()?) - before);
     }
     costs.sort();
