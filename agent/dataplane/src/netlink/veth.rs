@@ -83,8 +83,12 @@ pub fn reclaim(host: &mut Netlink, key: &Key, index: Option<u32>) -> Result<bool
 }
 
 /// Deletes the attachment's veth, which was last seen at `index`.
-pub fn delete(host: &mut Netlink, key: &Key, index: Option<u32>) -> Result<()> {
+pub fn delete(host: &mut Netlink, key: &Key, index: Option<u32>, addresses: &[IpAddr]) -> Result<()> {
     reclaim(host, key, index)?;
+    // Left to the link's deletion, an IPv4 route makes the kernel walk all the node's routes.
+    if let Some((device, address)) = index.zip(addresses.iter().find(|address| address.is_ipv4())) {
+        _ = host.remove(&route_to_pod(device, *address));
+    }
     Ok(host.delete_link(&key.host_interface())?)
 }
 
@@ -295,10 +299,7 @@ impl<'a> Veth<'a> {
                 };
                 self.host.follow_neighbour(&Neighbour { device, address, mac })?;
             }
-            SetupStep::Route(address) => {
-                self.host
-                    .put(&Item::Route(Route { device: Some(device), ..Route::new(address.into(), POD_METRIC) }))?;
-            }
+            SetupStep::Route(address) => self.host.put(&route_to_pod(device, address))?,
             SetupStep::PrefixRoute(prefix) => {
                 let (device, via) = (Some(device), Some(interface_address(&prefix)));
                 self.host.put(&Item::Route(Route { device, via, ..Route::new(prefix, POD_METRIC) }))?;
@@ -306,6 +307,10 @@ impl<'a> Veth<'a> {
         }
         Ok(())
     }
+}
+
+fn route_to_pod(device: u32, address: IpAddr) -> Item {
+    Item::Route(Route { device: Some(device), ..Route::new(address.into(), POD_METRIC) })
 }
 
 /// A MAC given at creation is one that udev leaves alone. One queue spares the kernel one per CPU.

@@ -1,5 +1,7 @@
 //! What the attachments' machine takes from the plugin, and exchanges with the threads that work on veths.
 
+use std::net::IpAddr;
+
 use berth_proto::{
     attachment::{Attachment, Key},
     status::Drift,
@@ -85,6 +87,7 @@ pub enum VethJob {
     Delete {
         key: Key,
         index: Option<u32>,
+        addresses: Vec<IpAddr>,
     },
     ListTombstones,
     RemoveTombstone(Tombstone),

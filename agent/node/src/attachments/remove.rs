@@ -81,7 +81,8 @@ impl Attachments {
         self.doomed.insert(key.clone());
         self.set_phase(key, Phase::Removing);
         self.refuse_checks(key, cx);
-        cx.emit(Effect::Veth(VethJob::Delete { key: key.clone(), index: self.entries[key].index }));
+        let addresses = cx.ledger.get(key).map(|attachment| attachment.addresses.clone()).unwrap_or_default();
+        cx.emit(Effect::Veth(VethJob::Delete { key: key.clone(), index: self.entries[key].index, addresses }));
     }
 
     /// The kernel announces that a veth has gone long before the call that deletes it returns.

@@ -3,6 +3,7 @@
 //! ADDs, routine checks and deletions each have threads of their own, so that none queues behind another.
 
 use std::{
+    net::IpAddr,
     os::fd::OwnedFd,
     path::Path,
     sync::{Arc, Mutex, PoisonError, mpsc},
@@ -44,7 +45,7 @@ pub struct CallFiles {
     pub namespace: Option<Namespace>,
 }
 
-type Deletion = (Key, Option<u32>);
+type Deletion = (Key, Option<u32>, Vec<IpAddr>);
 
 pub struct Veths {
     calls: mpsc::Sender<(VethJob, CallFiles)>,
@@ -71,7 +72,7 @@ impl Veths {
         let (deletions, queue) = mpsc::channel();
         let (queue, priority) = (Arc::new(Mutex::new(queue)), Arc::<Priority>::default());
         for _ in 0..DELETERS {
-            let (host, queue, channels) = (Netlink::open()?, queue.clone(), channels.clone());
+            let (host, queue, channels) = (Netlink::open()?.with_protocol(protocol), queue.clone(), channels.clone());
             let priority = priority.clone();
             spawn("veth-delete", move || delete_forever(host, &queue, &priority, &channels))?;
         }
@@ -80,7 +81,7 @@ impl Veths {
 
     pub fn submit(&self, job: VethJob, files: CallFiles) {
         match job {
-            VethJob::Delete { key, index } => _ = self.deletions.send((key, index)),
+            VethJob::Delete { key, index, addresses } => _ = self.deletions.send((key, index, addresses)),
             VethJob::Check(VethCheck { is_urgent: false, .. }) => _ = self.checks.send((job, files)),
             // Tombstones are read on the thread of the probes, so that no listing is older than the last probe.
             _ => _ = self.calls.send((job, files)),
@@ -197,9 +198,9 @@ fn delete_forever(
     channels: &Channels,
 ) -> Result<()> {
     loop {
-        let (key, index) = queue.lock().unwrap_or_else(PoisonError::into_inner).recv()?;
+        let (key, index, addresses) = queue.lock().unwrap_or_else(PoisonError::into_inner).recv()?;
         priority.give_way();
-        let outcome = veth::delete(&mut host, &key, index).map_err(|error| format!("{error:#}"));
+        let outcome = veth::delete(&mut host, &key, index, &addresses).map_err(|error| format!("{error:#}"));
         channels.tell_state(Event::Veth(VethEvent::Deleted(key, outcome)));
     }
 }
