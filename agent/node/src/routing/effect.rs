@@ -1,6 +1,6 @@
 //! What the routing machine asks for, and what it hears.
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::net::IpAddr;
 
 use anyhow::Result;
 use berth_dataplane::netlink::{
@@ -80,6 +80,7 @@ pub enum RoutingEvent {
     TunnelFound(Tunnel, Option<u32>),
     TunnelMade(Tunnel, Result<u32>),
     TunnelCounted(Option<TunnelCounts>),
-    ItemsRead(Result<BTreeSet<Item>>),
+    /// Sorted. Building a set of them would take twice the memory.
+    ItemsRead(Result<Vec<Item>>),
     Written(Purpose, Result<()>),
 }

@@ -1,6 +1,6 @@
 //! Runs the routing machine against the kernel.
 
-use std::{collections::BTreeSet, sync::mpsc::Receiver, time::Instant};
+use std::{sync::mpsc::Receiver, time::Instant};
 
 use anyhow::{Context, Result, ensure};
 use berth_dataplane::{
@@ -129,9 +129,12 @@ fn survey(
     Ok((Survey::of_devices(host, blocks)?, routes))
 }
 
-fn read_items(host: &mut Netlink, tunnel: Option<u32>) -> Result<BTreeSet<Item>> {
-    let routes = host.own_routes(|route| route.metric != POD_METRIC)?;
-    Ok(routes.into_iter().map(Item::Route).chain(host.other_items(tunnel)?).collect())
+fn read_items(host: &mut Netlink, tunnel: Option<u32>) -> Result<Vec<Item>> {
+    let mut items = host.other_items(tunnel)?;
+    items.extend(host.own_routes(|route| route.metric != POD_METRIC)?.into_iter().map(Item::Route));
+    items.sort_unstable();
+    items.dedup();
+    Ok(items)
 }
 
 fn write(host: &mut Netlink, add: &[Item], remove: &[Item], confirm: &[Route], purpose: Purpose) -> RoutingEvent {

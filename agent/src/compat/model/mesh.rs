@@ -25,7 +25,7 @@ pub mod claimed {
 
     #[deprecated = "kept only for older programs"]
     pub fn is_for_a_claim(item: &Item, present: &BTreeSet<Item>) -> bool {
-        today::is_for_a_claim(&copy(item), &present.iter().map(copy).collect())
+        today::is_for_a_claim(&copy(item), &Vec::from_iter(present.iter().map(copy).collect::<BTreeSet<_>>()))
     }
 }
 

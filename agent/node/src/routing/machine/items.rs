@@ -87,7 +87,7 @@ impl Routing {
         }
     }
 
-    pub(super) fn compare(&mut self, present: Result<BTreeSet<Item>>) {
+    pub(super) fn compare(&mut self, present: Result<Vec<Item>>) {
         self.show_peers();
         let present = match present {
             Ok(present) => present,
@@ -97,7 +97,7 @@ impl Routing {
         let is_known = |item| self.knows_peers && (self.this_node.is_some() || !is_for_a_claim(item, &present));
         let extra: Vec<Item> =
             present.iter().filter(|item| !self.mesh.wants(item) && is_known(item)).copied().collect();
-        let add: Vec<Item> = self.mesh.items().filter(|item| !present.contains(item)).copied().collect();
+        let add: Vec<Item> = self.mesh.items().filter(|item| present.binary_search(item).is_err()).copied().collect();
         let difference = add.first().or(extra.last()).map(|item| Drift { kind: item.kind(), what: item.to_string() });
         let differs = difference.is_some();
         let drift = difference.filter(|_| self.is_settled);

@@ -93,7 +93,7 @@ impl Rig {
                 RoutingEffect::FindTunnel(tunnel) => RoutingEvent::TunnelFound(tunnel, Some(TUNNEL)),
                 RoutingEffect::ReadItems(_) => {
                     self.cost.dumps += 1;
-                    RoutingEvent::ItemsRead(Ok(self.kernel.clone()))
+                    RoutingEvent::ItemsRead(Ok(self.kernel.iter().copied().collect()))
                 }
                 RoutingEffect::Write { add, remove, purpose, .. } => {
                     self.cost.writes += add.len() + remove.len();

@@ -1,7 +1,5 @@
 //! The mesh's routes and set members for claimed addresses.
 
-use std::collections::BTreeSet;
-
 use berth_proto::{
     kernel::{CLAIM_METRIC, Item, MAIN_TABLE, Route, Rule, Set, UNHELD_METRIC},
     net::Family,
@@ -104,8 +102,8 @@ impl Mesh {
     }
 }
 
-/// Whether an item that the kernel has may be there for a claim.
-pub fn is_for_a_claim(item: &Item, present: &BTreeSet<Item>) -> bool {
+/// Whether an item that the kernel has may be there for a claim. `present` is sorted.
+pub fn is_for_a_claim(item: &Item, present: &[Item]) -> bool {
     let any_route = |metric, wanted: &dyn Fn(&Route) -> bool| {
         present.iter().any(|it| matches!(it, Item::Route(route) if route.metric == metric && wanted(route)))
     };
@@ -113,7 +111,7 @@ pub fn is_for_a_claim(item: &Item, present: &BTreeSet<Item>) -> bool {
     match item {
         Item::Route(route) => [CLAIM_METRIC, UNHELD_METRIC].contains(&route.metric),
         Item::Rule(Rule { net, min_prefix: None, .. }) => {
-            present.contains(&Item::Route(Route::new(*net, UNHELD_METRIC)))
+            present.binary_search(&Item::Route(Route::new(*net, UNHELD_METRIC))).is_ok()
         }
         Item::Rule(Rule { net, .. }) => {
             [CLAIM_METRIC, UNHELD_METRIC].into_iter().any(|metric| any_route(metric, &|route| net.contains(&route.to)))
@@ -129,6 +127,8 @@ pub fn is_for_a_claim(item: &Item, present: &BTreeSet<Item>) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use berth_proto::attachment::Key;
 
     use super::*;
@@ -155,7 +155,7 @@ mod tests {
         let (mut mesh, mut delta) = (super::super::tests::mesh(), Delta::default());
         mesh.set("a", "10.0.0.2=10.244.2.0/24".parse().ok(), &mut Delta::default());
         mesh.set_claimed("fd00:50::1/128".parse().unwrap(), held_on("a"), &mut delta);
-        let present: BTreeSet<Item> = mesh.items().copied().collect();
+        let present = Vec::from_iter(mesh.items().copied().collect::<BTreeSet<Item>>());
         assert!(delta.items.keys().any(|item| matches!(item, Item::Remote(_))));
         assert!(present.iter().filter(|item| is_for_a_claim(item, &present)).eq(delta.items.keys()));
     }
