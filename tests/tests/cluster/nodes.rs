@@ -112,6 +112,12 @@ fn heartbeats_cost_no_kernel_write_and_no_api_write(rig: &Rig<2>) {
     for path in [&pod, &own.object.path(), &peer.object.path()] {
         api.wait("the conditions", path, |object| condition(&object["status"], "berth.dev/Programmed").0 == "True");
     }
+    // The lab's pod lowers its node's capacity a moment after its ADD, and that write must come before the count.
+    for member in [own, peer] {
+        let block = &member.agent().status()["blocks"][0];
+        let [capacity, used] = ["capacity", "used"].map(|key| block[key].as_str().unwrap().parse::<u64>().unwrap());
+        member.agent().wait_status("the lower capacity", |status| status["advertised"] == capacity - used);
+    }
     // With a tunnelled peer that stays, no visitor pays for the tunnel itself.
     let resident = MadeUpNode::remote(4);
     resident.create(api);
