@@ -86,8 +86,10 @@ pub fn reclaim(host: &mut Netlink, key: &Key, index: Option<u32>) -> Result<bool
 pub fn delete(host: &mut Netlink, key: &Key, index: Option<u32>, addresses: &[IpAddr]) -> Result<()> {
     reclaim(host, key, index)?;
     // Left to the link's deletion, an IPv4 route makes the kernel walk all the node's routes.
-    if let Some((device, address)) = index.zip(addresses.iter().find(|address| address.is_ipv4())) {
-        _ = host.remove(&route_to_pod(device, *address));
+    for (address, device) in addresses.iter().filter(|address| address.is_ipv4()).filter_map(|it| Some(*it).zip(index))
+    {
+        // This only saves time: a route that stays goes with the link.
+        _ = host.remove(&route_to_pod(device, address));
     }
     Ok(host.delete_link(&key.host_interface())?)
 }

@@ -84,13 +84,17 @@ pub enum VethJob {
     },
     /// Read the veth back, and with `repair`, put right what differs.
     Check(VethCheck),
-    Delete {
-        key: Key,
-        index: Option<u32>,
-        addresses: Vec<IpAddr>,
-    },
+    Delete(VethDeletion),
     ListTombstones,
     RemoveTombstone(Tombstone),
+}
+
+#[derive(Debug)]
+pub struct VethDeletion {
+    pub key: Key,
+    /// Where the veth was last seen.
+    pub index: Option<u32>,
+    pub addresses: Vec<IpAddr>,
 }
 
 #[derive(Debug)]

@@ -13,7 +13,7 @@ use ipnet::IpNet;
 
 use super::{
     Attachments, PendingRemoval, Phase,
-    messages::{Answer, CallId, VethJob, Wait},
+    messages::{Answer, CallId, VethDeletion, VethJob, Wait},
 };
 use crate::{
     fast_path::command::FastPathCommand,
@@ -82,7 +82,8 @@ impl Attachments {
         self.set_phase(key, Phase::Removing);
         self.refuse_checks(key, cx);
         let addresses = cx.ledger.get(key).map(|attachment| attachment.addresses.clone()).unwrap_or_default();
-        cx.emit(Effect::Veth(VethJob::Delete { key: key.clone(), index: self.entries[key].index, addresses }));
+        let deletion = VethDeletion { key: key.clone(), index: self.entries[key].index, addresses };
+        cx.emit(Effect::Veth(VethJob::Delete(deletion)));
     }
 
     /// The kernel announces that a veth has gone long before the call that deletes it returns.

@@ -3,7 +3,6 @@
 //! ADDs, routine checks and deletions each have threads of their own, so that none queues behind another.
 
 use std::{
-    net::IpAddr,
     os::fd::OwnedFd,
     path::Path,
     sync::{Arc, Mutex, PoisonError, mpsc},
@@ -22,7 +21,7 @@ use berth_proto::{
 };
 
 use super::{
-    messages::{CallId, CheckOutcome, Probe, VethCheck, VethEvent, VethJob},
+    messages::{CallId, CheckOutcome, Probe, VethCheck, VethDeletion, VethEvent, VethJob},
     priority::Priority,
     recovery::FoundVeth,
 };
@@ -45,12 +44,10 @@ pub struct CallFiles {
     pub namespace: Option<Namespace>,
 }
 
-type Deletion = (Key, Option<u32>, Vec<IpAddr>);
-
 pub struct Veths {
     calls: mpsc::Sender<(VethJob, CallFiles)>,
     checks: mpsc::Sender<(VethJob, CallFiles)>,
-    deletions: mpsc::Sender<Deletion>,
+    deletions: mpsc::Sender<VethDeletion>,
     pub priority: Arc<Priority>,
 }
 
@@ -81,7 +78,7 @@ impl Veths {
 
     pub fn submit(&self, job: VethJob, files: CallFiles) {
         match job {
-            VethJob::Delete { key, index, addresses } => _ = self.deletions.send((key, index, addresses)),
+            VethJob::Delete(deletion) => _ = self.deletions.send(deletion),
             VethJob::Check(VethCheck { is_urgent: false, .. }) => _ = self.checks.send((job, files)),
             // Tombstones are read on the thread of the probes, so that no listing is older than the last probe.
             _ => _ = self.calls.send((job, files)),
@@ -120,7 +117,7 @@ impl Worker {
                 tombstones => VethEvent::Tombstones(tombstones),
             },
             VethJob::RemoveTombstone(tombstone) => return drop(self.tombstones.remove(&tombstone)),
-            VethJob::Delete { .. } => return,
+            VethJob::Delete(_) => return,
         };
         self.channels.tell_state(Event::Veth(event));
     }
@@ -193,12 +190,12 @@ impl Worker {
 
 fn delete_forever(
     mut host: Netlink,
-    queue: &Mutex<mpsc::Receiver<Deletion>>,
+    queue: &Mutex<mpsc::Receiver<VethDeletion>>,
     priority: &Priority,
     channels: &Channels,
 ) -> Result<()> {
     loop {
-        let (key, index, addresses) = queue.lock().unwrap_or_else(PoisonError::into_inner).recv()?;
+        let VethDeletion { key, index, addresses } = queue.lock().unwrap_or_else(PoisonError::into_inner).recv()?;
         priority.give_way();
         let outcome = veth::delete(&mut host, &key, index, &addresses).map_err(|error| format!("{error:#}"));
         channels.tell_state(Event::Veth(VethEvent::Deleted(key, outcome)));

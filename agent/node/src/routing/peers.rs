@@ -169,7 +169,7 @@ pub fn plan(peer: &NodeFacts, here: &Underlay) -> Plan {
             plan.items.extend(gateway.map(|address| Item::Neighbour(Neighbour { address, ..remote })));
             // Pods reach the node itself through the tunnel too: the network between may drop their addresses.
             let own = peer.addresses.iter().filter(|address| family.has(**address));
-            plan.items.extend(own.map(|address| Item::Route(Route { table: BERTH_ID, to: (*address).into(), ..hop })));
+            plan.items.extend(own.map(|address| Item::Route(route_to_node(*address, hop))));
             plan.tunnelled = true;
             plan.off_link |= on_link.is_none();
         }
@@ -178,6 +178,12 @@ pub fn plan(peer: &NodeFacts, here: &Underlay) -> Plan {
     plan.items.sort();
     plan.items.dedup();
     plan
+}
+
+/// The route to the gateway itself names no gateway, so that the kernel shares one next hop among all such routes.
+/// Before it adds an IPv4 next hop, it compares it with every other one on the device.
+fn route_to_node(address: IpAddr, hop: Route) -> Route {
+    Route { table: BERTH_ID, to: address.into(), via: hop.via.filter(|via| *via != address), ..hop }
 }
 
 fn remote(peer: &NodeFacts, here: &Underlay, carried: Family) -> Result<Neighbour, String> {
@@ -236,6 +242,14 @@ pub(super) mod tests {
         assert_eq!(devices("10.0.0.200=10.244.1.0/24", TunnelMode::Auto), [9]);
         assert_eq!(devices("10.9.0.3=10.244.1.0/24", TunnelMode::Auto), [9]);
         assert_eq!(devices("10.0.0.3=10.244.1.0/24", TunnelMode::Always), [9]);
+    }
+
+    #[test]
+    fn only_the_route_to_a_nodes_first_ipv4_address_has_no_gateway() {
+        let plan = plan(&"10.9.0.3,10.9.0.4=10.244.1.0/24".parse().unwrap(), &underlay(TunnelMode::Auto));
+        let routes = plan.items.iter().filter_map(|item| if let Item::Route(it) = item { Some(it) } else { None });
+        let direct: Vec<_> = routes.filter(|route| route.via.is_none()).map(|route| route.to.to_string()).collect();
+        assert_eq!(direct, ["10.9.0.3/32"]);
     }
 
     #[test]

@@ -114,7 +114,7 @@ impl Agent {
     fn queue(&mut self, effect: Effect) {
         match effect {
             Effect::Answer(call, answer) => self.answers.push((call, answer)),
-            Effect::Veth(VethJob::Delete { key, .. }) => self.deletions.push((key, false)),
+            Effect::Veth(VethJob::Delete(deletion)) => self.deletions.push((deletion.key, false)),
             Effect::Veth(job @ VethJob::Check(VethCheck { is_urgent: false, .. })) => self.checks.push_back(job),
             Effect::Veth(job) => self.calls.push_back(job),
             Effect::Save(batch) => self.batches.push(batch),

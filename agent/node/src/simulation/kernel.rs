@@ -68,7 +68,7 @@ impl Kernel {
                 self.tombstones.retain(|it| *it != tombstone);
                 return None;
             }
-            VethJob::Delete { .. } => unreachable!("deletions have threads of their own"),
+            VethJob::Delete(_) => unreachable!("deletions have threads of their own"),
         })
     }
 

@@ -135,7 +135,7 @@ fn an_add_that_the_disk_fails_is_undone_before_its_answer() {
     let mut rig = Rig::new("10.0.0.0/24");
     let admitted = rig.begin_add("a");
     let failed = rig.end_add(&admitted, Err("no space left".into()));
-    assert!(answer(&failed).is_none() && failed.iter().any(|it| matches!(it, Effect::Veth(VethJob::Delete { .. }))));
+    assert!(answer(&failed).is_none() && failed.iter().any(|it| matches!(it, Effect::Veth(VethJob::Delete(_)))));
     let deleted = rig.handle(Event::Veth(VethEvent::Deleted(key("a"), Ok(()))));
     assert_eq!(answer(&deleted), Some(&Err(Code::IO.because("no space left"))));
 }

@@ -45,7 +45,11 @@ impl Routing {
         if let Some(old) = self.mesh.underlay().filter(|_| !new.is_empty()) {
             is_anew |= self.mesh.add_routes(&new, self.underlay(old.mode, old.tunnel.clone()));
         }
-        nodes.into_iter().for_each(|(name, facts)| self.mesh.set(&name, facts, &mut delta));
+        for (name, facts) in nodes {
+            // A rewrite needs no delta, and that of a whole cluster takes megabytes.
+            let mut unused = Delta::default();
+            self.mesh.set(&name, facts, if is_anew { &mut unused } else { &mut delta });
+        }
         if is_anew { self.rewrite() } else { self.write(delta) }
     }
 
