@@ -216,6 +216,7 @@ impl Args {
             translation: Translation { random_fully: masq.random_fully, to_ports: masq.to_ports.clone() },
             old_chain: masq.masq_chain.clone(),
             resync_interval: masq.resync_interval,
+            prepares_rollback: self.prepare_rollback,
         }
     }
 

@@ -35,7 +35,14 @@ fn has_key(family: i32, table: &[u8], set: &[u8], key: &[u8]) -> Result<bool> {
 }
 
 pub fn holds(set: Set, address: IpAddr) -> Result<bool> {
-    has_key(libc::NFPROTO_INET, &terminated(TABLE), &own_name(set, Family::of(address)), &octets(address))
+    let family = Family::of(address);
+    let hashed = nft::prefix_sets(set, family)?.into_iter().map(|it| (it.name(), it.around(address).network()));
+    for (name, key) in hashed.chain([(set_name(set, family), address)]) {
+        if has_key(libc::NFPROTO_INET, &terminated(TABLE), &terminated(&name), &octets(key))? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// Whether this node has lately sent or forwarded a new connection to or from the claimed address.

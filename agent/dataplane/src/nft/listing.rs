@@ -10,6 +10,7 @@ use berth_proto::{
 use super::{
     instruction::{Instruction, VALUE},
     keys::DataType,
+    layout::{Layout, PrefixSet},
     model::{TRANSLATE, set_name},
 };
 use crate::nft_attributes as nfta;
@@ -111,7 +112,19 @@ impl Listing {
             let is_berths = |found: &&Set| matches!(found.kind, SetKind::Plain { key: it, .. } if it == key);
             members.extend(self.set(&set_name(set, family)).filter(is_berths)?.elements.iter().cloned());
         }
+        for (prefixes, found) in self.prefix_sets().filter(|(prefixes, _)| prefixes.set == set) {
+            members.extend(found.elements.iter().filter_map(|element| prefixes.member(element)));
+        }
         Some(members)
+    }
+
+    /// The prefix sets that hold anything.
+    pub fn layout(&self) -> Layout {
+        Layout(self.prefix_sets().filter(|(_, set)| !set.elements.is_empty()).map(|(prefixes, _)| prefixes).collect())
+    }
+
+    fn prefix_sets(&self) -> impl Iterator<Item = (PrefixSet, &Set)> {
+        self.sets.iter().filter_map(|set| Some((PrefixSet::named(&set.name)?, set)))
     }
 
     /// The first way in which this table is not the `wanted` one.

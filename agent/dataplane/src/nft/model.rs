@@ -12,6 +12,8 @@ use nftables::{
     types::{NfChainPolicy, NfChainType, NfFamily, NfHook},
 };
 
+use super::layout::{Layout, PrefixSet};
+
 /// In the `inet` family.
 pub const TABLE: &str = "berth";
 /// The chain whose rules hold the policy's fixed source addresses.
@@ -30,47 +32,57 @@ pub(super) type Rule = schema::Rule<'static>;
 #[derive(Clone, Copy)]
 pub(super) struct Chain(pub &'static str, pub Option<(NfChainType, NfHook, i32)>);
 
+/// Which of the [`Members`] a set holds. As expressions, 65,536 ranges would take tens of megabytes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Share {
+    set: Set,
+    family: Family,
+    prefixes: Option<PrefixSet>,
+}
+
 #[derive(Debug, Default)]
 pub struct Table {
-    /// Each with the key of its elements in [`Members`]. As expressions, 65,536 ranges would take tens of megabytes.
-    /// A learning set has none.
-    pub(super) sets: Vec<(schema::Set<'static>, Option<Set>, Family)>,
+    /// A learning set has no share of the members.
+    pub(super) sets: Vec<(schema::Set<'static>, Option<Share>)>,
+    pub(super) layout: Layout,
     pub(super) chains: Vec<(schema::Chain<'static>, Vec<Rule>)>,
 }
 
 impl Table {
     /// Declares a set; one for each family, if it holds addresses.
     pub(super) fn add_set(&mut self, set: Set) {
-        let types: &[_] = match set {
-            Set::Uplinks => &[(Family::V4, SetType::Ifname)],
-            _ => &[(Family::V4, SetType::Ipv4Addr), (Family::V6, SetType::Ipv6Addr)],
-        };
-        for &(family, set_type) in types {
-            let head = schema::Set {
-                family: NfFamily::INet,
-                table: TABLE.into(),
-                name: set_name(set, family).into(),
-                set_type: SetTypeValue::Single(set_type),
-                flags: has_intervals(set).then(|| [SetFlag::Interval].into()),
-                ..schema::Set::default()
-            };
-            self.sets.push((head, Some(set), family));
+        for family in Family::BOTH.into_iter().filter(|family| set != Set::Uplinks || *family == Family::V4) {
+            let flags = has_intervals(set).then(|| [SetFlag::Interval].into());
+            let mut head = schema::Set { flags, ..address_set(set_name(set, family), family) };
+            if set == Set::Uplinks {
+                head.set_type = SetTypeValue::Single(SetType::Ifname);
+            }
+            self.sets.push((head, Some(Share { set, family, prefixes: None })));
         }
+    }
+
+    pub(super) fn add_prefix_set(&mut self, prefixes @ PrefixSet { set, family, .. }: PrefixSet) {
+        self.layout.0.insert(prefixes);
+        self.sets.push((address_set(prefixes.name(), family), Some(Share { set, family, prefixes: Some(prefixes) })));
+    }
+
+    /// A set's elements, in order.
+    pub(super) fn elements(&self, share: Option<Share>, members: &Members) -> Vec<Element> {
+        let Some(Share { set, family, prefixes }) = share else { return Vec::new() };
+        let of_family = members.get(&set).into_iter().flatten().filter(|member| family_of(member) == family);
+        let located = of_family.map(|member| self.layout.locate(set, member));
+        located.filter(|(place, _)| *place == prefixes).map(|(_, element)| element).collect()
     }
 
     /// Declares a set of addresses that rules fill. Its elements are the kernel's, and are never compared.
     pub(super) fn add_learning_set(&mut self, name: String, family: Family) {
         let head = schema::Set {
-            family: NfFamily::INet,
-            table: TABLE.into(),
-            name: name.into(),
-            set_type: SetTypeValue::Single(family.pick(SetType::Ipv4Addr, SetType::Ipv6Addr)),
             flags: Some([SetFlag::Dynamic, SetFlag::Timeout].into()),
             timeout: Some(LEARNING_SECONDS),
             size: Some(LEARNING_SIZE),
-            ..schema::Set::default()
+            ..address_set(name, family)
         };
-        self.sets.push((head, None, family));
+        self.sets.push((head, None));
     }
 
     /// Appends rules to a chain, which the first feature to name it declares.
@@ -100,8 +112,8 @@ impl Table {
     /// The commands by which `nft` would make the table. Tests compare its work with berth's.
     pub fn to_nftables(&self, members: &Members) -> Nftables<'static> {
         let table = schema::Table { family: NfFamily::INet, name: TABLE.into(), handle: None };
-        let sets = self.sets.iter().map(|(head, set, family)| {
-            let elements: Vec<_> = members_of(members, *set, *family).map(expression).collect();
+        let sets = self.sets.iter().map(|(head, share)| {
+            let elements: Vec<_> = self.elements(*share, members).iter().map(expression).collect();
             let elem = (!elements.is_empty()).then(|| elements.into());
             NfListObject::Set(Box::new(schema::Set { elem, ..head.clone() }))
         });
@@ -109,6 +121,16 @@ impl Table {
         let rules = self.chains.iter().flat_map(|(_, rules)| rules).cloned().map(NfListObject::Rule);
         let objects = [NfListObject::Table(table)].into_iter().chain(sets).chain(chains).chain(rules);
         Nftables { objects: objects.map(|object| NfObject::CmdObject(NfCmd::Add(object))).collect() }
+    }
+}
+
+fn address_set(name: String, family: Family) -> schema::Set<'static> {
+    schema::Set {
+        family: NfFamily::INet,
+        table: TABLE.into(),
+        name: name.into(),
+        set_type: SetTypeValue::Single(family.pick(SetType::Ipv4Addr, SetType::Ipv6Addr)),
+        ..schema::Set::default()
     }
 }
 
@@ -148,8 +170,4 @@ pub(super) fn family_of(element: &Element) -> Family {
         Element::Range(first, _) => Family::of(*first),
         Element::Name(_) => Family::V4,
     }
-}
-
-pub(super) fn members_of(members: &Members, set: Option<Set>, family: Family) -> impl Iterator<Item = &Element> {
-    set.and_then(|set| members.get(&set)).into_iter().flatten().filter(move |element| family_of(element) == family)
 }

@@ -14,6 +14,7 @@ use berth_proto::{
 use super::{
     instruction::Instruction,
     keys::DataType,
+    layout::PrefixSet,
     listing::{Chain, Hook, KEY_TYPES, Listing, Rule, Set, SetKind},
     model::{TABLE, has_intervals, set_name},
     set_elements::{Entry, from_entries},
@@ -120,9 +121,22 @@ fn set_kind(set: Attributes<'_>, flags: i32) -> SetKind {
     }
 }
 
-/// The elements of one of the table's sets of addresses, in order. A missing set has none.
+/// The prefix sets that the kernel has for one of the table's sets.
+pub(crate) fn prefix_sets(set: kernel::Set, family: Family) -> Result<Vec<PrefixSet>> {
+    let mut all = about_table(libc::NFT_MSG_GETSET).dump(|_, it| PrefixSet::named(&it.get(nfta::SET_NAME).text()))?;
+    all.retain(|it| (it.set, it.family) == (set, family));
+    Ok(all)
+}
+
+/// The members of one of the table's sets of addresses, in order. A missing set has none.
 pub(crate) fn elements(set: kernel::Set, family: Family) -> Result<Vec<Element>> {
-    Ok(read_elements(&set_name(set, family), DataType::Address(family), has_intervals(set))?.0)
+    let key = DataType::Address(family);
+    let mut members = read_elements(&set_name(set, family), key, has_intervals(set))?.0;
+    for prefixes in prefix_sets(set, family)? {
+        members.extend(read_elements(&prefixes.name(), key, false)?.0.iter().filter_map(|it| prefixes.member(it)));
+    }
+    members.sort_unstable();
+    Ok(members)
 }
 
 fn read_elements(set: &str, key: DataType, has_intervals: bool) -> Result<(Vec<Element>, bool)> {

@@ -4,6 +4,8 @@ use std::net::IpAddr;
 
 use berth_policy::masquerade::Translation;
 
+use super::layout::Layout;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rules {
     pub scope: Scope,
@@ -11,6 +13,7 @@ pub struct Rules {
     pub snat: Vec<IpAddr>,
     /// The addresses by which other nodes know this one. Empty where berth does not route between nodes.
     pub own_addresses: Vec<IpAddr>,
+    pub layout: Layout,
 }
 
 /// Whose traffic the table handles.

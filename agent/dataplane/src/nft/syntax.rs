@@ -140,7 +140,7 @@ pub(super) fn random_below(ng_mod: u32) -> Expression {
     Expression::Named(NamedExpression::Numgen(Numgen { mode: NgMode::Random, ng_mod, offset: None }))
 }
 
-pub(super) fn masked(value: Expression, bits: u32) -> Expression {
+pub(super) fn masked(value: Expression, bits: impl Value) -> Expression {
     Expression::BinaryOperation(Box::new(BinaryOperation::AND(value, bits.expression())))
 }
 

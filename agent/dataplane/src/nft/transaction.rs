@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, fmt};
 use berth_proto::kernel::{Element, Member};
 
 use super::{
+    layout::{Layout, PrefixSet},
     listing::{Chain, Hook, Listing, Rule, Set, SetKind},
     model::{family_of, has_intervals, set_name},
 };
@@ -73,11 +74,13 @@ impl Transaction {
     }
 
     /// Adds (true) and removes (false) members, at a cost that does not grow with their sets.
-    pub fn of_members(members: BTreeMap<Member, bool>) -> Self {
+    pub fn of_members(members: BTreeMap<Member, bool>, layout: &Layout) -> Self {
         // Removals sort first, as a new range may overlap an old one.
         let mut lists = BTreeMap::<_, Vec<_>>::new();
-        for ((set, element), add) in members {
-            lists.entry((add, set_name(set, family_of(&element)), has_intervals(set))).or_default().push(element);
+        for ((set, member), add) in members {
+            let (prefixes, element) = layout.locate(set, &member);
+            let name = prefixes.map_or_else(|| set_name(set, family_of(&element)), PrefixSet::name);
+            lists.entry((add, name, prefixes.is_none() && has_intervals(set))).or_default().push(element);
         }
         let changes = lists.into_iter().map(|((add, set, has_intervals), elements)| {
             let elements = Elements { set, has_intervals, elements };

@@ -21,6 +21,8 @@ pub struct Config {
     pub translation: Translation,
     pub old_chain: String,
     pub resync_interval: Option<Duration>,
+    /// Whether to make only the sets that the first release can take over.
+    pub prepares_rollback: bool,
 }
 
 #[derive(Debug)]

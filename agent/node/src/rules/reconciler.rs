@@ -8,7 +8,7 @@ use std::{
 
 use berth_dataplane::{
     config_watch::Touch,
-    nft::{Listing, Rules, Scope},
+    nft::{Layout, Listing, Rules, Scope},
 };
 use berth_policy::masquerade::Policy;
 use berth_proto::{
@@ -42,11 +42,16 @@ pub struct Reconciler {
 impl Reconciler {
     /// Until there is a good config, the policy is the `stored` one, or else that of the `present` table.
     pub fn new(config: &Config, scope: Scope, stored: Option<Policy>, present: Option<&Listing>) -> Self {
-        let rules =
-            Rules { scope, translation: config.translation.clone(), snat: Vec::new(), own_addresses: Vec::new() };
+        let rules = Rules {
+            scope,
+            translation: config.translation.clone(),
+            snat: Vec::new(),
+            own_addresses: Vec::new(),
+            layout: Layout::default(),
+        };
         Self {
             source: PolicySource::new(config.options, stored.or_else(|| policy_in(present?))),
-            table: TableSync::new(rules, present),
+            table: TableSync::new(rules, present, config.prepares_rollback),
             resync_interval: config.resync_interval,
             barriers: Vec::new(),
         }

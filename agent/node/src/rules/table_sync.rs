@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use berth_dataplane::nft::{Listing, Members, Rules, Scope, Transaction};
+use berth_dataplane::nft::{Layout, Listing, Members, PrefixCounts, Rules, Scope, Transaction};
 use berth_proto::{
     condition::State,
     kernel::{Element, Member, Set, note},
@@ -26,6 +26,8 @@ const RETRY: Duration = Duration::from_secs(1);
 pub struct TableSync {
     rules: Rules,
     members: Members,
+    /// None if the table must have no prefix sets, which the first release does not know.
+    prefix_counts: Option<PrefixCounts>,
     /// The changes to `members` that the kernel lacks. Empty while `is_stale`.
     changes: BTreeMap<Member, bool>,
     /// Whether berth has changes of its own that need a full sync.
@@ -70,18 +72,23 @@ pub enum Synced {
 
 impl TableSync {
     /// Other nodes' members stay as they are in the `present` table until they are known.
-    pub fn new(rules: Rules, present: Option<&Listing>) -> Self {
-        let adopt = |set| Some((set, present?.members(set)?));
-        Self {
-            rules,
-            members: [Set::Pods, Set::Nodes, Set::Claims, Set::Stable].into_iter().filter_map(adopt).collect(),
+    pub fn new(rules: Rules, present: Option<&Listing>, prepares_rollback: bool) -> Self {
+        let layout = present.filter(|_| !prepares_rollback).map_or_else(Layout::default, Listing::layout);
+        let mut sync = Self {
+            rules: Rules { layout, ..rules },
+            members: Members::new(),
+            prefix_counts: (!prepares_rollback).then(PrefixCounts::default),
             changes: BTreeMap::new(),
             is_stale: true,
             is_suspect: true,
             verified_at: None,
             phase: Phase::Idle,
             repairs: RateLimiter::default(),
+        };
+        for set in [Set::Pods, Set::Nodes, Set::Claims, Set::Stable] {
+            present.and_then(|it| it.members(set)).into_iter().for_each(|members| sync.replace(set, members));
         }
+        sync
     }
 
     /// Whether the kernel has accepted every change so far.
@@ -107,20 +114,33 @@ impl TableSync {
         for ((set, element), add) in changes {
             let elements = self.members.entry(set).or_default();
             let is_new = if add { elements.insert(element.clone()) } else { elements.remove(&element) };
-            if is_new && !self.is_stale {
-                note(&mut self.changes, (set, element), add);
+            if is_new {
+                self.see_change((set, element), add);
             }
         }
+        self.follow_counts();
     }
 
     pub fn replace(&mut self, set: Set, elements: BTreeSet<Element>) {
-        let old = self.members.entry(set).or_default();
-        if !self.is_stale {
-            for element in old.symmetric_difference(&elements) {
-                note(&mut self.changes, (set, element.clone()), elements.contains(element));
-            }
+        let old = self.members.remove(&set).unwrap_or_default();
+        for element in old.symmetric_difference(&elements) {
+            self.see_change((set, element.clone()), elements.contains(element));
         }
-        *old = elements;
+        self.members.insert(set, elements);
+        self.follow_counts();
+    }
+
+    fn see_change(&mut self, member: Member, add: bool) {
+        self.prefix_counts.iter_mut().for_each(|counts| counts.count(member.0, &member.1, add));
+        if !self.is_stale {
+            note(&mut self.changes, member, add);
+        }
+    }
+
+    /// A prefix set stays once it is there, so that a cluster at the limit does not move its members to and fro.
+    fn follow_counts(&mut self) {
+        let crowded: Vec<_> = self.prefix_counts.iter().flat_map(PrefixCounts::crowded).collect();
+        self.edit_rules(|rules| rules.layout.0.extend(crowded));
     }
 
     /// Notes another program's transaction, unless the last reading already showed it. None is one of unknown time.
@@ -144,7 +164,7 @@ impl TableSync {
             return Some(Synced::Members);
         } else {
             self.phase = Phase::WritingMembers;
-            out.push(Effect::Write(Transaction::of_members(mem::take(&mut self.changes))));
+            out.push(Effect::Write(Transaction::of_members(mem::take(&mut self.changes), &self.rules.layout)));
         }
         None
     }

@@ -31,7 +31,13 @@ fn net(text: &str) -> Element {
 fn table(members: &[(Set, &str)]) -> Listing {
     let mut sets = Members::new();
     members.iter().for_each(|(set, text)| _ = sets.entry(*set).or_default().insert(net(text)));
-    let rules = Rules { scope: SCOPE, translation: translation(), snat: Vec::new(), own_addresses: Vec::new() };
+    let rules = Rules {
+        scope: SCOPE,
+        translation: translation(),
+        snat: Vec::new(),
+        own_addresses: Vec::new(),
+        layout: Default::default(),
+    };
     rules.table().compile(&sets).unwrap()
 }
 
@@ -75,6 +81,7 @@ impl Rig {
             translation: translation(),
             old_chain: String::new(),
             resync_interval: None,
+            prepares_rollback: false,
         };
         let mut rig = Self { reconciler: Reconciler::new(&config, SCOPE, None, present), now: Instant::now() };
         rig.reconciler.start(rig.now);

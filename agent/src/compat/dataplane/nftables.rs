@@ -40,7 +40,9 @@ impl Rules {
                 today::Scope::Pods { offload, tunnel }
             }
         };
-        today::Rules { scope, translation, snat, own_addresses: Vec::new() }.table().compile(members)
+        today::Rules { scope, translation, snat, own_addresses: Vec::new(), layout: today::Layout::default() }
+            .table()
+            .compile(members)
     }
 }
 
@@ -81,7 +83,7 @@ pub fn write(rules: &Rules, members: &Members, present: Option<&Listing>) -> Res
 
 #[deprecated = "kept only for older programs"]
 pub fn write_elements(changes: &BTreeMap<Member, bool>) -> Result<()> {
-    Writer::open()?.commit(&Transaction::of_members(changes.clone()))
+    Writer::open()?.commit(&Transaction::of_members(changes.clone(), &today::Layout::default()))
 }
 
 /// The first release's bit. Today's rules give such a connection a whole mark of its own.

@@ -110,7 +110,7 @@ fn random_ranges_replace_one_another() {
         if round % 2 == 0 {
             let changes =
                 before.symmetric_difference(&ranges).map(|it| ((Set::Exempt, it.clone()), ranges.contains(it)));
-            writer.commit(&Transaction::of_members(changes.collect())).unwrap();
+            writer.commit(&Transaction::of_members(changes.collect(), &Default::default())).unwrap();
         } else {
             write(&netns, &rules, &members);
         }
@@ -129,11 +129,12 @@ fn the_longest_list_replaces_another_and_a_refusal_changes_nothing() {
     // Each of these overlaps one that is there, so the kernel has a complaint for every message.
     let writer = netns.enter(Writer::open).unwrap();
     let additions = || list(8).map(|it| ((Set::Exempt, it), true));
-    let error = writer.commit(&Transaction::of_members(additions().collect())).unwrap_err().to_string();
+    let error =
+        writer.commit(&Transaction::of_members(additions().collect(), &Default::default())).unwrap_err().to_string();
     assert!(error.contains("refused to add 65536 element(s) to exempt6"), "{error}");
 
     let removals = list(0).map(|it| ((Set::Exempt, it), false));
-    writer.commit(&Transaction::of_members(removals.chain(additions()).collect())).unwrap();
+    writer.commit(&Transaction::of_members(removals.chain(additions()).collect(), &Default::default())).unwrap();
     assert!(read(&netns).members(Set::Exempt) == Some(list(8).collect()));
 }
 

@@ -2,7 +2,7 @@
 
 use std::{env, fs, path::Path};
 
-use berth_dataplane::nft::{Rules, Scope};
+use berth_dataplane::nft::{Layout, PrefixSet, Rules, Scope};
 use berth_policy::masquerade::Translation;
 use berth_tests::lab::{Netns, Run};
 use nftables::helper::{DEFAULT_ARGS, apply_ruleset_raw};
@@ -14,9 +14,11 @@ fn translating(scope: Scope, random_fully: bool, ports: &str, snat: &[&str]) -> 
     Rules { translation, snat: snat.iter().map(|it| it.parse().unwrap()).collect(), ..rules(scope) }
 }
 
-/// Every scope, and every option of translation.
+/// Every scope, every option of translation, and prefix sets.
 fn models() -> Vec<Rules> {
     let mut models = vec![rules(Scope::Everything { ipv6: false }), Rules { own_addresses: Vec::new(), ..rules(FULL) }];
+    let prefix_sets = ["pods4_24", "pods6_64", "claims4_32"].map(|name| PrefixSet::named(name).unwrap());
+    models.push(Rules { layout: Layout(prefix_sets.into()), ..rules(FULL) });
     for offload in [None, Some(0x1000)] {
         models.extend([None, Some(TUNNEL)].map(|tunnel| rules(Scope::Pods { offload, tunnel })));
     }

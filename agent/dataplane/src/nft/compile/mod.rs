@@ -14,16 +14,16 @@ use nftables::{
 use super::{
     keys::DataType,
     listing::{Chain, Hook, Listing, Set, SetKind},
-    model::{Members, Table, members_of},
+    model::{Members, Table},
 };
 
 impl Table {
     /// The table as the kernel would list it, with `members` in its sets.
     pub fn compile(&self, members: &Members) -> Result<Listing> {
         let mut sets = Vec::new();
-        for (head, set, family) in &self.sets {
+        for (head, share) in &self.sets {
             let kind = set_kind(head).with_context(|| format!("cannot compile the set {}", head.name))?;
-            let elements = members_of(members, *set, *family).cloned().collect();
+            let elements = self.elements(*share, members);
             sets.push(Set { name: head.name.to_string(), kind, elements, has_odd_elements: false });
         }
         let mut chains = Vec::new();

@@ -4,6 +4,7 @@ mod contacts;
 mod masquerade;
 mod offload;
 mod pod_sources;
+mod prefix_sets;
 mod transport;
 
 use berth_proto::status::Dropped;
@@ -27,6 +28,7 @@ impl Rules {
                 transport::add_to(&mut table, tunnel, &self.own_addresses);
             }
             offload::add_to(&mut table, offload, tunnel.map(|tunnel| tunnel.port));
+            prefix_sets::add_to(&mut table, &self.layout);
         }
         table
     }
