@@ -3,6 +3,7 @@
 use std::{io::IsTerminal, sync::LazyLock};
 
 use anstyle::{AnsiColor, Style};
+use berth_proto::findings::Severity;
 
 const GAP: &str = "  ";
 const STILL_LEGIBLE: usize = 20;
@@ -24,6 +25,14 @@ pub enum Tone {
 }
 
 impl Tone {
+    pub fn of(severity: Option<Severity>) -> Self {
+        match severity {
+            Some(Severity::Fault) => Self::Bad,
+            Some(Severity::Warning) => Self::Warning,
+            None => Self::Good,
+        }
+    }
+
     /// One harmless line, coloured if standard output is a terminal.
     pub fn paint(self, text: &str) -> String {
         let style = match self {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use berth_proto::{
     alias,
     attachment::{Attachment, is_host_interface},
-    kernel::{Item, TUNNEL},
+    kernel::{Item, PROBE_DEVICE, TUNNEL},
 };
 use ipnet::IpNet;
 
@@ -29,6 +29,7 @@ pub enum Thing {
     /// With the protocol that it bears.
     Item(Item, u8),
     Tunnel,
+    ProbeDevice,
     /// The conntrack entries of these pod addresses, which would swallow the traffic of their next users.
     Flows(Vec<IpNet>),
     Pins(PathBuf),
@@ -80,6 +81,8 @@ impl Cleaner {
         }
         let has_tunnel = others.iter().any(|link| link.name == TUNNEL && link.kind == "vxlan");
         things.extend(has_tunnel.then_some(Ok(Thing::Tunnel)));
+        let has_probes = others.iter().any(|link| link.name == PROBE_DEVICE && link.kind == "veth");
+        things.extend(has_probes.then_some(Ok(Thing::ProbeDevice)));
         things.extend((!addresses.is_empty()).then_some(Ok(Thing::Flows(addresses))));
         things.extend(self.pins.is_dir().then(|| Ok(Thing::Pins(self.pins.clone()))));
         things
@@ -106,6 +109,7 @@ impl Cleaner {
             Thing::Qdisc(link) => self.host.delete_clsact(link.index)?,
             Thing::Item(item, protocol) => Netlink::open()?.with_protocol(*protocol).remove(item)?,
             Thing::Tunnel => self.host.delete_link(TUNNEL)?,
+            Thing::ProbeDevice => self.host.delete_link(PROBE_DEVICE)?,
             Thing::Flows(nets) => _ = conntrack::delete_addresses(nets, |_| false)?,
             Thing::Pins(folder) => fs::remove_dir_all(folder)?,
         }
@@ -130,6 +134,7 @@ impl fmt::Display for Thing {
             Self::Qdisc(link) => write!(formatter, "the clsact qdisc that berth added to {}", link.name),
             Self::Item(item, _) => item.fmt(formatter),
             Self::Tunnel => write!(formatter, "the tunnel {TUNNEL}"),
+            Self::ProbeDevice => write!(formatter, "the veth {PROBE_DEVICE}, which probes use"),
             Self::Flows(_) => write!(formatter, "the conntrack entries of those pods"),
             Self::Pins(folder) => write!(formatter, "the eBPF programs and maps pinned in {}", folder.display()),
         }

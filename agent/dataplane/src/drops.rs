@@ -1,12 +1,13 @@
-//! Reads the counters of the rules in berth's table that drop packets.
+//! Reads the counters that show lost packets: those of berth's rules, and conntrack's.
 
 use std::io;
 
 use berth_proto::status::Dropped;
 
 use crate::{
+    netfilter,
     nfnetlink::{Request, terminated},
-    nft::{TABLE, drop_cause},
+    nft::{SNAT_COUNTERS, TABLE, drop_cause},
     nft_attributes as nfta,
 };
 
@@ -18,11 +19,32 @@ pub struct Counter {
 }
 
 pub fn read() -> io::Result<Vec<Counter>> {
+    counters(|chain, handle, packets| Some(Counter { handle, cause: drop_cause(chain)?, packets }))
+}
+
+/// For each of `snatAddresses`: how many connections have left under it, and how many packets have come to it.
+pub fn read_snat() -> io::Result<Vec<[u64; 2]>> {
+    let all = counters(|chain, _, packets| Some((SNAT_COUNTERS.iter().position(|it| *it == chain)?, packets)))?;
+    let of = |chain: usize| all.iter().filter(move |(at, _)| *at == chain).map(|(_, packets)| *packets);
+    Ok(of(0).zip(of(1)).map(Into::into).collect())
+}
+
+/// How many first packets conntrack has dropped because their connection would have had another's addresses and ports.
+/// That is what happens when NAT finds no free port.
+pub fn read_nat_failures() -> crate::socket::Result<u64> {
+    const GET_STATS_CPU: i32 = 4;
+    const INSERT_FAILED: u16 = 9;
+    let kind = netfilter::kind(libc::NFNL_SUBSYS_CTNETLINK, GET_STATS_CPU);
+    let counts = netfilter::open()?.dump(kind, &netfilter::body(0, &[]), |it| netfilter::number(it, INSERT_FAILED))?;
+    Ok(counts.into_iter().map(u64::from).sum())
+}
+
+/// `pick` gets each counting rule's chain, handle and packets.
+fn counters<T>(pick: impl Fn(&str, u64, u64) -> Option<T>) -> io::Result<Vec<T>> {
     Request::new(libc::NFT_MSG_GETRULE, libc::NFPROTO_INET, &[(nfta::TABLE, &terminated(TABLE))]).dump(|_, rule| {
-        let cause = drop_cause(&rule.get(nfta::RULE_CHAIN).text())?;
         let counter =
             rule.get(nfta::RULE_EXPRESSIONS).each().find(|it| it.get(nfta::EXPRESSION_NAME).text() == "counter")?;
         let packets = counter.get(nfta::EXPRESSION_DATA).get(nfta::COUNTER_PACKETS).long()?;
-        Some(Counter { handle: rule.get(nfta::RULE_HANDLE).long()?, cause, packets })
+        pick(&rule.get(nfta::RULE_CHAIN).text(), rule.get(nfta::RULE_HANDLE).long()?, packets)
     })
 }

@@ -163,13 +163,24 @@ impl BatchSocket {
     }
 
     /// Makes all the changes or none.
-    pub fn commit(&self, mut batch: Batch) -> Result<(), Refusal> {
+    pub fn commit(&self, batch: Batch) -> Result<(), Refusal> {
+        self.send(batch, true)
+    }
+
+    /// Makes no change. The kernel checks a batch that has no end, and then undoes it.
+    pub fn check(&self, batch: Batch) -> Result<(), Refusal> {
+        self.send(batch, false)
+    }
+
+    fn send(&self, mut batch: Batch, has_end: bool) -> Result<(), Refusal> {
         if batch.last == 0 {
             return Ok(());
         }
         let mut last = NetlinkBuffer::new(&mut batch.bytes[batch.last..]);
         last.set_flags(last.flags() | NLM_F_ACK);
-        batch.bracket(libc::NFNL_MSG_BATCH_END);
+        if has_end {
+            batch.bracket(libc::NFNL_MSG_BATCH_END);
+        }
         self.socket.send(&batch.bytes, 0)?;
 
         // The kernel has done the work within `send`. Its answers come in order, so the first tells the outcome.

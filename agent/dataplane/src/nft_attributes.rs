@@ -116,6 +116,10 @@ pub const LIMIT_SECONDS: u16 = 2;
 pub const LIMIT_BURST: u16 = 3;
 pub const LIMIT_TYPE: u16 = 4;
 
+pub const LOG_GROUP: u16 = 1;
+pub const REJECT_TYPE: u16 = 1;
+pub const REJECT_CODE: u16 = 2;
+
 pub const NAT_TYPE: u16 = 1;
 pub const NAT_FAMILY: u16 = 2;
 pub const NAT_ADDRESS_MIN: u16 = 3;

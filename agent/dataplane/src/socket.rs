@@ -222,6 +222,15 @@ impl Socket {
         self.exchange(kind, NLM_F_DUMP, body, &mut each).map(drop)
     }
 
+    /// Blocks for messages that the kernel sends unasked. Those that did not fit the queue are lost in silence.
+    pub fn receive(&mut self) -> Result<impl Iterator<Item = Message<'_>>> {
+        self.buffer.clear();
+        match self.inner.recv(&mut self.buffer, 0).map_err(Error::from) {
+            Err(error) if ![Errno::EINTR, Errno::ENOBUFS].contains(&error.errno) => Err(error),
+            _ => Ok(Message::all(&self.buffer)),
+        }
+    }
+
     /// Returns whether the answer was consistent.
     fn exchange(&mut self, kind: u16, flags: u16, body: &[u8], each: &mut dyn FnMut(Message)) -> Result<bool> {
         self.sequence = self.sequence.wrapping_add(1);

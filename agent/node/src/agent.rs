@@ -25,6 +25,7 @@ use crate::{
         connections::{Reprieve, accept_all},
         listeners,
     },
+    routing::messages::PeerTraits,
     rules, server,
     settings::{MetricsAddress, PodSettings},
     start::NodeHandle,
@@ -55,6 +56,9 @@ impl Agent {
         let ((to_reporter, reports), (to_api, commands)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         let status = StatusRegistry::new(self.cluster.is_some().then_some(to_reporter));
         status.edit(|status| (status.node, status.settings) = (self.node_name.clone(), self.shown_settings()));
+        if self.cluster.is_some() {
+            status.expect_api();
+        }
         status.read_drops();
         status.set_pending("start-up", Some("reconciling the store with the kernel".into()));
 
@@ -144,7 +148,14 @@ impl Listener for NodeListener {
         {
             self.node_address.send_if_modified(|known| known.replace(address) != Some(address));
         }
+        if let ClusterEvent::Local(_) = event {
+            self.node.status.set_api_answered();
+        }
         self.node.see(event);
+    }
+
+    fn see_traits(&self, name: &str, traits: Option<PeerTraits>) {
+        self.node.see_traits(name.into(), traits);
     }
 
     fn configure(&self, files: Vec<(String, Vec<u8>)>, version: String) {

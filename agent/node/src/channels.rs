@@ -6,7 +6,10 @@ use std::{
     sync::{Arc, mpsc},
 };
 
-use berth_dataplane::netlink::{Namespace, monitor::Change};
+use berth_dataplane::{
+    netlink::{Namespace, monitor::Change},
+    probe::Sighting,
+};
 use berth_proto::wire::Request;
 use tokio::sync::oneshot;
 
@@ -33,6 +36,9 @@ pub enum LoopInput {
 pub enum RoutingInput {
     Command(RoutingCommand),
     Kernel(Arc<HashSet<Change>>),
+    Sighted(Sighting),
+    /// A node's name, and whether its own address answered.
+    Knocked(String, bool),
 }
 
 /// No send blocks. If a thread stops, the agent exits, so no sender has an error to handle.

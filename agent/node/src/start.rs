@@ -11,10 +11,11 @@ use berth_dataplane::{
     fastpath::Hook,
     netlink::{Netlink, monitor::Monitor, veth::Veth},
     nft::{Scope, TunnelRules},
-    process,
+    probe, process,
 };
 use berth_ipam::Ledger;
 use berth_proto::{
+    condition::State,
     notice::{Notice, Topic},
     reason::Reason,
     wire::{Code, Request},
@@ -38,7 +39,7 @@ use crate::{
     health::StatusRegistry,
     routing::{
         io::{RoutingLoop, node_in_kernel},
-        messages::RoutingCommand,
+        messages::{PeerTraits, RoutingCommand},
     },
     rules,
     settings::PodSettings,
@@ -98,8 +99,13 @@ impl NodeHandle {
         let veths = Veths::start(&channels, &settings.socket, settings.route_protocol, uses_clsact)?;
         let mut event_loop = EventLoop::new(
             state,
-            Outlets { channels: channels.clone(), veths, store: to_store, api, started, runtime },
+            Outlets { channels: channels.clone(), veths, store: to_store, api, started, runtime: runtime.clone() },
         );
+        let probes = follow_probes(&settings, channels.clone())?;
+        let has_probes = probes.is_ok();
+        _ = channels
+            .routing
+            .send(RoutingInput::Command(RoutingCommand::Start { fallback: store.read_fallback(), probes }));
         if let Some(standalone) = settings.standalone {
             _ = channels.routing.send(RoutingInput::Command(RoutingCommand::Peers(standalone.peers.into())));
         }
@@ -109,7 +115,7 @@ impl NodeHandle {
         store.save(batches.try_iter(), &report);
         spawn("store", move || store.run(&batches, report))?;
         spawn("event-loop", move || event_loop.run(&loop_inbox))?;
-        let routing = RoutingLoop::new(settings.routing, host, channels.clone());
+        let routing = RoutingLoop::new(settings.routing, host, channels.clone(), runtime);
         spawn("routing", move || routing.run(&routing_inbox))?;
         follow_kernel(monitor, channels.clone())?;
 
@@ -117,7 +123,7 @@ impl NodeHandle {
         has_started.recv()?;
         let routing = settings.routing;
         let tunnel = routing.tunnel_mode.map(|_| TunnelRules { port: routing.tunnel_port, mark: routing.mark });
-        let scope = Scope::Pods { offload: fast_path.mark(), tunnel };
+        let scope = Scope::Pods { offload: fast_path.mark(), tunnel, probes: has_probes };
         let on_event = tell(&channels, event_of_rules);
         rules::start(status.clone(), fast_path.leases(), masquerade, scope, stored_policy, rules_inbox, on_event)?;
         spawn("fast-path", move || fast_path.run(&fast_path_inbox))?;
@@ -128,6 +134,12 @@ impl NodeHandle {
     pub fn see(&self, event: ClusterEvent) {
         if let Some(channels) = &self.channels {
             channels.tell_state(Event::Cluster(event));
+        }
+    }
+
+    pub(crate) fn see_traits(&self, name: String, traits: Option<PeerTraits>) {
+        if let Some(channels) = &self.channels {
+            _ = channels.routing.send(RoutingInput::Command(RoutingCommand::Traits(name, traits)));
         }
     }
 
@@ -209,4 +221,23 @@ fn follow_kernel(mut monitor: Monitor, channels: Channels) -> Result<()> {
             _ = channels.routing.send(RoutingInput::Kernel(changes));
         }
     })
+}
+
+/// The inner error is the condition of a node that does without probes.
+fn follow_probes(settings: &PodSettings, channels: Channels) -> Result<Result<(), State>> {
+    if settings.routing.prepares_rollback {
+        return Ok(Err(State::no(Reason::Disabled, "--prepare-rollback turns probes off")));
+    }
+    let mut receiver = match probe::check_support().and_then(|()| probe::Receiver::open()) {
+        Ok(receiver) => receiver,
+        Err(error) => {
+            return Ok(Err(State::no(Reason::Unsupported, format!("this node cannot probe others: {error:#}"))));
+        }
+    };
+    let follow = move || {
+        loop {
+            receiver.wait()?.into_iter().for_each(|it| _ = channels.routing.send(RoutingInput::Sighted(it)));
+        }
+    };
+    spawn("probes", follow).map(Ok)
 }

@@ -10,6 +10,13 @@ pub const ALLOCATED: &str = "Allocated";
 pub const PROGRAMMED: &str = "Programmed";
 pub const POLICY_VALID: &str = "PolicyValid";
 pub const FAST_PATH: &str = "FastPath";
+pub const API_CONNECTED: &str = "APIConnected";
+pub const PEERS_REACHABLE: &str = "PeersReachable";
+/// A node has this one only while it is True.
+pub const TUNNEL_FALLBACK: &str = "TunnelFallback";
+/// Of a pool or a class.
+pub const READY: &str = "Ready";
+pub const NEARLY_FULL: &str = "NearlyFull";
 
 const MAX_MESSAGE: usize = 2048;
 
@@ -91,7 +98,17 @@ impl Conditions {
         }
         self.0.retain(|condition| condition.kind != kind);
         self.0.push(new);
-        let order = [ALLOCATED, PROGRAMMED, POLICY_VALID, FAST_PATH];
+        let order = [
+            READY,
+            ALLOCATED,
+            PROGRAMMED,
+            POLICY_VALID,
+            FAST_PATH,
+            API_CONNECTED,
+            PEERS_REACHABLE,
+            TUNNEL_FALLBACK,
+            NEARLY_FULL,
+        ];
         self.0.sort_by_key(|condition| order.iter().position(|kind| *kind == condition.kind));
         true
     }

@@ -5,6 +5,8 @@ use serde::{Deserialize, Serialize};
 /// How the agent's notice of a ConfigMap with the wrong key starts.
 pub const MISNAMED_KEY: &str = "the ConfigMap has no key named config";
 pub const RENAME_KEY: &str = "rename the key to config, with `kubectl -n kube-system edit configmap ip-masq-agent`";
+pub const RENUMBER: &str =
+    "renumber that network or the pods (--cluster-cidr), or remove the device if it is left over";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

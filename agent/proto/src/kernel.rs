@@ -14,6 +14,10 @@ use crate::{
 pub const BERTH_ID: u32 = 48711;
 pub const MAIN_TABLE: u32 = 254;
 pub const TUNNEL: &str = "vx-berth";
+/// The veth that probes enter by. Its name starts as a pod's does, so that firewalls treat the two alike.
+pub const PROBE_DEVICE: &str = "berth-probe";
+/// Its other end, on which the agent sends.
+pub const PROBE_INLET: &str = "berth-inject";
 
 /// The number on berth's routes and rules, unless `--route-protocol` gives another.
 pub const DEFAULT_PROTOCOL: u8 = 98;
@@ -33,6 +37,8 @@ pub const CLAIM_METRIC: u32 = 2049;
 pub const UNHELD_METRIC: u32 = 4097;
 /// Zero means 1024 to IPv6.
 pub const POD_METRIC: u32 = 1;
+/// Of the route to an address that probes borrow. A pod that has the address wins.
+pub const PROBE_METRIC: u32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Route {

@@ -17,6 +17,7 @@ pub mod reason;
 pub mod status;
 mod text;
 pub mod tombstones;
+pub mod verdict;
 pub mod wire;
 
 pub use text::{clip, digest, hex, list};

@@ -12,15 +12,26 @@ pub struct Notice {
     pub cause: String,
     /// Without one, the doctor gives the usual cure for the notice's topic.
     pub cure: Option<String>,
+    /// Whether traffic is lost over it, so that the node is not healthy.
+    #[serde(default)]
+    pub is_fault: bool,
 }
 
 impl Notice {
     pub fn new(cause: impl Into<String>) -> Self {
-        Self { cause: cause.into(), cure: None }
+        Self { cause: cause.into(), cure: None, is_fault: false }
     }
 
     pub fn with_cure(cause: impl Into<String>, cure: impl Into<String>) -> Self {
-        Self { cause: cause.into(), cure: Some(cure.into()) }
+        Self { cause: cause.into(), cure: Some(cure.into()), is_fault: false }
+    }
+
+    pub fn fault_if(self, is_fault: bool) -> Self {
+        Self { is_fault, ..self }
+    }
+
+    pub fn fault(self) -> Self {
+        self.fault_if(true)
     }
 }
 
@@ -52,8 +63,18 @@ pub enum Topic {
     /// The ConfigMap lacks the key of the config.
     ConfigMapKey,
     ConfigWatch,
-    /// A forward chain drops by default.
+    /// A forward chain drops by default, or by a rule.
     HostFirewall,
+    /// conntrack's table is full.
+    Conntrack,
+    /// Masquerade has run out of ports.
+    Ports,
+    /// No replies come to an address in `snatAddresses`.
+    SnatAddress,
+    /// A block overlaps one of the node's networks.
+    Ranges,
+    /// Pods have lost their attachments for good.
+    CutOff,
     /// ip-masq-agent's chain is still there.
     OldChain,
     /// The runtime prefers another network's configuration.
@@ -105,7 +126,11 @@ pub struct Details {
 /// For an agent that answers with its status alone.
 impl From<Status> for Details {
     fn from(status: Status) -> Self {
-        let notices = status.notices.iter().map(|text| (Topic::Unknown, Notice::new(text))).collect();
+        let notices = status
+            .notices
+            .iter()
+            .map(|text| (Topic::Unknown, Notice::new(text).fault_if(status.faults.contains(text))))
+            .collect();
         Self { status, notices, fault: None }
     }
 }

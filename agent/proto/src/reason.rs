@@ -33,6 +33,25 @@ pub enum Reason {
     Invalid,
     Loaded,
 
+    // Of `APIConnected`.
+    Connected,
+    Disconnected,
+
+    // Of `PeersReachable` and `TunnelFallback`.
+    AllPeers,
+    LocalFirewall,
+    NoAnswer,
+    PacketTooBig,
+    PeerFirewall,
+    PodAddressesDropped,
+    Reachable,
+    SomePeers,
+    TunnelBlocked,
+
+    // Of `berth.dev/CapacityRising` on a Node.
+    Raised,
+    Raising,
+
     // Of the agent's Events.
     AddFailed,
     AnnounceFailed,
@@ -43,6 +62,7 @@ pub enum Reason {
     FlushFailed,
     HoldLost,
     LinkGone,
+    Recovered,
     Repaired,
     StoreDamaged,
     UnknownLink,
@@ -87,6 +107,11 @@ pub enum Reason {
     PoolAvailable,
     Preparing,
 
+    // Of `NearlyFull` on a pool.
+    HasRoom,
+    MostlyUsed,
+    RunningOut,
+
     // Of `IPsAllocated` on an IPAMClaim, as OVN-Kubernetes names them.
     InternalError,
     IPAddressConflict,
@@ -94,7 +119,9 @@ pub enum Reason {
     SuccessfulAllocation,
 
     // Of the controller's Events.
+    AgentDown,
     NodeFull,
+    Restored,
     Unreadable,
     WaitingForAddress,
 }

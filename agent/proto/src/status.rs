@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     attachment::{Hooking, Key},
     condition::{Condition, Conditions},
+    verdict::Verdict,
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -30,6 +31,11 @@ pub struct Status {
     pub peers: PeerCounts,
     pub repairs: BTreeMap<String, u64>,
     pub notices: Vec<String>,
+    /// Those of the notices over which traffic is lost.
+    pub faults: Vec<String>,
+    /// None from an agent of the first release.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verdict: Option<Verdict>,
     pub events: Vec<Event>,
     pub settings: Settings,
 }

@@ -1,5 +1,6 @@
 //! What all kinds share, and the Namespace, which needs no more than that.
 
+use berth_proto::reason::Reason;
 use kube::api::ObjectMeta;
 use serde::Deserialize;
 
@@ -89,6 +90,13 @@ pub struct ObjectCondition {
     pub status: String,
     pub reason: String,
     pub message: String,
+}
+
+impl ObjectCondition {
+    /// Whether it says that a pod has lost its attachment for good.
+    pub fn says_cut_off(&self) -> bool {
+        self.kind == "berth.dev/Programmed" && (self.reason == Reason::HoldLost || self.reason == Reason::LinkGone)
+    }
 }
 
 #[derive(Clone, Debug, Deserialize)]

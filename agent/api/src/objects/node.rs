@@ -127,6 +127,16 @@ impl Node {
         &self.status.conditions
     }
 
+    /// The condition `berth.dev/KIND`.
+    pub fn berths_condition(&self, kind: &str) -> Option<&ObjectCondition> {
+        self.conditions().iter().find(|it| it.kind.strip_prefix("berth.dev/") == Some(kind))
+    }
+
+    /// Whether nothing says that it is not. A Node has no such condition until its kubelet first reports.
+    pub fn is_ready(&self) -> bool {
+        self.conditions().iter().all(|it| it.kind != "Ready" || it.status == "True")
+    }
+
     pub fn taints(&self) -> &[NodeTaint] {
         &self.spec.taints
     }

@@ -8,9 +8,9 @@ use berth_api::{
     lenient::Lenient,
 };
 use berth_proto::{
-    condition::{ALLOCATED, Conditions, FAST_PATH, POLICY_VALID, PROGRAMMED},
+    condition::{ALLOCATED, Conditions, FAST_PATH, PEERS_REACHABLE, POLICY_VALID, PROGRAMMED},
+    findings::Severity,
     net::Family,
-    reason::Reason,
     status::Status,
 };
 use serde::Serialize;
@@ -43,6 +43,8 @@ struct NodeRow {
     error: Option<String>,
     version: String,
     conditions: Conditions,
+    /// The notices over which traffic is lost, and its first faulty pod.
+    faults: Vec<String>,
     pods: usize,
     ipv4: Use,
     ipv6: Use,
@@ -100,7 +102,7 @@ impl NodeRow {
     fn ask(kubectl: &Kubectl, agent: &Agent) -> Self {
         let name = agent.node.clone();
         let status = kubectl.ask(agent, &["status", "--output=json"]).and_then(|it| Ok(serde_json::from_slice(&it)?));
-        let Status { version, conditions, blocks, attachments, .. } = match status {
+        let Status { version, conditions, blocks, attachments, mut faults, .. } = match status {
             Ok(status) => status,
             Err(error) => return Self { name, error: Some(format!("{error:#}")), ..Self::default() },
         };
@@ -110,19 +112,23 @@ impl NodeRow {
                 blocks.map(|it| Use { used: it.used.parse().unwrap_or(0), capacity: it.capacity.parse().unwrap_or(0) }),
             )
         });
-        Self { name, error: None, version, conditions, pods: attachments.len(), ipv4, ipv6 }
+        faults.extend(attachments.iter().filter_map(|it| Some(format!("{}: {}", it.pod, it.fault()?.message))).take(1));
+        Self { name, error: None, version, conditions, faults, pods: attachments.len(), ipv4, ipv6 }
     }
 
     fn trouble(&self) -> Option<String> {
-        let failing = self.conditions.0.iter().find(|it| !it.holds() && it.reason != Reason::Disabled);
-        self.error.clone().or(failing.map(|it| format!("{}: {}", it.reason, it.message)))
+        let failing = self.conditions.0.iter().find(|it| it.severity() == Some(Severity::Fault));
+        self.error
+            .clone()
+            .or(failing.map(|it| format!("{}: {}", it.reason, it.message)))
+            .or(self.faults.first().cloned())
     }
 }
 
 fn brief(conditions: &Conditions, kind: &str) -> Cell {
     match conditions.get(kind) {
         Some(it) if it.holds() => Tone::Good.cell("True"),
-        Some(it) => if kind == FAST_PATH { Tone::Warning } else { Tone::Bad }.cell(&it.reason),
+        Some(it) => if it.severity() == Some(Severity::Fault) { Tone::Bad } else { Tone::Warning }.cell(&it.reason),
         None => Tone::Faint.cell("-"),
     }
 }
@@ -176,13 +182,15 @@ impl Summary {
             ipv6.text()
         );
         let node_rows = nodes.iter().take(rows).map(|it| {
-            let [a, b, c, d] = [ALLOCATED, PROGRAMMED, POLICY_VALID, FAST_PATH].map(|kind| brief(&it.conditions, kind));
+            let [a, b, c, d, e] = [ALLOCATED, PROGRAMMED, POLICY_VALID, FAST_PATH, PEERS_REACHABLE]
+                .map(|kind| brief(&it.conditions, kind));
             [
                 (&it.name).into(),
                 a,
                 b,
                 c,
                 d,
+                e,
                 it.pods.to_string().into(),
                 it.ipv4.text().into(),
                 it.ipv6.text().into(),
@@ -201,7 +209,7 @@ impl Summary {
         let sections = [
             Some(format!("{}\n", if troubles.is_empty() { Tone::Good } else { Tone::Bad }.paint(&head))),
             table(
-                ["NODE", "ALLOCATED", "PROGRAMMED", "POLICY", "FAST PATH", "PODS", "IPV4", "IPV6", "VERSION"],
+                ["NODE", "ALLOCATED", "PROGRAMMED", "POLICY", "FAST PATH", "PEERS", "PODS", "IPV4", "IPV6", "VERSION"],
                 node_rows,
             ),
             table(["NODE", "TROUBLE"], troubles.into_iter().take(rows)),

@@ -3,9 +3,10 @@
 use berth_proto::{
     clip,
     condition::{ALLOCATED, Condition, PROGRAMMED},
+    findings::Severity,
     list,
-    reason::Reason,
     status::{AttachmentStatus, BlockStatus, Event, Status},
+    verdict::Verdict,
 };
 use jiff::Timestamp;
 
@@ -63,9 +64,8 @@ pub fn render(status: &Status, filter: &Filter, size: Size, now: Timestamp) -> S
     sections.into_iter().flatten().collect::<Vec<_>>().join("\n")
 }
 
-/// A fast path that was turned off is the operator's wish.
 fn is_fault(condition: &Condition) -> bool {
-    !condition.holds() && condition.reason != Reason::Disabled
+    condition.severity().is_some()
 }
 
 fn line(tone: Tone, text: &str, width: usize) -> String {
@@ -78,13 +78,9 @@ fn counted(count: usize, noun: &str) -> String {
 
 fn headline(status: &Status, width: usize) -> String {
     let Status { node, version, policy, peers, attachments, .. } = status;
-    let failing: Vec<_> = status.conditions.0.iter().filter(|it| is_fault(it)).map(|it| &it.kind).collect();
     let faulty = attachments.iter().filter(|it| it.fault().is_some()).count();
-    let (tone, verdict) = match (&failing[..], faulty) {
-        ([], 0) => (Tone::Good, "Healthy".into()),
-        ([], _) => (Tone::Bad, "Faulty pods".into()),
-        _ => (Tone::Bad, format!("Not {}", list(failing).replace(", ", ", not "))),
-    };
+    let Verdict { severity, summary: verdict } = Verdict::of(status);
+    let tone = Tone::of(severity);
     let mut pods = counted(attachments.len(), "pod");
     if faulty > 0 {
         pods += &format!(" ({faulty} faulty)");
@@ -105,17 +101,25 @@ fn headline(status: &Status, width: usize) -> String {
     line(tone, &format!("{verdict}: {pods} on {place}"), width) + &line(Tone::Faint, &facts.join("; "), width)
 }
 
-/// The node's faults, its pods' and then the notices, in full, since each ends with its cure.
+/// The node's faults, its pods' and then the warnings, in full, since each ends with its cure.
 fn faults(status: &Status, pods: &[&AttachmentStatus]) -> Vec<(Tone, String)> {
-    let tell = |whose: &str, it: &Condition| (Tone::Bad, format!("! {whose} ({}): {}", it.reason, it.message));
+    let tell = |whose: &str, it: &Condition| format!("{whose} ({}): {}", it.reason, it.message);
     let failing = || status.conditions.0.iter().filter(|it| is_fault(it));
     let of_pods = pods.iter().filter_map(|pod| {
         let fault = pod.fault()?;
         let is_told = failing().any(|it| it.message.contains(&name(pod)) && it.message.ends_with(&fault.message));
-        (!is_told).then(|| tell(&name(pod), fault))
+        (!is_told).then(|| (Tone::Bad, format!("! {}", tell(&name(pod), fault))))
     });
-    let notices = status.notices.iter().map(|notice| (Tone::Warning, format!("* {notice}")));
-    failing().map(|it| tell(&it.kind, it)).chain(of_pods).chain(notices).collect()
+    let of_node = |severity: Severity| {
+        let mark = move |text: String| {
+            (Tone::of(Some(severity)), format!("{} {text}", if severity == Severity::Fault { '!' } else { '*' }))
+        };
+        let conditions = failing().filter(move |it| it.severity() == Some(severity));
+        let notices = status.notices.iter().chain(&status.policy.warnings);
+        let notices = notices.filter(move |it| Severity::fault_if(status.faults.contains(it)) == severity).cloned();
+        conditions.map(|it| tell(&it.kind, it)).chain(notices).map(mark)
+    };
+    of_node(Severity::Fault).chain(of_pods).chain(of_node(Severity::Warning)).collect()
 }
 
 /// Earlier faults get their whole text first, while that leaves a line for the next or for saying that there are more.

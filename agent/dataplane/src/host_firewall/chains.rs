@@ -70,6 +70,13 @@ impl Chains {
         Ok(found)
     }
 
+    /// The same for a packet from a pod at `source` to the outside by `uplink`, and the chains that surely drop its reply.
+    pub fn dropping_pods(&mut self, source: IpAddr, uplink: &str) -> Result<Vec<Obstacle>> {
+        let packet = Packet::from_pod(source, uplink);
+        let replies = self.dropping(packet.reply())?.into_iter().filter(|it| it.certain);
+        Ok(self.dropping(packet)?.into_iter().chain(replies).collect())
+    }
+
     /// The chain that gives the packet another source. `old_chain` is the name of ip-masq-agent's.
     pub fn translating(&mut self, packet: Packet, old_chain: &str) -> Result<Option<Obstacle>> {
         for base in &mut self.postrouting {

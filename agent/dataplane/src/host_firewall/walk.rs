@@ -2,8 +2,11 @@
 
 use std::{io, net::IpAddr, rc::Rc};
 
+use berth_proto::net::Family;
+
 use super::rule::{Action, Rule, Test};
 
+const ANY_VETH: &str = "berth0000000000";
 /// The kernel allows no deeper jumps in nftables, and no loops.
 const MAX_DEPTH: usize = 16;
 /// Chains that many others call could otherwise be walked without end.
@@ -18,7 +21,12 @@ pub struct Packet<'a> {
     pub to: &'a str,
 }
 
-impl Packet<'_> {
+impl<'a> Packet<'a> {
+    /// From a pod to the outside.
+    pub fn from_pod(source: IpAddr, uplink: &'a str) -> Self {
+        Self { source, destination: Family::of(source).far_away(), from: ANY_VETH, to: uplink }
+    }
+
     pub fn reply(self) -> Self {
         Self { source: self.destination, destination: self.source, from: self.to, to: self.from }
     }

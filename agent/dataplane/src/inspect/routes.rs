@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use berth_policy::explain::facts::{Hop, Matched, Way};
 use berth_proto::{
-    kernel::Route,
+    kernel::{PROBE_DEVICE, Route},
     net::{Family, number},
 };
 use ipnet::IpNet;
@@ -61,7 +61,10 @@ impl Routes {
     /// Where a packet to `to` would go. Without `from` the node sends it. With `from` it has that source and arrives on
     /// that device.
     pub fn way(&mut self, to: IpAddr, from: Option<(IpAddr, Option<u32>)>) -> Result<Way> {
-        match self.look_up(to, from, RouteFlags::empty())? {
+        // An address that only probes use is as free as the rest of its block.
+        let probes = self.host.link(PROBE_DEVICE)?.map(|link| link.index);
+        let is_real = |device: Option<u32>| probes.is_none() || device != probes;
+        match self.look_up(to, from, RouteFlags::empty())?.filter(|answer| is_real(answer.device)) {
             Some(Answer { kind: RouteType::Local | RouteType::Broadcast | RouteType::Anycast, .. }) => Ok(Way::Here),
             Some(Answer { kind: RouteType::Unicast, device: Some(index), via, .. }) => {
                 let device = self.host.link_at(index)?.map(|link| link.name).unwrap_or_default();
@@ -70,7 +73,7 @@ impl Routes {
             }
             // The kernel does not say which route refused. Only the few that cover the address are kept in memory.
             _ => {
-                let covering = self.host.routes(|found| found.route.to.contains(&to))?;
+                let covering = self.host.routes(|found| found.route.to.contains(&to) && is_real(found.route.device))?;
                 let best = covering.iter().min_by_key(|it| (u8::MAX - it.route.to.prefix_len(), it.route.metric));
                 Ok(Way::Refused(
                     best.filter(|found| found.hops.is_empty()).map(|found| matched(&found.route, found.protocol)),

@@ -10,6 +10,7 @@ mod namespace;
 mod neighbours;
 mod nexthops;
 pub mod pod_end;
+pub mod probe_device;
 mod routes;
 mod rules;
 pub mod survey;

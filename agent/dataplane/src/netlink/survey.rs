@@ -8,7 +8,7 @@ use std::{
 use berth_proto::{
     alias,
     attachment::is_host_interface,
-    kernel::{ForeignRule, Route, TUNNEL},
+    kernel::{ForeignRule, PROBE_DEVICE, PROBE_INLET, Route, TUNNEL},
 };
 use ipnet::IpNet;
 use nix::errno::Errno;
@@ -50,7 +50,9 @@ impl Survey {
     pub fn of_devices(host: &mut Netlink, blocks: &[IpNet]) -> Result<Self> {
         // The alias gives away a veth that was renamed.
         let is_foreign = |link: &Link| {
-            !is_host_interface(&link.name) && link.name != TUNNEL && alias::decode(&link.alias, link.mtu).is_none()
+            !is_host_interface(&link.name)
+                && ![TUNNEL, PROBE_DEVICE, PROBE_INLET].contains(&link.name.as_str())
+                && alias::decode(&link.alias, link.mtu).is_none()
         };
         let links = host.links()?.into_iter().filter(is_foreign).map(|link| (link.index, link)).collect();
         let mut survey = Self { links, addresses: host.addresses(None)?, rules: host.rules()?.1, ..Self::default() };

@@ -316,7 +316,7 @@ fn route_to_pod(device: u32, address: IpAddr) -> Item {
 }
 
 /// A MAC given at creation is one that udev leaves alone. One queue spares the kernel one per CPU.
-fn end<T>(link: LinkMessageBuilder<T>, mac: Mac, mtu: u32) -> LinkMessageBuilder<T> {
+pub(super) fn end<T>(link: LinkMessageBuilder<T>, mac: Mac, mtu: u32) -> LinkMessageBuilder<T> {
     link.address(mac.0.into())
         .mtu(mtu)
         .append_extra_attribute(LinkAttribute::NumTxQueues(1))

@@ -63,7 +63,8 @@ impl Instruction {
     fn settings(&self) -> impl Iterator<Item = (&u16, &Vec<u8>)> {
         let last_known = match self.name.as_str() {
             "counter" | "notrack" => 0,
-            "immediate" | "rt" => 2,
+            "log" => 1,
+            "immediate" | "reject" | "rt" => 2,
             "cmp" | "fib" | "masq" | "meta" => 3,
             "ct" | "dynset" | "numgen" => 4,
             "byteorder" | "limit" | "lookup" => 5,
@@ -124,6 +125,19 @@ impl Instruction {
         Self::new("limit", &[(nfta::LIMIT_BURST, burst), (nfta::LIMIT_TYPE, libc::NFT_LIMIT_PKTS as u32)])
             .with(nfta::LIMIT_RATE, &u64::from(packets_per_second).to_be_bytes())
             .with(nfta::LIMIT_SECONDS, &1u64.to_be_bytes())
+    }
+
+    pub fn log(group: u16) -> Self {
+        Self::new("log", &[]).with(nfta::LOG_GROUP, &group.to_be_bytes())
+    }
+
+    pub fn reject_with_reset() -> Self {
+        Self::new("reject", &[(nfta::REJECT_TYPE, libc::NFT_REJECT_TCP_RST as u32)])
+    }
+
+    pub fn reject_as_unreachable() -> Self {
+        Self::new("reject", &[(nfta::REJECT_TYPE, libc::NFT_REJECT_ICMPX_UNREACH as u32)])
+            .with(nfta::REJECT_CODE, &[libc::NFT_REJECT_ICMPX_HOST_UNREACH as u8])
     }
 
     /// Takes the address from [`VALUE`], and the first and last port from the registers in `ports`.

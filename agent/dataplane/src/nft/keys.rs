@@ -63,7 +63,7 @@ pub(super) const FAMILY: Key =
 pub(super) const PROTOCOL: Key = key(
     "meta l4proto",
     Source::Meta(libc::NFT_META_L4PROTO),
-    DataType::Network(1, &[("tcp", 6), ("udp", 17), ("ipv6-icmp", 58), ("sctp", 132)]),
+    DataType::Network(1, &[("icmp", 1), ("tcp", 6), ("udp", 17), ("ipv6-icmp", 58), ("sctp", 132)]),
 );
 
 pub(super) const KEYS: &[Key] = &[
@@ -76,7 +76,11 @@ pub(super) const KEYS: &[Key] = &[
     key("meta iifgroup", Source::Meta(libc::NFT_META_IIFGROUP), NUMBER),
     key("meta oifgroup", Source::Meta(libc::NFT_META_OIFGROUP), NUMBER),
     key("meta secpath", Source::Meta(nfta::META_SECPATH), BOOLEAN),
-    key("ct state", Source::Conntrack(libc::NFT_CT_STATE), DataType::Host(&[("invalid", 1), ("established", 2)])),
+    key(
+        "ct state",
+        Source::Conntrack(libc::NFT_CT_STATE),
+        DataType::Host(&[("invalid", 1), ("established", 2), ("new", 8)]),
+    ),
     key("ct status", Source::Conntrack(libc::NFT_CT_STATUS), DataType::Host(&[("snat", 0x10), ("dnat", 0x20)])),
     key(
         "ct direction",
@@ -101,6 +105,10 @@ pub(super) const KEYS: &[Key] = &[
     address("ip6 saddr", Family::V6, 8),
     address("ip6 daddr", Family::V6, 24),
     transport("tcp flags", TCP, 13, DataType::Network(1, &[])),
+    transport("tcp sport", TCP, 0, PORT),
+    transport("tcp dport", TCP, 2, PORT),
+    transport("tcp sequence", TCP, 4, DataType::Network(4, &[])),
+    transport("tcp ackseq", TCP, 8, DataType::Network(4, &[])),
     transport("udp dport", UDP, 2, PORT),
     Key {
         family: Some(Family::V6),

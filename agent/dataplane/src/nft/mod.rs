@@ -23,6 +23,7 @@ mod transaction;
 mod write;
 
 pub use features::{RESET_MARK, drop_cause};
+pub(crate) use features::{SNAT_COUNTERS, probes_alone};
 pub use layout::{Layout, PrefixCounts, PrefixSet};
 pub use listing::Listing;
 pub(crate) use model::TABLE;

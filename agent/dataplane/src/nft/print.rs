@@ -174,6 +174,9 @@ impl Registers {
             }
             "counter" => format!("counter packets {} bytes {}", long(nfta::COUNTER_PACKETS), long(nfta::COUNTER_BYTES)),
             "notrack" => "notrack".into(),
+            "log" => format!("log group {}", u16::from_be_bytes(it.get(nfta::LOG_GROUP).bytes().try_into().ok()?)),
+            "reject" if *it == Instruction::reject_with_reset() => "reject with tcp reset".into(),
+            "reject" if *it == Instruction::reject_as_unreachable() => "reject with icmpx host-unreachable".into(),
             "limit" => {
                 let (rate, burst) = (long(nfta::LIMIT_RATE).try_into().ok()?, it.number(nfta::LIMIT_BURST));
                 (*it == Instruction::limit(rate, burst))

@@ -21,8 +21,8 @@ pub struct Rules {
 pub enum Scope {
     /// Everything that leaves the node, as ip-masq-agent does.
     Everything { ipv6: bool },
-    /// berth's pods. `offload` is the fast path's mark bit.
-    Pods { offload: Option<u32>, tunnel: Option<TunnelRules> },
+    /// berth's pods. `offload` is the fast path's mark bit, and `probes` whether the node sends and answers those.
+    Pods { offload: Option<u32>, tunnel: Option<TunnelRules>, probes: bool },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

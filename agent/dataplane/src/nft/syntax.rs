@@ -9,8 +9,10 @@ use nftables::{
         self, BinaryOperation, CT, CTDir, Fib, FibFlag, FibResult, Meta, MetaKey, NamedExpression, NgMode, Numgen,
         Payload, PayloadBase, PayloadField, PayloadRaw, Prefix, RT, RTFamily, RTKey, Range, TcpOption,
     },
-    stmt::{self, Counter, JumpTarget, Limit, Mangle, Match, NAT, NATFamily, NATFlag, Operator},
-    types::{NfChainType, NfHook},
+    stmt::{
+        self, Counter, JumpTarget, Limit, Log, Mangle, Match, NAT, NATFamily, NATFlag, Operator, Reject, RejectType,
+    },
+    types::{NfChainType, NfHook, RejectCode},
 };
 
 use super::model::{Chain, Rule, set_name};
@@ -29,6 +31,8 @@ pub(super) const GREATER: Operator = Operator::LT;
 // Chains to which several features add.
 pub(super) const FORWARD: Chain = filter_chain("forward", NfHook::Forward, 300);
 pub(super) const INPUT: Chain = filter_chain("input", NfHook::Input, 300);
+/// After the mangle chains, and before source NAT.
+pub(super) const LEAVING: Chain = filter_chain("leaving", NfHook::Postrouting, -100);
 
 pub(super) const fn filter_chain(name: &'static str, hook: NfHook, priority: i32) -> Chain {
     Chain(name, Some((NfChainType::Filter, hook, priority)))
@@ -253,4 +257,17 @@ pub(super) fn stop() -> Statement {
 
 pub(super) fn discard() -> Statement {
     Statement::Drop(None)
+}
+
+/// Sends a copy of the packet to whoever listens to this netlink log group.
+pub(super) fn log(group: u32) -> Statement {
+    Statement::Log(Some(Log::new(Some(group))))
+}
+
+pub(super) fn reject_with_reset() -> Statement {
+    Statement::Reject(Some(Reject::new(Some(RejectType::TCPReset), None)))
+}
+
+pub(super) fn reject_as_unreachable() -> Statement {
+    Statement::Reject(Some(Reject::new(Some(RejectType::ICMPX), Some(RejectCode::HostUnreach))))
 }

@@ -41,6 +41,15 @@ impl Writer {
     }
 
     pub fn commit(&self, transaction: &Transaction) -> Result<()> {
+        self.send(transaction, BatchSocket::commit)
+    }
+
+    /// Fails as [`commit`](Self::commit) would, and changes nothing.
+    pub fn check(&self, transaction: &Transaction) -> Result<()> {
+        self.send(transaction, BatchSocket::check)
+    }
+
+    fn send(&self, transaction: &Transaction, how: fn(&BatchSocket, Batch) -> Result<(), Refusal>) -> Result<()> {
         let (mut batch, mut authors) = (Batch::default(), Vec::new());
         for change in &transaction.0 {
             encode(change, &mut |message, flags| {
@@ -50,7 +59,7 @@ impl Writer {
                 authors.push(change);
             })?;
         }
-        self.0.commit(batch).map_err(|Refusal { errno, message }| {
+        how(&self.0, batch).map_err(|Refusal { errno, message }| {
             let change = message.and_then(|at| authors.get(at));
             let change = change.map_or_else(|| "commit the transaction".into(), ToString::to_string);
             let hint = match errno {

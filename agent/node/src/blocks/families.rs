@@ -10,7 +10,7 @@ use berth_proto::{
     notice::{Notice, Topic},
     reason::Reason,
     status::BlockStatus,
-    wire::Failure,
+    wire::{Code, Failure},
 };
 
 use super::Blocks;
@@ -58,7 +58,20 @@ impl Blocks {
     }
 
     pub fn pick(&self, ledger: &Ledger, requested: &[IpAddr]) -> Result<Vec<IpAddr>, Failure> {
-        ledger.pick_without(self.ended_family(ledger), requested)
+        ledger.pick_without(self.ended_family(ledger), requested).map_err(|failure| {
+            let full = self.families(ledger).into_iter().find(|family| ledger.free(*family) == 0);
+            match (failure.code, full.filter(|family| self.can_grow(*family)), failure.message.split_once("; ")) {
+                // The ledger's cure is for a node that cannot grow.
+                (Code::FULL, Some(family), Some((cause, _))) => Code::FULL
+                    .because(format!("{cause}, and this node gets no further block: {}", self.why_no_block(family))),
+                _ => failure,
+            }
+        })
+    }
+
+    fn why_no_block(&self, family: Family) -> &str {
+        let waiting = "it has asked for one, so check that berth-controller is running and the API server is reachable";
+        self.refusals.get(&family).map_or(waiting, String::as_str)
     }
 
     /// The families in which every pod gets an address. A node that serves pods takes up a new class's family with
@@ -76,9 +89,7 @@ impl Blocks {
         let Some(family) = families.iter().find(|family| !has_block(ledger, **family)) else {
             return families.is_empty().then(|| NO_BLOCK.into());
         };
-        let waiting = "it has asked for one, so check that berth-controller is running and the API server is reachable";
-        let cause = self.refusals.get(family).map_or(waiting, String::as_str);
-        Some(format!("this node has no {family} block: {cause}"))
+        Some(format!("this node has no {family} block: {}", self.why_no_block(*family)))
     }
 
     /// Whether an ADD should wait for a block, and neither fail nor take an address from one that drains.

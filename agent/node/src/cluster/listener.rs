@@ -7,11 +7,14 @@ use berth_api::watch::Notices;
 use berth_proto::notice::{Notice, Topic, Watched};
 
 use super::event::ClusterEvent;
+use crate::routing::messages::PeerTraits;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub trait Listener {
     fn see(&self, event: ClusterEvent);
+    /// Comes before the same Node's event. None for a Node that has gone.
+    fn see_traits(&self, _name: &str, _traits: Option<PeerTraits>) {}
     /// The config's files, by name. There are none if the ConfigMap is missing.
     fn configure(&self, files: Vec<(String, Vec<u8>)>, version: String);
     /// What is wrong with one use of the API, or None once it works again.

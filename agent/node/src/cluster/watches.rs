@@ -20,7 +20,7 @@ use crate::{
     },
     claims::messages::{ClaimEvent, NodeId},
     health::reporter::{Reporter, SeenObject},
-    routing::peers::NodeFacts,
+    routing::{messages::PeerTraits, peers::NodeFacts},
 };
 
 fn facts_of(node: &Node) -> NodeFacts {
@@ -47,6 +47,8 @@ pub async fn nodes(client: &Client, own_name: &str, listener: &impl Listener, re
     let keep = |node: Node| {
         if node.name() == own_name {
             see_own(Some(&node));
+        } else {
+            listener.see_traits(node.name(), Some(PeerTraits::of(&node)));
         }
         Some(facts_of(&node))
     };
@@ -59,6 +61,9 @@ pub async fn nodes(client: &Client, own_name: &str, listener: &impl Listener, re
             listener.see(ClusterEvent::Peers(peers));
         }
         Event::Changed { name, object, .. } if name.name != own_name => {
+            if object.is_none() {
+                listener.see_traits(&name.name, None);
+            }
             listener.see(ClusterEvent::Peer(name.name, object))
         }
         Event::Changed { object: None, .. } => see_own(None),
@@ -115,7 +120,7 @@ fn config_files(map: &ConfigMap) -> (Vec<(String, Vec<u8>)>, Option<Notice>) {
     let files: Vec<_> = wanted.map(|(key, bytes)| (format!("ConfigMap key {key}"), bytes.to_vec())).collect();
     let misnamed = (files.is_empty() && !all.is_empty()).then(|| {
         let keys = list(all.iter().take(5).map(|it| it.0));
-        Notice::new(format!("the ConfigMap has no key named config, only {keys}, so the defaults apply"))
+        Notice::new(format!("the ConfigMap has no key named config, only {keys}, so the defaults apply")).fault()
     });
     (files, misnamed)
 }

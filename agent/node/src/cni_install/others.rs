@@ -61,5 +61,5 @@ pub fn preferred(folder: &Path) -> Option<Notice> {
     let cure = if summary.plugins.iter().any(|it| is_multus(it)) { MULTUS_CURE } else { "remove it" };
     let cause =
         format!("the runtime uses {first} in {} before {CONFLIST}, and it does not call berth", folder.display());
-    Some(Notice::with_cure(cause, cure))
+    Some(Notice::with_cure(cause, cure).fault())
 }

@@ -22,6 +22,8 @@ pub struct Meters {
     pub tally: Tally,
     pub traffic: Traffic,
     pub dropped: BTreeMap<Dropped, u64>,
+    /// Connections for which NAT found no free port.
+    pub nat_failures: u64,
 }
 
 /// What is counted as it happens.

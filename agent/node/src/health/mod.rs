@@ -1,5 +1,6 @@
 //! What the agent says of itself: the status, the counts for `/metrics`, and conditions and Events in the API.
 
+mod api_connection;
 pub mod meters;
 mod registry;
 pub mod report;

@@ -11,15 +11,18 @@ use berth_policy::masquerade::Policy;
 use berth_proto::{
     attachment::{Attachment, Hooking, Key, PodRef},
     clip,
-    condition::{ALLOCATED, Conditions, FAST_PATH, PROGRAMMED, State},
+    condition::{ALLOCATED, API_CONNECTED, Conditions, FAST_PATH, PROGRAMMED, State},
     notice::{Details, Notice, Part, Topic},
     reason::Reason,
     status::{AttachmentStatus, Drift, Event, Status},
+    verdict::Verdict,
 };
+use ipnet::IpNet;
 use jiff::Timestamp;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::{
+    api_connection::ApiConnection,
     meters::{Meters, Tally},
     report::Report,
     totals::Totals,
@@ -50,6 +53,8 @@ struct Inner {
     policy: Option<Arc<Policy>>,
     reports: Option<UnboundedSender<Report>>,
     tally: Tally,
+    nat_failures: u64,
+    api: ApiConnection,
 }
 
 struct Shared {
@@ -93,6 +98,8 @@ impl StatusRegistry {
             }
             Update::Capacity { advertised, grows } => self.edit(|it| (it.advertised, it.grows) = (advertised, grows)),
             Update::Peers(counts) => self.edit(|status| status.peers = counts),
+            Update::Condition(kind, Some(state)) => self.set_condition(kind, &state),
+            Update::Condition(kind, None) => self.lock().remove_condition(kind),
             Update::FastPath(state) => self.set_fast_path(&state),
             Update::Hooking { key, index, hooking } => self.set_hooking(&key, index, hooking),
             Update::Part(part, state) => self.set_part(part, state),
@@ -104,7 +111,7 @@ impl StatusRegistry {
 
     pub fn details(&self) -> Details {
         let (status, inner) = (self.status(), self.lock());
-        let notices = inner.notices.iter().flat_map(|(topic, all)| all.iter().map(|notice| (*topic, notice.clone())));
+        let notices = inner.notices().map(|(topic, notice)| (topic, notice.clone()));
         Details { status, notices: notices.collect(), fault: inner.faults.keys().next().copied() }
     }
 
@@ -122,7 +129,12 @@ impl StatusRegistry {
             tally: inner.tally.clone(),
             traffic,
             dropped,
+            nat_failures: inner.nat_failures,
         }
+    }
+
+    pub fn count_nat_failures(&self, count: u64) {
+        self.lock().nat_failures += count;
     }
 
     pub fn count(&self, count: impl FnOnce(&mut Tally)) {
@@ -153,7 +165,12 @@ impl StatusRegistry {
         };
         status.attachments = rows.into_iter().map(count).collect();
         status.fast_path.map_bytes = maps.map_or(0, |maps| maps.bytes(status.attachments.len()));
+        status.verdict = Some(Verdict::of(&status));
         status
+    }
+
+    pub fn blocks(&self) -> Vec<IpNet> {
+        self.lock().status.blocks.iter().map(|block| block.cidr).collect()
     }
 
     /// What keeps the agent from being ready.
@@ -226,8 +243,20 @@ impl StatusRegistry {
         inner.sum_up();
     }
 
+    /// Gives the node the condition `APIConnected`.
+    pub fn expect_api(&self) {
+        self.lock().change_api(|_| {});
+    }
+
+    pub fn set_api_answered(&self) {
+        self.lock().change_api(|api| api.has_answered = true);
+    }
+
     pub fn set_notices(&self, topic: Topic, notices: Vec<Notice>) {
         let mut inner = self.lock();
+        if let Topic::Watch(watch) = topic {
+            return inner.change_api(|api| api.set(watch, notices.first().map(Notice::to_string)));
+        }
         let old = inner.notices.insert(topic, notices.clone()).unwrap_or_default();
         for notice in notices.iter().filter(|notice| !old.contains(notice)) {
             tracing::warn!("{notice}");
@@ -318,7 +347,30 @@ impl StatusRegistry {
 
 impl Inner {
     fn summary(&self) -> Status {
-        Status { notices: self.notices.values().flatten().map(Notice::to_string).collect(), ..self.status.clone() }
+        let texts =
+            |wanted: fn(&Notice) -> bool| self.notices().filter(|it| wanted(it.1)).map(|it| it.1.to_string()).collect();
+        Status { notices: texts(|_| true), faults: texts(|it| it.is_fault), ..self.status.clone() }
+    }
+
+    /// Without the failed writes while `APIConnected` gives their cause.
+    fn notices(&self) -> impl Iterator<Item = (Topic, &Notice)> {
+        use Topic::{BlockWrites, CapacityWrites, ClaimWrites, StatusWrites};
+        let is_told = |topic: &Topic| {
+            self.api.is_lost() && matches!(topic, StatusWrites | ClaimWrites | BlockWrites | CapacityWrites)
+        };
+        let shown = self.notices.iter().filter(move |(topic, _)| !is_told(topic));
+        shown.flat_map(|(topic, all)| all.iter().map(|notice| (*topic, notice)))
+    }
+
+    fn change_api(&mut self, change: impl FnOnce(&mut ApiConnection)) {
+        change(&mut self.api);
+        self.set_condition(API_CONNECTED, &self.api.state());
+    }
+
+    fn remove_condition(&mut self, kind: &str) {
+        if self.status.conditions.0.extract_if(.., |condition| condition.kind == kind).count() > 0 {
+            self.report(Report::Node(self.status.conditions.clone()));
+        }
     }
 
     fn report(&self, report: Report) {
@@ -331,13 +383,20 @@ impl Inner {
     }
 
     fn set_condition(&mut self, kind: &str, state: &State) {
+        // A repair has an event of its own, and the rest is no failure.
+        const QUIET: [Reason; 4] = [Reason::Starting, Reason::Disabled, Reason::Drifted, Reason::RulesMissing];
+        let had_failed = self
+            .status
+            .conditions
+            .get(kind)
+            .is_some_and(|it| !it.holds() && QUIET.iter().all(|quiet| it.reason != *quiet));
         if !self.status.conditions.set(kind, state, Timestamp::now()) {
             return;
         }
-        // A repair has an event of its own, and the rest is no failure.
-        if state.holds
-            || [Reason::Starting, Reason::Disabled, Reason::Drifted, Reason::RulesMissing].contains(&state.reason)
-        {
+        if state.holds && had_failed {
+            self.record(Reason::Recovered, format!("{kind} is True again"), String::new());
+        }
+        if state.holds || QUIET.contains(&state.reason) {
             tracing::info!(condition = kind, status = state.holds, reason = state.reason.as_str(), "{}", state.message);
         } else {
             self.warn(None, state.reason, &format!("{kind} is False: {}", state.message));
@@ -348,13 +407,16 @@ impl Inner {
     fn warn(&mut self, pod: Option<&PodRef>, reason: Reason, message: &str) {
         let (message, name) = (clip(message, 1000).to_owned(), pod.map(ToString::to_string));
         tracing::warn!(reason = reason.as_str(), pod = name, "{message}");
-        let (time, pod_name) = (Timestamp::now(), name.unwrap_or_default());
+        self.record(reason, message.clone(), name.unwrap_or_default());
+        self.report(Report::Warning { pod: pod.cloned(), reason, message });
+    }
+
+    fn record(&mut self, reason: Reason, message: String, pod: String) {
         // A failure that is retried would push out all that led to it.
-        self.events.retain(|old| old.reason != reason || old.message != message || old.pod != pod_name);
+        self.events.retain(|old| old.reason != reason || old.message != message || old.pod != pod);
         if self.events.len() == MAX_EVENTS {
             self.events.pop_front();
         }
-        self.events.push_back(Event { time, reason: reason.to_string(), message: message.clone(), pod: pod_name });
-        self.report(Report::Warning { pod: pod.cloned(), reason, message });
+        self.events.push_back(Event { time: Timestamp::now(), reason: reason.to_string(), message, pod });
     }
 }

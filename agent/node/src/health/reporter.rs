@@ -14,7 +14,8 @@ use berth_api::{
     objects::{MetadataExt, Node, ObjectCondition, Pod},
 };
 use berth_proto::{
-    condition::{ALLOCATED, Condition, Conditions, PROGRAMMED},
+    condition::{ALLOCATED, Condition, Conditions, PEERS_REACHABLE, PROGRAMMED, State, TUNNEL_FALLBACK},
+    list,
     notice::{Notice, Topic},
     reason::Reason,
 };
@@ -41,6 +42,8 @@ pub struct SeenObject {
     /// The UID by which the runtime knows it, which differs for a static pod.
     runtime_uid: String,
     pod_ip: Option<IpAddr>,
+    /// Whether it has ended or is being deleted.
+    is_leaving: bool,
     conditions: Vec<ObjectCondition>,
 }
 
@@ -69,13 +72,14 @@ impl SeenObject {
     fn new(uid: &str, conditions: &[ObjectCondition]) -> Self {
         let is_ours = |it: &&ObjectCondition| it.kind.starts_with("berth.dev/") || it.kind == "NetworkUnavailable";
         let conditions = conditions.iter().filter(is_ours).cloned().collect();
-        Self { uid: uid.into(), runtime_uid: uid.into(), pod_ip: None, conditions }
+        Self { uid: uid.into(), runtime_uid: uid.into(), pod_ip: None, is_leaving: false, conditions }
     }
 
     pub fn of_pod(pod: &Pod) -> Self {
         Self {
             runtime_uid: pod.identity().uid,
             pod_ip: pod.address(),
+            is_leaving: pod.has_ended() || pod.metadata.is_deleting(),
             ..Self::new(pod.metadata.uid(), pod.conditions())
         }
     }
@@ -98,9 +102,13 @@ impl Reporter {
     /// `object` is None if it has gone.
     pub fn see(&self, name: Name, object: Option<SeenObject>) {
         let state = &mut *self.state.borrow_mut();
-        let Some(object) = object else { return drop(state.seen.remove(&name)) };
-        state.seen.insert(name.clone(), object);
-        state.dirty.insert(name);
+        match object {
+            Some(object) => {
+                state.seen.insert(name.clone(), object);
+                state.dirty.insert(name);
+            }
+            None => _ = state.seen.remove(&name),
+        }
         self.wake.notify_one();
     }
 
@@ -132,6 +140,7 @@ impl Reporter {
                 failure.iter().for_each(|_| self.wake.notify_one());
                 let notice = failure.map(|error| format!("cannot write to the API, and will try again: {error}"));
                 listener.notify(Topic::StatusWrites, notice.map(Notice::new));
+                listener.notify(Topic::CutOff, self.state.borrow().cut_off());
             }
         };
         tokio::join!(take, write);
@@ -236,6 +245,15 @@ impl Wanted {
         }
     }
 
+    /// Such a pod has no attachment left to show it, but its own condition does, also after a restart of the agent.
+    fn cut_off(&self) -> Option<Notice> {
+        let is_cut_off = |pod: &SeenObject| !pod.is_leaving && pod.conditions.iter().any(ObjectCondition::says_cut_off);
+        let pods = self.seen.iter().filter(|(_, pod)| is_cut_off(pod));
+        let names = list(pods.take(5).map(|((namespace, name), _)| format!("{namespace}/{name}")));
+        let cause = format!("these pods were cut off, and have no network: {names}");
+        (!names.is_empty()).then(|| Notice::with_cure(cause, "delete them, so that new ones start").fault())
+    }
+
     fn forget(&mut self, name: &Name, attachment: (String, Vec<IpAddr>)) {
         if self.pods.get_mut(name).is_some_and(|all| all.remove(&attachment).is_some() && all.is_empty()) {
             self.pods.remove(name);
@@ -250,10 +268,19 @@ impl Wanted {
         // A restart would otherwise turn the Node's conditions False and True again for nothing.
         let is_news = |condition: &&Condition| condition.reason != Reason::Starting;
         let mut wanted = Vec::new();
-        for kind in [ALLOCATED, PROGRAMMED] {
+        for kind in [ALLOCATED, PROGRAMMED, PEERS_REACHABLE, TUNNEL_FALLBACK] {
             let worst = sources.iter().filter_map(|conditions| conditions.get(kind)).min_by_key(|it| it.holds());
             wanted.extend(worst.filter(is_news).map(|it| (format!("berth.dev/{kind}"), it.holds(), it)));
         }
+        // Other nodes act on this one, so it must not outlast the fallback. The node has said both by then.
+        let (fallback, mut ended) = (format!("berth.dev/{TUNNEL_FALLBACK}"), Conditions::default());
+        if self.node.get(PEERS_REACHABLE).is_some()
+            && self.node.get(TUNNEL_FALLBACK).is_none()
+            && seen.conditions.iter().any(|it| it.kind == fallback)
+        {
+            ended.set(TUNNEL_FALLBACK, &State::no(Reason::Disabled, ""), jiff::Timestamp::now());
+        }
+        wanted.extend(ended.0.first().map(|it| (fallback, false, it)));
         // Clouds set it until something routes the node's pods, and it taints the node.
         let is_unavailable = seen.conditions.iter().any(|it| it.kind == "NetworkUnavailable" && it.status == "True");
         let programmed = self.node.get(PROGRAMMED).filter(|it| is_node && routes && is_unavailable && it.holds());

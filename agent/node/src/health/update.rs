@@ -42,6 +42,8 @@ pub enum Update {
         grows: bool,
     },
     Peers(PeerCounts),
+    /// One of the node's conditions, or None if it no longer has it.
+    Condition(&'static str, Option<State>),
     /// The condition `FastPath`.
     FastPath(State),
     /// Whether the programs are on a pod's veth, which has this index.

@@ -95,7 +95,8 @@ fn health(out: &mut Writer, Meters { status, is_ready, .. }: &Meters) -> Result 
         "Whether a condition of the node is True.",
         status.conditions.0.iter().map(|it| ([&*it.kind, &*it.reason], ConstGauge::new(i64::from(it.holds())))),
     )?;
-    out.gauge("notices", "Things to look at that break nothing by themselves.", Some(status.notices.len()))?;
+    out.gauge("notices", "Things to look at that no condition covers.", Some(status.notices.len()))?;
+    out.gauge("faults", "The notices over which traffic is lost.", Some(status.faults.len()))?;
     let others = status.repairs.keys().map(String::as_str).filter(|kind| !REPAIRS.contains(kind));
     let count = |kind| ConstCounter::new(status.repairs.get(kind).copied().unwrap_or(0));
     out.family(
@@ -157,7 +158,7 @@ fn policy(out: &mut Writer, Meters { status, tally, .. }: &Meters) -> Result {
     out.family(("rule_writes", []), "nftables transactions.", [([], ConstCounter::new(status.policy.writes))])
 }
 
-fn traffic(out: &mut Writer, Meters { traffic, dropped, .. }: &Meters) -> Result {
+fn traffic(out: &mut Writer, Meters { traffic, dropped, nat_failures, .. }: &Meters) -> Result {
     let mut by_path = |name, help, pick: fn(Counts) -> [u64; 2]| {
         let series = [("sent", traffic.sent), ("received", traffic.received)].into_iter().flat_map(|(way, counts)| {
             ["fast", "stack"].into_iter().zip(pick(counts)).map(move |(path, it)| ([way, path], ConstCounter::new(it)))
@@ -166,6 +167,11 @@ fn traffic(out: &mut Writer, Meters { traffic, dropped, .. }: &Meters) -> Result
     };
     by_path("pod_packets", "Packets of hooked pods, by the path taken.", |it| [it.fast_packets, it.stack_packets])?;
     by_path("pod_bytes", "Bytes of hooked pods, by the path taken.", |it| [it.fast_bytes, it.stack_bytes])?;
+    out.family(
+        ("nat_failures", []),
+        "First packets dropped for want of a free port.",
+        [([], ConstCounter::new(*nat_failures))],
+    )?;
     out.family(
         ("dropped_packets", ["reason"]),
         "Packets that berth dropped.",

@@ -3,12 +3,16 @@
 use std::net::IpAddr;
 
 use anyhow::Result;
-use berth_dataplane::netlink::{
-    Link,
-    foreign_routes::{ForeignRoutes, Interest},
-    monitor::Change,
-    survey::Survey,
-    tunnel::Tunnel,
+use berth_dataplane::{
+    netlink::{
+        Link,
+        foreign_routes::{ForeignRoutes, Interest},
+        monitor::Change,
+        probe_device::ProbeDevice,
+        survey::Survey,
+        tunnel::Tunnel,
+    },
+    probe::{Probe, Sighting},
 };
 use berth_proto::{
     kernel::{Item, Route, TunnelCounts},
@@ -50,6 +54,15 @@ pub enum RoutingEffect {
     MakeTunnel(Tunnel),
     DeleteTunnel,
     CountTunnel,
+    KeepProbeDevice {
+        is_needed: bool,
+    },
+    DeleteProbeDevice,
+    Probe(ProbeDevice, Probe),
+    /// With the other end's address.
+    ProbeThroughTunnel(Tunnel, IpAddr, Probe),
+    /// Find out whether this node answers at its own address. The outcome comes later.
+    Knock(String, IpAddr),
     KeepSysctls(Vec<(String, &'static str)>),
     /// Read all of berth's routes, rules and entries, with those of the tunnel at this index.
     ReadItems(Option<u32>),
@@ -80,6 +93,10 @@ pub enum RoutingEvent {
     TunnelFound(Tunnel, Option<u32>),
     TunnelMade(Tunnel, Result<u32>),
     TunnelCounted(Option<TunnelCounts>),
+    ProbeDeviceKept(Result<Option<ProbeDevice>>),
+    Sighted(Sighting),
+    /// With whether the node answered.
+    Knocked(String, bool),
     /// Sorted. Building a set of them would take twice the memory.
     ItemsRead(Result<Vec<Item>>),
     Written(Purpose, Result<()>),

@@ -1,6 +1,10 @@
 //! Runs the routing machine against the kernel.
 
-use std::{sync::mpsc::Receiver, time::Instant};
+use std::{
+    net::IpAddr,
+    sync::mpsc::Receiver,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, ensure};
 use berth_dataplane::{
@@ -8,17 +12,19 @@ use berth_dataplane::{
     netlink::{
         Netlink,
         foreign_routes::{self, ForeignRoutes, Interest},
+        probe_device::ProbeDevice,
         survey::Survey,
         tunnel::Tunnel,
     },
-    process, sysctl,
+    probe, process, sysctl,
 };
 use berth_proto::{
-    kernel::{Item, POD_METRIC, Route, TUNNEL, UNHELD_METRIC, UNREACHABLE_METRIC},
+    kernel::{Item, POD_METRIC, PROBE_DEVICE, Route, TUNNEL, UNHELD_METRIC, UNREACHABLE_METRIC},
     notice::Part,
     reason::Reason,
 };
 use ipnet::IpNet;
+use tokio::{net::TcpStream, runtime::Handle, time::timeout};
 
 use super::{
     effect::{Purpose, RoutingEffect, RoutingEvent},
@@ -35,16 +41,21 @@ use crate::{
     thread::receive_until,
 };
 
+/// The kubelet's, which firewalls between nodes are the likeliest to allow.
+const KNOCK_PORT: u16 = 10250;
+const KNOCK_TIMEOUT: Duration = Duration::from_millis(1500);
+
 pub struct RoutingLoop {
     routing: Routing,
     host: Netlink,
     sysctls: Sysctls,
     channels: Channels,
+    runtime: Handle,
 }
 
 impl RoutingLoop {
-    pub fn new(settings: RoutingSettings, host: Netlink, channels: Channels) -> Self {
-        Self { routing: Routing::new(settings, Instant::now()), host, sysctls: Sysctls::default(), channels }
+    pub fn new(settings: RoutingSettings, host: Netlink, channels: Channels, runtime: Handle) -> Self {
+        Self { routing: Routing::new(settings, Instant::now()), host, sysctls: Sysctls::default(), channels, runtime }
     }
 
     pub fn run(mut self, inbox: &Receiver<RoutingInput>) -> Result<()> {
@@ -54,6 +65,8 @@ impl RoutingLoop {
                 Some(RoutingInput::Kernel(changes)) => {
                     changes.iter().for_each(|change| self.handle(RoutingEvent::Kernel(change.clone())));
                 }
+                Some(RoutingInput::Sighted(sighting)) => self.handle(RoutingEvent::Sighted(sighting)),
+                Some(RoutingInput::Knocked(name, is_alive)) => self.handle(RoutingEvent::Knocked(name, is_alive)),
                 None => {}
             }
             self.handle(RoutingEvent::Timer);
@@ -71,7 +84,7 @@ impl RoutingLoop {
     }
 
     fn perform(&mut self, effect: RoutingEffect) -> Option<RoutingEvent> {
-        let Self { host, channels, .. } = self;
+        let Self { host, channels, runtime, .. } = self;
         match effect {
             RoutingEffect::Survey { blocks, interest } => {
                 return Some(RoutingEvent::Surveyed(survey(host, &blocks, interest.as_ref()).map(Box::new)));
@@ -92,8 +105,18 @@ impl RoutingLoop {
             RoutingEffect::Write { add, remove, confirm, purpose } => {
                 return Some(write(host, &add, &remove, &confirm, purpose));
             }
-            RoutingEffect::DeleteTunnel => {
-                _ = host.delete_link(TUNNEL).inspect_err(|error| tracing::warn!("cannot delete {TUNNEL}: {error}"));
+            RoutingEffect::KeepProbeDevice { is_needed } => {
+                return Some(RoutingEvent::ProbeDeviceKept(ProbeDevice::keep(host, is_needed)));
+            }
+            RoutingEffect::DeleteTunnel => delete_link(host, TUNNEL),
+            RoutingEffect::DeleteProbeDevice => delete_link(host, PROBE_DEVICE),
+            RoutingEffect::Probe(device, probe) => note_unsent(probe::send(device, &probe)),
+            RoutingEffect::ProbeThroughTunnel(tunnel, remote, probe) => {
+                note_unsent(probe::send_through_tunnel(tunnel, remote, &probe));
+            }
+            RoutingEffect::Knock(name, address) => {
+                let routing = channels.routing.clone();
+                runtime.spawn(async move { _ = routing.send(RoutingInput::Knocked(name, is_alive(address).await)) });
             }
             RoutingEffect::KeepSysctls(mut wanted) => {
                 // A device may have gone since the survey.
@@ -118,6 +141,20 @@ impl RoutingLoop {
         }
         None
     }
+}
+
+fn delete_link(host: &mut Netlink, name: &str) {
+    _ = host.delete_link(name).inspect_err(|error| tracing::warn!("cannot delete {name}: {error}"));
+}
+
+/// A probe that cannot be sent counts as lost, and so needs no report of its own.
+fn note_unsent(outcome: Result<()>) {
+    _ = outcome.inspect_err(|error| tracing::debug!("cannot send a probe: {error:#}"));
+}
+
+async fn is_alive(address: IpAddr) -> bool {
+    let answer = timeout(KNOCK_TIMEOUT, TcpStream::connect((address, KNOCK_PORT))).await;
+    answer.is_ok_and(|it| it.err().is_none_or(|error| error.kind() == std::io::ErrorKind::ConnectionRefused))
 }
 
 fn survey(

@@ -2,10 +2,19 @@
 
 use std::{collections::BTreeMap, net::IpAddr};
 
-use berth_proto::{net::Family, wire::Failure};
+use berth_api::objects::{Node, ObjectCondition};
+use berth_proto::{
+    condition::{PEERS_REACHABLE, State, TUNNEL_FALLBACK},
+    net::Family,
+    reason::Reason,
+    wire::Failure,
+};
 use ipnet::IpNet;
 
-use super::peers::{NodeFacts, TunnelMode};
+use super::{
+    fallback::Fallback,
+    peers::{NodeFacts, TunnelMode},
+};
 use crate::{
     claims::{messages::NodeId, placement::Moves},
     cluster::listed::Listed,
@@ -24,8 +33,41 @@ pub struct RoutingSettings {
     pub mtu: Option<u32>,
 }
 
+/// What a Node's conditions say of how to treat it. The default is for a node that the flags name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PeerTraits {
+    /// Whether it is Ready, and its rules answer probes. The first release would pass them on to a pod.
+    pub takes_probes: bool,
+    /// Whether it has found that its link drops pods' addresses.
+    pub wants_tunnel: bool,
+}
+
+impl Default for PeerTraits {
+    fn default() -> Self {
+        Self { takes_probes: true, wants_tunnel: false }
+    }
+}
+
+impl PeerTraits {
+    pub fn of(node: &Node) -> Self {
+        let answers = |it: &ObjectCondition| it.reason != Reason::Disabled && it.reason != Reason::Unsupported;
+        Self {
+            takes_probes: node.is_ready() && node.berths_condition(PEERS_REACHABLE).is_some_and(answers),
+            wants_tunnel: node.berths_condition(TUNNEL_FALLBACK).is_some_and(|it| it.reason == Reason::AllPeers),
+        }
+    }
+}
+
 #[derive(Debug)]
 pub enum RoutingCommand {
+    /// Comes first. `probes` has the condition of a node that cannot probe.
+    Start {
+        fallback: Fallback,
+        probes: Result<(), State>,
+    },
+    RulesInForce(bool),
+    /// Comes before the same Node's facts. None for one that has gone.
+    Traits(String, Option<PeerTraits>),
     /// This node. `pooled` has the families in which blocks come from pools.
     Local {
         addresses: Vec<IpAddr>,
@@ -55,6 +97,8 @@ pub enum RoutingReport {
         held: BTreeMap<IpAddr, String>,
     },
     Mtu(PodMtu),
+    /// To be stored.
+    Fallback(Fallback),
 }
 
 /// The MTU for a new pod.

@@ -4,10 +4,12 @@
 //! wait for a dump of the kernel's routes while ADDs go on.
 
 mod effect;
+pub mod fallback;
 pub mod io;
 pub mod ip_rules;
 mod machine;
 pub mod mesh;
 pub mod messages;
 pub mod peers;
+mod prober;
 pub mod tunnel_health;

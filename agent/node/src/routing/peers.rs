@@ -92,6 +92,10 @@ impl Underlay {
         tunnel_endpoint(&self.addresses)
     }
 
+    pub fn tunnel_device(&self) -> Option<u32> {
+        self.tunnel.as_ref().ok().map(|end| end.device)
+    }
+
     /// The next hops of the main table's best route.
     fn ways_to(&self, address: IpAddr) -> impl Iterator<Item = &Route> {
         let rank = |route: &Route| (u8::MAX - route.to.prefix_len(), route.metric);
@@ -130,6 +134,12 @@ pub struct Plan {
 }
 
 pub fn plan(peer: &NodeFacts, here: &Underlay) -> Plan {
+    plan_with(peer, here, false)
+}
+
+/// `is_detoured` if the link is known to drop pods' addresses on the way to this node.
+pub fn plan_with(peer: &NodeFacts, here: &Underlay, is_detoured: bool) -> Plan {
+    let needs_tunnel = here.mode == TunnelMode::Always || (is_detoured && here.mode == TunnelMode::Auto);
     let mut plan = Plan::default();
     // A node that is still joining has no address yet, and no pods either.
     if peer.addresses.is_empty() {
@@ -143,7 +153,7 @@ pub fn plan(peer: &NodeFacts, here: &Underlay) -> Plan {
         }
         let address = peer.address(family);
         let on_link = address.and_then(|address| here.on_link(address));
-        let device = on_link.filter(|_| here.mode != TunnelMode::Always);
+        let device = on_link.filter(|_| !needs_tunnel);
         let mut hop = Route { device, via: address, ..Route::new(family.everything(), NODE_METRIC) };
         plan.direct |= device.is_some();
         if device.is_none() {

@@ -33,6 +33,7 @@ pub enum Timer {
     ReadFiles,
     Sync,
     CheckHostFirewall,
+    CheckEgress,
     Resync,
 }
 
@@ -49,6 +50,7 @@ pub enum Effect {
     SaveCounters,
     Write(Transaction),
     CheckHostFirewall,
+    CheckEgress,
     /// Deletes the conntrack entries of flows that began while the rules were away, and are not `exempt`.
     RestartFlows {
         exempt: Vec<(IpAddr, IpAddr)>,

@@ -2,20 +2,26 @@
 
 use std::net::IpAddr;
 
-use berth_dataplane::{conntrack, host_firewall, netlink::Netlink};
+use berth_dataplane::{
+    conntrack,
+    host_firewall::{self, Chains},
+    netlink::Netlink,
+};
 use berth_proto::{
     condition::State,
+    net::{Family, number},
     notice::{Notice, Part, Topic},
     reason::Reason,
 };
+use ipnet::IpNet;
 
 use crate::health::StatusRegistry;
 
-/// Shows an old masquerade chain, and forward chains that drop by default.
+/// Shows an old masquerade chain, and forward chains that drop pods' traffic.
 pub fn report(status: &StatusRegistry, old_chain: &str, exempt: impl FnOnce() -> Vec<(IpAddr, IpAddr)>) {
     let notices = |texts: Vec<String>| texts.into_iter().map(Notice::new).collect();
-    let dropping = host_firewall::dropping_chains().unwrap_or_else(|error| vec![format!("{error:#}")]);
-    status.set_notices(Topic::HostFirewall, notices(dropping));
+    let dropping = dropping_chains(&status.blocks()).unwrap_or_else(|error| vec![Notice::new(format!("{error:#}"))]);
+    status.set_notices(Topic::HostFirewall, dropping);
     let old_chains = match host_firewall::old_chains(old_chain) {
         Ok(chains) => {
             let exempt = if chains.is_empty() { Vec::new() } else { exempt() };
@@ -29,6 +35,28 @@ pub fn report(status: &StatusRegistry, old_chain: &str, exempt: impl FnOnce() ->
         Err(error) => vec![format!("{error:#}")],
     };
     status.set_notices(Topic::OldChain, notices(old_chains));
+}
+
+/// The chains that surely stop pods are faults, as they are for the doctor. Without blocks, the pods are another
+/// plugin's, and a chain that drops by default is only a warning.
+fn dropping_chains(blocks: &[IpNet]) -> anyhow::Result<Vec<Notice>> {
+    let mut faults = Vec::new();
+    for family in Family::BOTH {
+        let Some(block) = blocks.iter().find(|block| family.has(block.addr())) else { continue };
+        let mut host = Netlink::open()?;
+        let device = host.route_to(family.far_away())?.and_then(|found| found.devices().next());
+        let uplink = device.map(|index| host.link_at(index)).transpose()?.flatten().unwrap_or_default().name;
+        for obstacle in Chains::read(family)?.dropping_pods(family.address(number(block.network()) + 1), &uplink)? {
+            let (cause, is_fault) = obstacle.harm();
+            let notice = Notice::with_cure(cause, obstacle.cure).fault();
+            faults.extend((is_fault && !faults.contains(&notice)).then_some(notice));
+        }
+    }
+    Ok(if faults.is_empty() {
+        host_firewall::dropping_chains()?.into_iter().map(Notice::new).collect()
+    } else {
+        faults
+    })
 }
 
 /// A flow that began while the rules were away is tracked as untranslated, and would stay so for

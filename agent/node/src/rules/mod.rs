@@ -4,6 +4,8 @@
 //! to read and write. [`shell`] runs it on a thread, and carries out its [`effects`].
 
 mod effects;
+mod egress_counters;
+pub(crate) mod egress_health;
 mod host_firewall;
 mod messages;
 mod policy_source;

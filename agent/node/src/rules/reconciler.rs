@@ -83,6 +83,7 @@ impl Reconciler {
             }
             Input::Due(Timer::ReadFiles) => out.push(Effect::ReadFiles),
             Input::Due(Timer::CheckHostFirewall) => out.push(Effect::CheckHostFirewall),
+            Input::Due(Timer::CheckEgress) => out.push(Effect::CheckEgress),
             Input::Due(Timer::Resync) => {
                 out.extend([Effect::ReadFiles, Effect::ReadGeneration, self.schedule_resync(now)])
             }

@@ -23,6 +23,8 @@ use berth_proto::{
 
 use super::{
     effects::{Effect, Input, Snapshot, Timer},
+    egress_counters,
+    egress_health::EgressHealth,
     host_firewall,
     messages::{Command, Config, Event},
     reconciler::Reconciler,
@@ -36,6 +38,7 @@ use crate::{
 
 /// Legacy iptables sends no notifications.
 const HOST_FIREWALL_POLL: Duration = Duration::from_secs(2);
+const EGRESS_POLL: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Handle(Sender<Input>);
@@ -89,6 +92,7 @@ pub fn start(
         file: config.file,
         watch,
         old_chain: config.old_chain,
+        egress: EgressHealth::default(),
         status: status.clone(),
         on_event: Box::new(on_event),
     };
@@ -113,6 +117,7 @@ struct Shell {
     file: Option<PathBuf>,
     watch: Option<ConfigWatch>,
     old_chain: String,
+    egress: EgressHealth,
     status: StatusRegistry,
     on_event: Box<dyn Fn(Event) + Send>,
 }
@@ -122,6 +127,7 @@ impl Shell {
         // The first reading marks where this agent's counts start.
         self.status.read_drops();
         self.timers.schedule(Timer::CheckHostFirewall, Instant::now() + HOST_FIREWALL_POLL);
+        self.perform(Effect::CheckEgress);
         let effects = self.reconciler.start(Instant::now());
         self.perform_all(effects);
         loop {
@@ -172,6 +178,10 @@ impl Shell {
                 // Large tables are read less often.
                 let pause = (started.elapsed() * 500).clamp(HOST_FIREWALL_POLL, Duration::from_secs(60));
                 self.timers.schedule(Timer::CheckHostFirewall, Instant::now() + pause);
+            }
+            Effect::CheckEgress => {
+                egress_counters::report(&self.status, &mut self.egress);
+                self.timers.schedule(Timer::CheckEgress, Instant::now() + EGRESS_POLL);
             }
             Effect::RestartFlows { exempt } => host_firewall::restart_untranslated_flows(&self.status, &exempt),
             Effect::ReleaseMemory => process::release_memory(),

@@ -12,7 +12,7 @@ use super::{
     reconciler::Reconciler,
 };
 
-const SCOPE: Scope = Scope::Pods { offload: None, tunnel: None };
+const SCOPE: Scope = Scope::Pods { offload: None, tunnel: None, probes: false };
 const GENERATION: u32 = 100;
 
 struct Rig {

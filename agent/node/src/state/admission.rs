@@ -44,7 +44,7 @@ impl Admission<'_> {
         if !add.names_claims && add.requested.is_empty() && self.blocks.expects_block(cx) {
             return Err(Wait::Block.into());
         }
-        if let Some(why) = self.blocks.lacks_block(&cx.ledger) {
+        if let Some(why) = self.blocks.lacks_block(&cx.ledger).filter(|_| !add.names_claims) {
             return Err(Code::TRY_LATER.because(why).into());
         }
         if !self.are_rules_in_force {

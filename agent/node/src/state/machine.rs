@@ -98,6 +98,7 @@ impl NodeState {
             Event::Contacted(address) => self.flushes.add(address.into(), cx),
             Event::RulesInForce(are_in_force) => {
                 self.are_rules_in_force = are_in_force;
+                cx.emit(Effect::Routing(RoutingCommand::RulesInForce(are_in_force)));
                 cx.signal(Signal::Wake(Wait::Rules));
             }
             Event::BarrierPassed(ticket) => self.claims.pass_barrier(ticket, cx),
@@ -170,6 +171,7 @@ impl NodeState {
         match report {
             RoutingReport::Surveyed { blocks, held } => self.reserved.set_survey(blocks, held, &mut self.cx),
             RoutingReport::Mtu(mtu) => self.mtu = Some(mtu),
+            RoutingReport::Fallback(fallback) => _ = self.cx.store.note(Note::Fallback(fallback)),
         }
         self.cx.signal(Signal::Wake(Wait::Survey));
     }

@@ -5,7 +5,11 @@ use std::{collections::BTreeMap, sync::Arc};
 use berth_ipam::Journal;
 use berth_policy::masquerade::Policy;
 
-use crate::{blocks::messages::SavedBlocks, claims::messages::Span, routing::peers::NodeFacts};
+use crate::{
+    blocks::messages::SavedBlocks,
+    claims::messages::Span,
+    routing::{fallback::Fallback, peers::NodeFacts},
+};
 
 /// Later batches have higher numbers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,6 +33,7 @@ pub enum Note {
     /// The IPAllocations within this node's podCIDRs.
     Allocations(BTreeMap<String, Span>),
     Policy(Arc<Policy>),
+    Fallback(Fallback),
 }
 
 /// The notes as they are read at the start.

@@ -10,11 +10,13 @@ use super::{
     database::Store,
     messages::{Batch, Note, Notes, StoreEvent},
 };
+use crate::routing::fallback::Fallback;
 
 const NODE: &str = "node";
 const BLOCKS: &str = "blocks";
 const ALLOCATIONS: &str = "allocations";
 const POLICY: &str = "policy";
+const FALLBACK: &str = "tunnel-fallback";
 
 pub struct StoreWriter {
     store: Store,
@@ -40,6 +42,10 @@ impl StoreWriter {
     /// The last good policy.
     pub fn read_policy(&self) -> Option<Policy> {
         self.store.recall(POLICY)
+    }
+
+    pub fn read_fallback(&self) -> Fallback {
+        self.store.recall(FALLBACK).unwrap_or_default()
     }
 
     /// Batches that arrive during one sync share the next.
@@ -79,6 +85,7 @@ fn name_of(note: &Note) -> &'static str {
         Note::Blocks(_) => BLOCKS,
         Note::Allocations(_) => ALLOCATIONS,
         Note::Policy(_) => POLICY,
+        Note::Fallback(_) => FALLBACK,
     }
 }
 
@@ -88,5 +95,6 @@ fn encode(note: &Note) -> serde_json::Result<String> {
         Note::Blocks(blocks) => serde_json::to_string(blocks),
         Note::Allocations(allocations) => serde_json::to_string(allocations),
         Note::Policy(policy) => serde_json::to_string(policy),
+        Note::Fallback(fallback) => serde_json::to_string(fallback),
     }
 }

@@ -79,6 +79,20 @@ pub struct Obstacle {
     pub cure: String,
 }
 
+impl Obstacle {
+    /// For one that drops: what it does to pods, and whether their traffic is surely lost over it.
+    pub fn harm(&self) -> (String, bool) {
+        let chain = &self.chain;
+        match self.effect {
+            Effect::DropsByPolicy => {
+                (format!("{chain} has the policy DROP, and no rule lets all pods' traffic through"), true)
+            }
+            _ if self.certain => (format!("a rule in {chain} drops pods' traffic"), true),
+            _ => (format!("a rule in {chain} drops the pods' traffic that no earlier rule accepts"), false),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub enum Effect {
     DropsByPolicy,

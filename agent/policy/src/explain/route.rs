@@ -2,7 +2,7 @@
 
 use berth_proto::{
     kernel::{BERTH_ID, CLAIM_METRIC, MAIN_TABLE, TUNNEL, UNHELD_METRIC},
-    net::Family,
+    net::{Family, is_host},
 };
 
 use super::facts::{Facts, Hop, Matched};
@@ -20,6 +20,10 @@ pub fn describe(facts: &Facts, Hop { device, via, route, .. }: &Hop) -> String {
     }
     let what = match (table, metric) {
         (BERTH_ID, _) => format!("{} is another node's own address", facts.target),
+        // The kernel's route does not say whether a prefix is a node's block or a pod's.
+        (_, CLAIM_METRIC) if !is_host(&to) => {
+            format!("{to} is a pooled block or a claimed prefix that another node holds")
+        }
         (_, CLAIM_METRIC) => format!("{to} is a claimed address that another node holds"),
         _ if via.is_none() => return format!("{to} is routed to a pod on this node, behind {device}"),
         _ => format!("{to} is another node's block"),
@@ -38,6 +42,10 @@ pub fn refusal(facts: &Facts, route: Option<&Matched>) -> (String, String) {
         (Some(pod), _) => (
             format!("the node has no route to {}, whose address is {target}", pod.name),
             format!("{} is down or its route is gone; `berth doctor` says why it is not mended", pod.device),
+        ),
+        (_, Some(Matched { ours: true, metric: UNHELD_METRIC, to, .. })) if !is_host(to) => (
+            format!("{target} is in {to}, a pooled block or a claimed prefix that nothing holds"),
+            format!("`berth inventory --address {target}` names its claim"),
         ),
         (_, Some(Matched { ours: true, metric: UNHELD_METRIC, .. })) => (
             format!("{target} is a claimed address that no pod holds"),

@@ -87,7 +87,7 @@ fn rule(facts: &Facts, policy: Option<&Policy>, hop: &Hop) -> (bool, String) {
         (Set::Local, format!("{target} is in this node's pod range")),
         (Set::Pods, format!("{target} is in another node's pod range")),
         (Set::Nodes, format!("{target} is another node's own address")),
-        (Set::Claims, format!("{target} is a claimed address")),
+        (Set::Claims, format!("{target} is in a pooled block or a claim")),
         (Set::Stable, format!("{source} is a claimed address whose class has masquerade off")),
     ];
     let why_not = match (entry, spared.into_iter().find(|(set, _)| facts.sets.contains(set))) {

@@ -79,18 +79,23 @@ impl Cleaner {
                 Thing::Item(Item::of(item)?)
             }
             today::Thing::Tunnel => Thing::Tunnel,
+            today::Thing::ProbeDevice => return None,
             today::Thing::Flows(addresses) => Thing::Flows(addresses),
             today::Thing::Pins(path) => Thing::Pins(path),
         })
     }
 
-    /// The kinds of item that `Item` cannot name, such as next hops, go with the first one that it can.
+    /// The kinds of item that `Item` cannot name, such as next hops, go with the first one that it can. The probes' veth
+    /// goes with the table.
     pub fn remove(&mut self, thing: &Thing) -> Result<()> {
         if let Thing::Item(wanted) = thing {
             let goes = |(item, _): &mut (kernel::Item, u8)| Item::of(*item).is_none_or(|item| item == *wanted);
             for (item, protocol) in self.items.extract_if(.., goes) {
                 self.today.remove(&today::Thing::Item(item, protocol))?;
             }
+        }
+        if let Thing::Table = thing {
+            self.today.remove(&today::Thing::ProbeDevice)?;
         }
         self.today.remove(&thing.today())
     }

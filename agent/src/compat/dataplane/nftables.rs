@@ -37,7 +37,7 @@ impl Rules {
             Scope::Everything { ipv6 } => today::Scope::Everything { ipv6 },
             Scope::Pods { offload, tunnel_port } => {
                 let tunnel = tunnel_port.map(|port| TunnelRules { port, mark: offload.unwrap_or(USUAL_MARK) });
-                today::Scope::Pods { offload, tunnel }
+                today::Scope::Pods { offload, tunnel, probes: false }
             }
         };
         today::Rules { scope, translation, snat, own_addresses: Vec::new(), layout: today::Layout::default() }

@@ -36,6 +36,7 @@ old_struct! {
         events: Vec<Event> => untag_events,
         settings: Settings,
     }
+    added { faults: Vec::new(), verdict: None }
 }
 serde_as!(Status = today::Status);
 
@@ -79,6 +80,7 @@ old_struct! {
         traffic: Traffic,
         dropped: BTreeMap<Dropped, u64>,
     }
+    added { nat_failures: 0 }
 }
 
 #[deprecated = "kept only for older programs"]

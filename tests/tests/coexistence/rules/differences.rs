@@ -42,7 +42,7 @@ fn a_change_touches_only_what_differs_and_keeps_counters() {
          add the rule \"translate the source\" to translate"
     );
     // The fast path's rule leaves the chain that holds the counter.
-    rules.scope = Scope::Pods { offload: None, tunnel: Some(super::support::TUNNEL) };
+    rules.scope = Scope::Pods { offload: None, tunnel: Some(super::support::TUNNEL), probes: true };
     write(&netns, &rules, &members);
     assert!(is_counted());
 

@@ -20,7 +20,9 @@ fn models() -> Vec<Rules> {
     let prefix_sets = ["pods4_24", "pods6_64", "claims4_32"].map(|name| PrefixSet::named(name).unwrap());
     models.push(Rules { layout: Layout(prefix_sets.into()), ..rules(FULL) });
     for offload in [None, Some(0x1000)] {
-        models.extend([None, Some(TUNNEL)].map(|tunnel| rules(Scope::Pods { offload, tunnel })));
+        models.extend(
+            [None, Some(TUNNEL)].map(|tunnel| rules(Scope::Pods { offload, tunnel, probes: tunnel.is_none() })),
+        );
     }
     for random_fully in [false, true] {
         for ports in ["", "2000-2999,4000,5000-65535"] {

@@ -9,7 +9,7 @@ use berth_tests::lab::{Netns, Run};
 use ipnet::IpNet;
 
 pub const TUNNEL: TunnelRules = TunnelRules { port: 4789, mark: 0x1000 };
-pub const FULL: Scope = Scope::Pods { offload: Some(0x1000), tunnel: Some(TUNNEL) };
+pub const FULL: Scope = Scope::Pods { offload: Some(0x1000), tunnel: Some(TUNNEL), probes: true };
 
 /// The path of an nft 1.1.
 pub fn new_nft() -> String {

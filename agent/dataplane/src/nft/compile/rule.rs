@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use nftables::{
     expr::{BinaryOperation, Expression, FibFlag, NamedExpression, NgMode, Numgen, Payload, PayloadBase, PayloadRaw},
     schema,
-    stmt::{self, Counter, Limit, Mangle, Match, NAT, NATFamily, NATFlag, Operator, Statement},
+    stmt::{self, Counter, Limit, Log, Mangle, Match, NAT, NATFamily, NATFlag, Operator, Statement},
 };
 use serde::Serialize;
 
@@ -15,7 +15,7 @@ use crate::{
         instruction::{Instruction, VALUE},
         keys::{self, DataType, KEYS, Key, Source},
         listing::{Rule, Set, SetKind},
-        syntax::{GREATER, LESS},
+        syntax::{GREATER, LESS, log, reject_as_unreachable, reject_with_reset},
     },
     nft_attributes as nfta,
 };
@@ -56,6 +56,11 @@ impl Compiler<'_> {
                 burst_unit: None,
                 inv: None,
             }) if per == "second" => Instruction::limit(*rate, *burst),
+            Statement::Log(Some(Log { group: Some(group), .. })) if *statement == log(*group) => {
+                Instruction::log((*group).try_into().context("the log group is too high")?)
+            }
+            _ if *statement == reject_with_reset() => Instruction::reject_with_reset(),
+            _ if *statement == reject_as_unreachable() => Instruction::reject_as_unreachable(),
             Statement::Drop(_) => Instruction::verdict(libc::NF_DROP, None),
             Statement::Return(_) => Instruction::verdict(libc::NFT_RETURN, None),
             Statement::Jump(to) => Instruction::verdict(libc::NFT_JUMP, Some(&to.target)),

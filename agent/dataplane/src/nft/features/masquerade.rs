@@ -12,7 +12,7 @@ use crate::nft::{
     },
 };
 
-const TRANSLATE: Chain = Chain(model::TRANSLATE, None);
+pub(super) const TRANSLATE: Chain = Chain(model::TRANSLATE, None);
 pub(super) const INVALID: Chain = Chain("invalid", None);
 /// After kube-proxy and portmap, which must see their own packets to clear their marks.
 const POSTROUTING: Chain = snat_chain("postrouting", 110);

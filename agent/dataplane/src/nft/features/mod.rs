@@ -5,10 +5,13 @@ mod masquerade;
 mod offload;
 mod pod_sources;
 mod prefix_sets;
+mod probes;
+mod snat_counters;
 mod transport;
 
 use berth_proto::status::Dropped;
 pub use offload::RESET_MARK;
+pub(crate) use snat_counters::SNAT_COUNTERS;
 
 use super::{
     model::Table,
@@ -20,8 +23,12 @@ impl Rules {
     /// In a shared chain, the features' rules run in the order of these calls.
     pub fn table(&self) -> Table {
         let mut table = Table::default();
+        snat_counters::add_to(&mut table, &self.snat);
         masquerade::add_to(&mut table, self);
-        if let Scope::Pods { offload, tunnel } = self.scope {
+        if let Scope::Pods { offload, tunnel, probes } = self.scope {
+            if probes {
+                probes::add_to(&mut table);
+            }
             pod_sources::add_to(&mut table);
             contacts::add_to(&mut table);
             if let Some(tunnel) = tunnel {
@@ -32,6 +39,13 @@ impl Rules {
         }
         table
     }
+}
+
+/// A table with only the rules for probes, which need kernel modules that nothing else does.
+pub(crate) fn probes_alone() -> Table {
+    let mut table = Table::default();
+    probes::add_to(&mut table);
+    table
 }
 
 /// Why the counting rules of a chain drop packets.

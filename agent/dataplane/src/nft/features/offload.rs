@@ -15,12 +15,11 @@ use nftables::{
 use crate::nft::{
     model::{Chain, Rule, Table},
     syntax::{
-        FIN, FORWARD, GREATER, INPUT, RST, SYN, Statement, ct, ct_state, filter_chain, goto, has_bits, has_flag, is,
-        is_not, is_protocol, is_to_udp_port, members, meta, route_has_ipsec, rule, set, stop, test,
+        FIN, FORWARD, GREATER, INPUT, LEAVING, RST, SYN, Statement, ct, ct_state, filter_chain, goto, has_bits,
+        has_flag, is, is_not, is_protocol, is_to_udp_port, members, meta, route_has_ipsec, rule, set, stop, test,
     },
 };
 
-const AFTER_MANGLE: i32 = -100;
 const AFTER_CONNTRACK: i32 = -199;
 const OFFLOAD: Chain = Chain("offload", None);
 
@@ -37,7 +36,7 @@ pub(super) fn add_to(table: &mut Table, mark: Option<u32>, tunnel_port: Option<u
     table.append(filter_chain("received", NfHook::Prerouting, AFTER_CONNTRACK), outlived());
     table.append(filter_chain("sent", NfHook::Output, AFTER_CONNTRACK), outlived());
     table.append(OFFLOAD, allow_leases(mark, tunnel_port));
-    table.append(filter_chain("leaving", NfHook::Postrouting, AFTER_MANGLE), candidates(mark));
+    table.append(LEAVING, candidates(mark));
 }
 
 /// conntrack cannot tell a true RST from a stray one once it has missed packets, and keeps the entry for days.

@@ -17,7 +17,6 @@ use berth_policy::{
     masquerade::DEFAULT_CHAIN,
 };
 use berth_proto::{
-    attachment::VETH_PREFIX,
     kernel::Set,
     net::{Family, number},
     notice::{Details, Notice, Part, Topic},
@@ -144,6 +143,7 @@ pub fn gather(
         agent: agent.map(|it| it.status),
         sysctls: SYSCTLS.iter().filter_map(|path| Some((*path, sysctl::read(path).ok()?.parse().ok()?))).collect(),
         network: Network::read().context("cannot read the node's devices and routes")?,
+        covered: vec![Topic::Conntrack, Topic::Ranges],
         ..Facts::default()
     };
     let settings = facts.agent.as_ref().ok().map(|status| status.settings.clone());
@@ -216,7 +216,6 @@ impl Facts {
             return Ok(());
         }
         self.covered.push(Topic::HostFirewall);
-        let veth = format!("{VETH_PREFIX}0000000000");
         let uplink = self.network.devices.iter().find(|it| it.is_uplink).map_or("", |it| &it.name);
         for family in self.families() {
             let mut chains = Chains::read(family)?;
@@ -230,9 +229,8 @@ impl Facts {
             spared.sort_by_key(is_link_local);
             for block in self.blocks.iter().filter(|block| family.has(block.addr())) {
                 let source = within(&(block.network(), block.broadcast()));
-                let packet = Packet { source, destination: family.far_away(), from: &veth, to: uplink };
-                let replies = chains.dropping(packet.reply())?.into_iter().filter(|it| it.certain);
-                for obstacle in chains.dropping(packet)?.into_iter().chain(replies) {
+                let packet = Packet::from_pod(source, uplink);
+                for obstacle in chains.dropping_pods(source, uplink)? {
                     if !self.dropping.iter().any(|known| known.chain == obstacle.chain) {
                         self.dropping.push(obstacle);
                     }

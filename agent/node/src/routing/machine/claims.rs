@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use berth_dataplane::{announce, sysctl};
+use berth_dataplane::announce;
 use berth_proto::net::Family;
 use ipnet::IpNet;
 
@@ -23,6 +23,7 @@ impl Routing {
     pub(super) fn place_claims(&mut self, mut moves: Moves, this_node: NodeId) {
         let before = self.this_node.replace(this_node.clone());
         if before.as_ref() != Some(&this_node) {
+            self.start_sweep_after(&this_node.name);
             // Under another UID, the holds in this node's name may have become, or ceased to be, its own.
             for (net, claimed) in self.mesh.claimed_on(&this_node.name) {
                 moves.entry(net).or_insert_with(|| Some(claimed.placement.clone()));
@@ -86,12 +87,11 @@ impl Routing {
         self.link_of(net).or_else(own)
     }
 
-    /// What the claims that are held here need. They may be of a family in which the node has no block.
+    /// What the claims that are announced here need.
     pub(super) fn claim_sysctls(&self) -> BTreeSet<(String, &'static str)> {
         let mut wanted = BTreeSet::new();
         for (net, claimed) in self.mesh.claimed_here() {
             let family = Family::of(net.addr());
-            wanted.insert((sysctl::forwarding(family).to_owned(), "1"));
             let uplink = claimed.uplink.and_then(|device| self.host.survey.links.get(&device));
             wanted.extend(uplink.into_iter().flat_map(|link| announce::sysctls(family, &link.name)));
         }

@@ -7,16 +7,20 @@ use berth_dataplane::{
     netlink::{
         foreign_routes::{ForeignRoutes, Interest},
         monitor::Change,
+        probe_device::ProbeDevice,
         survey::Survey,
         tunnel::Tunnel,
     },
     sysctl,
 };
 use berth_proto::{
+    findings::RENUMBER,
     kernel::{Element, Item, MAIN_TABLE, POD_METRIC, Route, Set},
-    net::{Family, is_host},
+    net::{Family, is_host, overlap},
+    notice::{Notice, Topic},
     status::Drift,
 };
+use ipnet::IpNet;
 
 use super::{Routing, Timer};
 use crate::{
@@ -69,13 +73,34 @@ impl Routing {
         self.emit(RoutingEffect::Rules(rules::Command::Replace(Set::Local, blocks)));
         let routed = self.settings.tunnel_mode.map(|_| self.own_addresses()).unwrap_or_default();
         self.emit(RoutingEffect::Rules(rules::Command::OwnAddresses(routed)));
+        self.show_overlaps();
+        self.keep_probe_device();
         self.keep_tunnel();
+    }
+
+    /// The hosts of a network that a block overlaps are out of reach, and take their pods' packets for their own.
+    fn show_overlaps(&mut self) {
+        let (survey, mut notices) = (&self.host.survey, Vec::new());
+        for Route { to, device, .. } in
+            survey.routes.iter().filter(|it| it.via.is_none() && it.to.prefix_len() > 0 && !is_host(&it.to))
+        {
+            let Some(link) = device.and_then(|device| survey.links.get(&device)) else { continue };
+            // An earlier plugin's bridge has the block until its pods are replaced.
+            let clashes = |block: &&IpNet| overlap(block, to) && !(*block == to && link.kind == "bridge");
+            notices.extend(self.local.blocks.iter().find(clashes).map(|block| {
+                Notice::with_cure(format!("the block {block} overlaps the network {to} on {}", link.name), RENUMBER)
+                    .fault()
+            }));
+        }
+        self.show(Update::Notices(Topic::Ranges, notices));
     }
 
     /// The last step of a survey. `tunnel` is this node's end of it, or why there is none.
     pub(super) fn replan(&mut self, tunnel: Result<TunnelEnd, String>) {
         self.keep_sysctls();
-        let underlay = self.settings.tunnel_mode.map(|mode| self.underlay(mode, tunnel));
+        let mode =
+            self.settings.tunnel_mode.map(|mode| if self.fallback.is_for_all { TunnelMode::Always } else { mode });
+        let underlay = mode.map(|mode| self.underlay(mode, tunnel));
         let rules = match self.settings.prepares_rollback {
             true => RulePlan::of_first_release(),
             false => RulePlan::new(&self.host.survey.rules, self.settings.mark),
@@ -114,13 +139,19 @@ impl Routing {
         self.local.blocks.iter().any(|block| family.has(block.addr()))
     }
 
+    /// Whether the node has a block of the family, or holds a claim of it.
+    fn has_pods(&self, family: Family) -> bool {
+        self.has_block(family) || self.mesh.claimed_here().any(|(net, _)| family.has(net.addr()))
+    }
+
     pub(super) fn keep_sysctls(&mut self) {
         let (survey, mut wanted) = (&self.host.survey, Vec::new());
-        for family in Family::BOTH.into_iter().filter(|family| self.has_block(*family)) {
+        for family in Family::BOTH.into_iter().filter(|family| self.has_pods(*family)) {
             wanted.push((sysctl::forwarding(family).to_owned(), "1"));
             wanted.extend(self.tunnel.device.iter().flat_map(|_| Tunnel::sysctls(family)));
+            wanted.extend(self.probes.device.iter().flat_map(|_| ProbeDevice::sysctls(family)));
         }
-        if self.has_block(Family::V4) {
+        if self.has_pods(Family::V4) {
             // A network manager may turn it off for the device that it manages.
             let defaults = survey.routes.iter().filter(|route| route.to == Family::V4.everything());
             let own = self.local.addresses.iter().filter(|it| it.is_ipv4()).filter_map(|it| survey.device_of(*it));
@@ -135,9 +166,13 @@ impl Routing {
         self.host.survey.uplinks.iter().copied().chain(self.tunnel_index()).collect()
     }
 
-    /// Whether the device is the tunnel, or one that is not berth's.
+    fn is_for_probes(&self, index: u32) -> bool {
+        self.probes.device.is_some_and(|device| [device.index, device.inlet].contains(&index))
+    }
+
+    /// Whether the device is any but a pod's veth.
     fn knows(&self, index: u32) -> bool {
-        self.host.survey.links.contains_key(&index) || self.tunnel_index() == Some(index)
+        self.host.survey.links.contains_key(&index) || self.tunnel_index() == Some(index) || self.is_for_probes(index)
     }
 
     /// Schedules a look at whatever the change may concern.
@@ -193,6 +228,9 @@ impl Routing {
         if may_lose_routes && self.uplinks().contains(&index) {
             self.emit(RoutingEffect::RevokeLeases);
             self.after(SETTLE, Timer::Resync);
+        }
+        if may_lose_routes && self.is_for_probes(index) {
+            self.after(SETTLE * 2, Timer::Resync);
         }
     }
 

@@ -27,6 +27,7 @@ use crate::{
 impl Routing {
     pub(super) fn set_peers(&mut self, peers: Listed<String, NodeFacts>) {
         let changes = peers.changes_from(self.mesh.names());
+        changes.iter().filter(|(_, facts)| facts.is_none()).for_each(|(name, _)| self.see_traits(name.clone(), None));
         self.look_up(changes, true);
     }
 
@@ -50,7 +51,15 @@ impl Routing {
             let mut unused = Delta::default();
             self.mesh.set(&name, facts, if is_anew { &mut unused } else { &mut delta });
         }
-        if is_anew { self.rewrite() } else { self.write(delta) }
+        if is_anew {
+            self.rewrite()
+        } else {
+            self.write(delta)
+        }
+        self.prune_fallback();
+        if self.probes.device.is_none() {
+            self.keep_probe_device();
+        }
     }
 
     /// Writes a difference.

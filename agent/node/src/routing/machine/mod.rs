@@ -6,11 +6,13 @@
 mod claims;
 mod host;
 mod items;
+mod probes;
 #[cfg(test)]
 mod tests;
 mod tunnel;
 
 use std::{
+    collections::BTreeMap,
     net::IpAddr,
     time::{Duration, Instant},
 };
@@ -21,8 +23,9 @@ use ipnet::IpNet;
 
 use super::{
     effect::{RoutingEffect, RoutingEvent},
+    fallback::Fallback,
     mesh::Mesh,
-    messages::{PodMtu, RoutingCommand, RoutingReport, RoutingSettings},
+    messages::{PeerTraits, PodMtu, RoutingCommand, RoutingReport, RoutingSettings},
     tunnel_health::TunnelHealth,
 };
 use crate::{claims::messages::NodeId, delay_queue::DelayQueue, health::update::Update, repair::RateLimiter, rules};
@@ -41,6 +44,7 @@ enum Timer {
     Resync,
     /// With the number of the announcement, from one.
     Announce(IpNet, u8),
+    Probe,
     Tick,
     Audit,
 }
@@ -85,6 +89,10 @@ pub struct Routing {
     host: Host,
     tunnel: TunnelState,
     mesh: Mesh,
+    probes: probes::Probes,
+    /// Only those that differ from the default.
+    traits: BTreeMap<String, PeerTraits>,
+    fallback: Fallback,
     /// Whether every other node is known. Until then nothing is removed.
     knows_peers: bool,
     /// None until every claim is known. Their kinds may not be installed.
@@ -107,6 +115,9 @@ impl Routing {
             host: Host { survey, routes, blocks: None, resurvey_until: now, next_dump: now },
             tunnel: TunnelState::default(),
             mesh: Mesh::default(),
+            probes: probes::Probes::default(),
+            traits: BTreeMap::new(),
+            fallback: Fallback::default(),
             knows_peers: false,
             this_node: None,
             is_settled: false,
@@ -137,6 +148,9 @@ impl Routing {
             RoutingEvent::TunnelFound(tunnel, index) => self.see_tunnel(tunnel, index),
             RoutingEvent::TunnelMade(tunnel, outcome) => self.see_tunnel_made(tunnel, outcome),
             RoutingEvent::TunnelCounted(counts) => self.judge_tunnel(counts),
+            RoutingEvent::ProbeDeviceKept(outcome) => self.see_probe_device(outcome),
+            RoutingEvent::Sighted(sighting) => self.see_sighting(sighting),
+            RoutingEvent::Knocked(name, is_alive) => self.see_knock(&name, is_alive),
             RoutingEvent::ItemsRead(outcome) => self.compare(outcome),
             RoutingEvent::Written(purpose, outcome) => self.see_written(purpose, outcome),
         }
@@ -151,6 +165,9 @@ impl Routing {
 
     fn obey(&mut self, command: RoutingCommand) {
         match command {
+            RoutingCommand::Start { fallback, probes } => self.start_probes(fallback, probes),
+            RoutingCommand::RulesInForce(are_in_force) => self.probes.are_rules_in_force = are_in_force,
+            RoutingCommand::Traits(name, traits) => self.see_traits(name, traits),
             RoutingCommand::Local { addresses, blocks, pooled } => {
                 self.local = Local { addresses, blocks, pooled };
                 self.survey(false);
@@ -169,6 +186,7 @@ impl Routing {
             Some(Timer::Routes) => self.survey(true),
             Some(Timer::Resync) => self.resync(),
             Some(Timer::Announce(net, round)) => self.announce(net, round),
+            Some(Timer::Probe) => self.probe(),
             Some(Timer::Tick) => {
                 self.show(Update::Alive("routing"));
                 self.keep_sysctls();

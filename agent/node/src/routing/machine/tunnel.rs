@@ -145,6 +145,7 @@ impl Routing {
 
     fn tunnel_in_use(&self) -> Option<Tunnel> {
         let is_used = self.settings.tunnel_mode == Some(TunnelMode::Always)
+            || self.fallback.is_for_all
             || if self.knows_peers { self.mesh.counts.tunnelled > 0 } else { self.tunnel.is_in_kernel_use };
         self.tunnel.device.filter(|_| is_used).map(|(tunnel, _)| tunnel)
     }

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     claims::{messages::first_addresses, placement::Placement},
-    routing::peers::{NodeFacts, plan},
+    routing::peers::{NodeFacts, plan_with},
 };
 
 /// The kernel needs an entry for each address that it answers for.
@@ -85,15 +85,17 @@ impl Mesh {
             items.extend(
                 claimed.uplink.into_iter().flat_map(|device| addresses().map(move |it| Item::Proxy(device, it))),
             );
-        } else if let Some(peer) = hold.as_ref().and_then(|hold| self.peers.get(&hold.node.name))
+        } else if let Some((name, peer)) = hold.as_ref().and_then(|hold| self.peers.get_key_value(&hold.node.name))
             && let Some(underlay) = &self.underlay
         {
             let as_block = NodeFacts { addresses: peer.addresses.clone(), blocks: vec![net] };
-            items.extend(plan(&as_block, underlay).items.into_iter().map(|item| match item {
-                Item::Route(route @ Route { table: MAIN_TABLE, .. }) => {
-                    Item::Route(Route { metric: CLAIM_METRIC, ..route })
+            items.extend(plan_with(&as_block, underlay, self.detours.contains(name)).items.into_iter().map(|item| {
+                match item {
+                    Item::Route(route @ Route { table: MAIN_TABLE, .. }) => {
+                        Item::Route(Route { metric: CLAIM_METRIC, ..route })
+                    }
+                    other => other,
                 }
-                other => other,
             }));
         }
         let sets = [(Set::Claims, *outermost), (Set::Stable, claimed.is_here && !masquerade)];

@@ -2,10 +2,11 @@
 //! One node's change costs work in proportion to that node alone.
 
 pub mod claimed;
+mod probes;
 pub mod table;
 
 use std::{
-    collections::{BTreeMap, btree_map::Entry},
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
     net::IpAddr,
 };
 
@@ -18,7 +19,7 @@ use ipnet::IpNet;
 
 use super::{
     ip_rules::RulePlan,
-    peers::{NodeFacts, Underlay, plan},
+    peers::{NodeFacts, Underlay, plan_with},
 };
 use berth_proto::kernel::note;
 
@@ -42,9 +43,10 @@ fn tally<T: Ord + Clone>(counts: &mut BTreeMap<T, u32>, changes: &mut BTreeMap<T
     note(changes, thing, add);
 }
 
-fn own_block_items(block: IpNet, rules: &RulePlan) -> impl Iterator<Item = Item> + use<> {
+fn own_block_items(block: IpNet, rules: &RulePlan, probe_device: Option<u32>) -> impl Iterator<Item = Item> + use<> {
     // Packets for free addresses must not follow the default route off the node.
-    std::iter::once(Item::Route(Route::new(block, UNREACHABLE_METRIC))).chain(rules.for_destinations(block))
+    let unreachable = Item::Route(Route::new(block, UNREACHABLE_METRIC));
+    [unreachable].into_iter().chain(rules.for_destinations(block)).chain(probes::route(block, probe_device))
 }
 
 #[derive(Debug, Default)]
@@ -54,6 +56,9 @@ pub struct Mesh {
     underlay: Option<Underlay>,
     rules: RulePlan,
     peers: BTreeMap<String, NodeFacts>,
+    /// The nodes that `--tunnel auto` reaches through the tunnel although they are on the link.
+    detours: BTreeSet<String>,
+    probe_device: Option<u32>,
     /// Whose each routed block is. None overlap.
     owners: BTreeMap<IpNet, String>,
     items: BTreeMap<Item, u32>,
@@ -73,12 +78,15 @@ impl Mesh {
             return false;
         }
         let (peers, claims) = (std::mem::take(&mut self.peers), std::mem::take(&mut self.claims));
-        *self = Self { blocks: blocks.into(), underlay, rules, ..Self::default() };
+        let (detours, probe_device) = (std::mem::take(&mut self.detours), self.probe_device);
+        *self = Self { blocks: blocks.into(), underlay, rules, detours, probe_device, ..Self::default() };
         let tunnel = self.underlay.iter().flat_map(|underlay| &underlay.tunnel);
         // A device with no IPv4 address filters sources strictly, whatever its rp_filter. The node's own address will
         // not do: programs that name an interface by its address, as for multicast, would then get the tunnel.
         let addresses = tunnel.map(|end| Item::Address(end.device, Family::V4.gateway()));
-        for item in blocks.iter().flat_map(|block| own_block_items(*block, &self.rules)).chain(addresses) {
+        for item in
+            blocks.iter().flat_map(|block| own_block_items(*block, &self.rules, self.probe_device)).chain(addresses)
+        {
             tally(&mut self.items, &mut BTreeMap::new(), item, true);
         }
         for (name, facts) in peers {
@@ -101,7 +109,7 @@ impl Mesh {
         for (these, others, add) in [(blocks, old.as_slice(), true), (&old, blocks, false)] {
             for block in these.iter().filter(|block| !others.contains(block)) {
                 let rules = std::iter::repeat_n(self.rules.for_sources(*block), self.counts.tunnelled);
-                for item in rules.chain(own_block_items(*block, &self.rules)) {
+                for item in rules.chain(own_block_items(*block, &self.rules, self.probe_device)) {
                     tally(&mut self.items, &mut delta.items, item, add);
                 }
             }
@@ -164,7 +172,7 @@ impl Mesh {
             tally(&mut self.members, &mut delta.members, member, add);
         }
         let Some(underlay) = &self.underlay else { return };
-        let plan = plan(&routed, underlay);
+        let plan = plan_with(&routed, underlay, self.detours.contains(name));
         if plan.direct || plan.tunnelled {
             let count = if plan.tunnelled { &mut self.counts.tunnelled } else { &mut self.counts.direct };
             *count = if add { *count + 1 } else { *count - 1 };

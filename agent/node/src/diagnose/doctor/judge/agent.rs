@@ -1,7 +1,7 @@
 //! What the agent says of itself.
 
 use berth_proto::{
-    condition::{ALLOCATED, Condition, FAST_PATH, POLICY_VALID},
+    condition::{ALLOCATED, Condition, PEERS_REACHABLE, POLICY_VALID},
     findings::{
         Finding,
         Severity::{self, Fault, Warning},
@@ -18,6 +18,7 @@ use crate::diagnose::doctor::facts::Facts;
 /// The share of a family's addresses, in percent, from which it is a warning.
 const CROWDED: u128 = 90;
 const LOG: &str = "`kubectl logs` of this node's berth pod";
+const API: &str = "check the way to the API server, and berth's RBAC";
 const MORE_BLOCKS: &str =
     "check berth-controller, and that the node-block class has a pool with room: `kubectl get ippools`";
 const MORE_ADDRESSES: &str =
@@ -40,21 +41,22 @@ pub fn health(facts: &Facts) -> Vec<Finding> {
         Some(Reason::Starting) => false,
         _ => [ALLOCATED, POLICY_VALID].contains(&it.kind.as_str()),
     };
-    let failing = status.conditions.0.iter().filter(|it| !it.holds() && it.reason != Reason::Disabled);
+    let failing = status.conditions.0.iter().filter(|it| it.severity().is_some());
     let failing = failing.filter(|it| !is_judged_elsewhere(it)).map(|it| of_condition(facts, it));
     let notices =
         facts.notices.iter().filter(|(topic, _)| *topic != Topic::ConfigMapKey && !facts.covered.contains(topic));
-    let notices = notices.map(|(topic, Notice { cause, cure })| {
-        Finding::new(Warning, cause, cure.clone().unwrap_or_else(|| usual_cure(*topic)))
-    });
-    failing.chain(notices).collect()
+    failing.chain(notices.map(|(topic, notice)| of_notice(*topic, notice))).collect()
+}
+
+pub fn of_notice(topic: Topic, Notice { cause, cure, is_fault }: &Notice) -> Finding {
+    Finding::new(Severity::fault_if(*is_fault), cause, cure.clone().unwrap_or_else(|| usual_cure(topic)))
 }
 
 fn usual_cure(topic: Topic) -> String {
     match topic {
         Topic::Blocks => MORE_BLOCKS.into(),
         Topic::Watch(_) | Topic::StatusWrites | Topic::ClaimWrites | Topic::BlockWrites | Topic::CapacityWrites => {
-            "check the way to the API server, and berth's RBAC".into()
+            API.into()
         }
         Topic::Unreadable(_) => "correct that field, or delete the object".into(),
         Topic::HostFirewall | Topic::OldChain => "run the command that the finding gives".into(),
@@ -66,7 +68,13 @@ pub fn of_condition(facts: &Facts, it: &Condition) -> Finding {
     let grows = facts.agent.as_ref().is_ok_and(|status| status.grows);
     let cure = match it.reason() {
         Some(Reason::Starting) => "wait a moment; if it lasts, check the way to the API server",
-        Some(Reason::NoBlock) if grows => MORE_BLOCKS,
+        Some(Reason::Disconnected) => API,
+        Some(Reason::Unsupported) if it.kind == PEERS_REACHABLE => {
+            "load nfnetlink_log, nft_log and nft_reject_inet with `modprobe`, then restart the agent"
+        }
+        // Its message ends with the cure.
+        _ if it.kind == PEERS_REACHABLE => it.message.split_once("; ").map_or("", |(_, cure)| cure),
+        Some(Reason::NoBlock | Reason::BlockFull) if grows => MORE_BLOCKS,
         Some(Reason::NoBlock) => {
             "create a node-block IPClass with a pool, or give the Node spec.podCIDRs, with kube-controller-manager's \
             --allocate-node-cidrs and --cluster-cidr"
@@ -95,9 +103,8 @@ pub fn of_condition(facts: &Facts, it: &Condition) -> Finding {
         }
         _ => "remove what the message names; the agent tries again by itself",
     };
-    // Without the fast path, traffic is only slower.
-    let severity = Severity::fault_if(it.kind != FAST_PATH && it.reason != Reason::Drifted);
-    Finding::new(severity, format!("{} is False ({}): {}", it.kind, it.reason, it.message), cure)
+    let message = it.message.strip_suffix(&format!("; {cure}")).unwrap_or(&it.message);
+    Finding::new(it.severity().unwrap_or(Warning), format!("{} is False ({}): {message}", it.kind, it.reason), cure)
 }
 
 pub fn addresses(facts: &Facts) -> Vec<Finding> {

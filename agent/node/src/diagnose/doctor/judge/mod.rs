@@ -6,20 +6,19 @@ mod network;
 #[cfg(test)]
 mod tests;
 
-use berth_policy::explain::facts::Effect;
 use berth_proto::{
     findings::{
         Finding,
         Severity::{self, Fault, Warning},
     },
     net::Family,
+    notice::Topic,
 };
 
 use super::facts::Facts;
+use crate::rules::egress_health::conntrack_notice;
 
 const OLDEST_TESTED: (u32, u32) = (6, 1);
-/// The shares of conntrack's table, in percent, from which it is a warning and a fault.
-const CONNTRACK_LIMITS: (u64, u64) = (80, 95);
 /// Of one kind. A node with 250 pods must not bury one cause under another's repeats.
 const MAX_REPEATS: usize = 10;
 
@@ -80,27 +79,14 @@ fn rules(facts: &Facts) -> Vec<Finding> {
 
 fn conntrack(facts: &Facts) -> Vec<Finding> {
     let read = |name: &str| facts.sysctls.get(&*format!("netfilter/nf_conntrack_{name}")).copied();
-    let (Some(count), Some(max @ 1..)) = (read("count"), read("max")) else { return Vec::new() };
-    let (share, (warning, fault)) = (count * 100 / max, CONNTRACK_LIMITS);
-    let cause =
-        format!("conntrack holds {count} of {max} entries ({share}%), and drops new connections once it is full");
-    let cure = format!(
-        "run `sysctl -w net.netfilter.nf_conntrack_max={}`, and raise kube-proxy's conntrack.maxPerCore, which sets it",
-        max.max(count) * 2
-    );
-    (share >= warning).then(|| Finding::new(Severity::fault_if(share >= fault), cause, cure)).into_iter().collect()
+    let notice = read("count").zip(read("max")).and_then(|(count, max)| conntrack_notice(count, max));
+    notice.iter().map(|notice| agent::of_notice(Topic::Conntrack, notice)).collect()
 }
 
 fn firewall(facts: &Facts) -> Vec<Finding> {
     let found = facts.dropping.iter().map(|it| {
-        let cause = match it.effect {
-            Effect::DropsByPolicy => {
-                format!("{} has the policy DROP, and no rule lets all pods' traffic through", it.chain)
-            }
-            _ if it.certain => format!("a rule in {} drops pods' traffic", it.chain),
-            _ => format!("a rule in {} drops the pods' traffic that no earlier rule accepts", it.chain),
-        };
-        Finding::new(Severity::fault_if(it.certain || it.effect == Effect::DropsByPolicy), cause, &it.cure)
+        let (cause, is_fault) = it.harm();
+        Finding::new(Severity::fault_if(is_fault), cause, &it.cure)
     });
     found.collect()
 }

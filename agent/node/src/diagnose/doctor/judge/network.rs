@@ -3,7 +3,7 @@
 use berth_policy::explain::facts::WayOut;
 use berth_proto::{
     findings::{
-        Finding,
+        Finding, RENUMBER,
         Severity::{self, Fault, Warning},
     },
     kernel::{MAIN_TABLE, TUNNEL},
@@ -96,7 +96,7 @@ pub fn overlaps(facts: &Facts) -> Vec<Finding> {
     let foreign = facts.network.routes.iter().filter(|it| !it.ours && it.table == MAIN_TABLE && !is_host(&it.to));
     for route in foreign.filter(|route| route.to.prefix_len() > 0) {
         let (to, Some(device)) = (route.to, &route.device) else { continue };
-        let cure = "renumber that network or the pods (--cluster-cidr), or remove the device if it is left over";
+        let cure = RENUMBER;
         match (facts.blocks.iter().find(|block| overlap(block, &to)), route.via) {
             (Some(block), None) if *block == to && is_bridge(device) => {
                 let cause = format!("the bridge {device} of an earlier plugin still has this node's block {block}");
