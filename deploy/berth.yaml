@@ -158,6 +158,7 @@ spec:
                     default: 0
                     description: How many of a pool's first addresses, or prefixes, are kept back.
                     format: uint32
+                    maximum: 4294967295.0
                     minimum: 0.0
                     type: integer
                   ranges:
@@ -173,6 +174,7 @@ spec:
                     default: 0
                     description: How many of its last are.
                     format: uint32
+                    maximum: 4294967295.0
                     minimum: 0.0
                     type: integer
                 type: object
@@ -256,6 +258,7 @@ spec:
                 default: 0
                 description: How many pools give out its addresses.
                 format: uint32
+                maximum: 4294967295.0
                 minimum: 0.0
                 type: integer
               used:
@@ -342,6 +345,7 @@ spec:
                     default: 0
                     description: How many of a pool's first addresses, or prefixes, are kept back.
                     format: uint32
+                    maximum: 4294967295.0
                     minimum: 0.0
                     type: integer
                   ranges:
@@ -357,6 +361,7 @@ spec:
                     default: 0
                     description: How many of its last are.
                     format: uint32
+                    maximum: 4294967295.0
                     minimum: 0.0
                     type: integer
                 type: object
@@ -845,7 +850,7 @@ rules:
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [list, watch]
-  # It patches the taint berth.dev/full, and the gate berth.dev/reserve-first with the pod's affinity.
+  # It patches its two taints, and the gate berth.dev/reserve-first with the pod's affinity.
   - apiGroups: [""]
     resources: [nodes, pods]
     verbs: [get, list, watch, patch]
@@ -859,6 +864,11 @@ rules:
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingadmissionpolicies, mutatingadmissionpolicybindings]
     resourceNames: [berth-address-request]
+    verbs: [get]
+  # No pool gives out the API server's addresses.
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    resourceNames: [kubernetes]
     verbs: [get]
   - apiGroups: [networking.k8s.io]
     resources: [servicecidrs]
@@ -1102,6 +1112,10 @@ metadata:
 spec:
   # More replicas wait as stand-bys.
   replicas: 1
+  # It listens on its node, so the old pod must make way for the new one.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels:
       app.kubernetes.io/name: berth-controller
@@ -1125,6 +1139,7 @@ spec:
         - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists}
         - {key: node-role.kubernetes.io/control-plane, operator: Exists}
         - {key: berth.dev/full, operator: Exists}
+        - {key: berth.dev/agent-down, operator: Exists}
       containers:
         - name: controller
           image: berth.dev/berth:0.1.0
@@ -1132,6 +1147,19 @@ spec:
           command: [berth, controller]
           env:
             - {name: BERTH_TAINT_FULL_NODES, value: "true"}
+            - {name: BERTH_TAINT_DOWN_AGENTS, value: "true"}
+            - {name: BERTH_LISTEN, value: "[]:9744"}
+          ports:
+            - {name: metrics, containerPort: 9744}
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, port: 9744, path: /healthz}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, port: 9744, path: /readyz}
+            periodSeconds: 3
+            timeoutSeconds: 3
           securityContext:
             runAsNonRoot: true
             runAsUser: 65532
@@ -1202,13 +1230,13 @@ spec:
       message: an agent may write only to the Pods of its own node
       expression: variables.resource != 'pods' || variables.old.spec.?nodeName.orValue('') == variables.node
     - reason: Forbidden
-      message: an agent may change only berth's conditions, annotation and capacity on its Node
+      message: an agent may change only berth's conditions, annotations and capacity on its Node
       expression: |-
         variables.resource != 'nodes' ||
         [[variables.old.?metadata.orValue({}), variables.new.?metadata.orValue({})]].all(pair,
           pair.all(side, side.all(key, key in ['annotations', 'generation', 'managedFields', 'resourceVersion'] || pair[0][?key] == pair[1][?key]))) &&
         [[variables.old.?metadata.?annotations.orValue({}), variables.new.?metadata.?annotations.orValue({})]].all(pair,
-          pair.all(side, side.all(key, key == 'berth.dev/retired-pod-cidrs' || pair[0][?key] == pair[1][?key]))) &&
+          pair.all(side, side.all(key, key in ['berth.dev/node-network', 'berth.dev/retired-pod-cidrs'] || pair[0][?key] == pair[1][?key]))) &&
         [[variables.old.?status.orValue({}), variables.new.?status.orValue({})]].all(pair,
           pair.all(side, side.all(key, key in ['allocatable', 'capacity', 'conditions'] || pair[0][?key] == pair[1][?key]))) &&
         [[variables.old.?status.?allocatable.orValue({}), variables.new.?status.?allocatable.orValue({})]].all(pair,
@@ -1298,13 +1326,13 @@ spec:
         [[variables.old.?metadata.?annotations.orValue({}), variables.new.?metadata.?annotations.orValue({})]].all(pair,
           pair.all(side, side.all(key, key == 'berth.dev/waiting-for' || pair[0][?key] == pair[1][?key])))
     - reason: Forbidden
-      message: the controller may change only the taint berth.dev/full on a Node, with the effect NoSchedule
+      message: the controller may change only the taints berth.dev/full and berth.dev/agent-down on a Node, with the effect NoSchedule
       expression: |-
         variables.resource != 'nodes' ||
         [[variables.old.?spec.orValue({}), variables.new.?spec.orValue({})]].all(pair,
           pair.all(side, side.all(key, key == 'taints' || pair[0][?key] == pair[1][?key]))) &&
         [[variables.old.?spec.?taints.orValue([]), variables.new.?spec.?taints.orValue([])]].all(pair,
-          pair.all(side, side.all(item, item.key == 'berth.dev/full' && item.effect == 'NoSchedule' || item in pair[0] && item in pair[1])))
+          pair.all(side, side.all(item, item.key in ['berth.dev/agent-down', 'berth.dev/full'] && item.effect == 'NoSchedule' || item in pair[0] && item in pair[1])))
     - reason: Forbidden
       message: the controller may change only a Pod that has the gate berth.dev/reserve-first, and there only that gate and the node affinity
       expression: |-

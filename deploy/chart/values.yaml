@@ -52,6 +52,10 @@ controller:
   replicas: 1
   # Where the policy under `scheduling` is not in force, taint a node while it has no free address.
   taintFullNodes: true
+  # Taint a node while its agent is down.
+  taintDownAgents: true
+  # On its node, for the probes and /metrics, so each replica needs a node of its own. 0 turns it off.
+  port: 9744
   args: []
   env: []
   resources:

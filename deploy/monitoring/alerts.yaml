@@ -1,4 +1,4 @@
-# Prometheus rules for berth's agents. docs/monitoring.md says how to load them.
+# Prometheus rules for berth's agents and its controller. docs/monitoring.md says how to load them.
 groups:
 - name: berth
   rules:
@@ -27,6 +27,39 @@ groups:
     annotations:
       summary: The kernel lacks part of berth's network on {{ or $labels.node $labels.instance }}
       description: Some traffic may be lost. `berth status` on the node names the fault.
+
+  - alert: BerthPeersUnreachable
+    expr: max without (reason) (berth_condition{condition="PeersReachable", reason!="Disabled", reason!="Unsupported"}) == 0
+    for: 2m
+    labels: {severity: critical}
+    annotations:
+      summary: Pods on {{ or $labels.node $labels.instance }} cannot reach those of another node
+      description: "`berth status` on the node names the other node, the likely cause and the cure."
+
+  - alert: BerthLosingTraffic
+    expr: berth_faults > 0
+    for: 2m
+    labels: {severity: critical}
+    annotations:
+      summary: Some traffic of the pods on {{ or $labels.node $labels.instance }} is lost
+      description: A firewall, a dead snatAddresses entry or a full conntrack table is the usual cause. Run `berth doctor` on the node.
+
+  - alert: BerthAPIDisconnected
+    expr: max without (reason) (berth_condition{condition="APIConnected"}) == 0
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: berth has lost the API server on {{ or $labels.node $labels.instance }}
+      description: Running pods keep their network, but the node learns of no new node, claim or config. `berth status` says why.
+
+  - alert: BerthOutOfPorts
+    # Two packets that race can cause one such failure with ports to spare.
+    expr: increase(berth_nat_failures_total[10m]) > 10
+    for: 1m
+    labels: {severity: warning}
+    annotations:
+      summary: Masquerade runs out of ports on {{ or $labels.node $labels.instance }}
+      description: New connections are dropped. Widen --to-ports, or open fewer connections to one address and port.
 
   - alert: BerthCannotAllocate
     expr: max without (reason) (berth_condition{condition="Allocated"}) == 0
@@ -97,3 +130,34 @@ groups:
     annotations:
       summary: berth drops packets ({{ $labels.reason }}) on {{ or $labels.node $labels.instance }}
       description: A sender uses an address or a tunnel that is not its own, or the node is short of memory.
+
+  - alert: BerthNoController
+    expr: |
+      max by (job) (last_over_time(berth_controller_build_info[1d]))
+        unless max by (job) (berth_controller_synced) == 1
+    for: 5m
+    labels: {severity: critical}
+    annotations:
+      summary: No berth controller is at work
+      description: No claim is bound, and no node gets another block. Read the log of berth-controller.
+
+  - alert: BerthPoolNearlyFull
+    # By pool, so that a change of leader does not restart the wait.
+    expr: max by (job, pool) (berth_pool_used / berth_pool_capacity and berth_pool_ready == 1) >= 0.8
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: The IPPool {{ $labels.pool }} is {{ $value | humanizePercentage }} used
+      description: Add an IPPool for its class, or free addresses. `berth inventory` shows who has them.
+
+  - alert: BerthPoolRunningOut
+    # A pool's first hour shows no pace.
+    expr: |
+      predict_linear(max by (job, pool) (berth_pool_used)[6h:1m], 86400)
+        >= max by (job, pool) (berth_pool_capacity and berth_pool_ready == 1)
+        and max by (job, pool) (berth_pool_used offset 1h)
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: The IPPool {{ $labels.pool }} will be full within a day
+      description: That is at the pace of the last six hours. Add an IPPool for its class.

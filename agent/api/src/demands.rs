@@ -61,9 +61,9 @@ impl Taint {
         (effect != "PreferNoSchedule").then(taint)
     }
 
-    /// Whether Kubernetes sets it for a node's condition, such as not being ready.
+    /// Whether it is set for a node's condition, such as not being ready.
     pub fn is_passing(&self) -> bool {
-        self.key.starts_with("node.kubernetes.io/")
+        self.key.starts_with("node.kubernetes.io/") || self.key == crate::names::AGENT_DOWN_TAINT
     }
 }
 

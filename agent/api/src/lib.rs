@@ -7,6 +7,7 @@ pub mod demands;
 pub mod events;
 pub mod lenient;
 pub mod names;
+pub mod node_network;
 pub mod objects;
 pub mod quantity;
 pub mod watch;

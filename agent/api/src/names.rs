@@ -22,6 +22,15 @@ pub const RETIRED_POD_CIDRS: &str = "berth.dev/retired-pod-cidrs";
 /// The extended resource: how many pods a node's blocks can serve.
 pub const IP_RESOURCE: &str = "berth.dev/ip";
 pub const FULL_TAINT: &str = "berth.dev/full";
+pub const AGENT_DOWN_TAINT: &str = "berth.dev/agent-down";
+/// The controller's taints, which come and go.
+pub const TAINTS: [&str; 2] = [FULL_TAINT, AGENT_DOWN_TAINT];
+/// The agent's annotation on its Node: a [`NodeNetwork`](crate::node_network::NodeNetwork).
+pub const NODE_NETWORK: &str = "berth.dev/node-network";
+/// On an IPAllocation: what becomes of it when its claim goes.
+pub const RECLAIM_POLICY: &str = "berth.dev/reclaim-policy";
+/// The label that names each of berth's workloads.
+pub const APP: &str = "app.kubernetes.io/name";
 pub const RESERVE_FIRST: &str = "berth.dev/reserve-first";
 /// On a gated pod: why it waits. It also keeps the Event from being raised twice.
 pub const WAITING_FOR: &str = "berth.dev/waiting-for";

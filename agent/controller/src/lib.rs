@@ -5,17 +5,21 @@
 //! write is safe by itself: it creates a name that is a lock, or compares a version, or first confirms a fact that
 //! cannot be undone.
 
+mod agents;
 mod cache;
+mod controller;
 mod kind;
 mod leader;
+mod metrics;
 mod plan;
 mod reconcile;
 #[cfg(test)]
 mod simulation;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
+mod trend;
 mod write;
 
+pub use controller::{Controller, Options, run};
 pub use leader::Election;
-pub use reconcile::run;
 pub use write::Api;

@@ -22,8 +22,17 @@ pub struct Target {
 impl Target {
     /// Returns a client and the API server's URL. It sends nothing yet.
     pub async fn connect(&self) -> Result<(Client, String)> {
+        self.client(true).await
+    }
+
+    /// For evictions, whose refusal the client would take for a throttle.
+    pub(crate) async fn connect_without_retries(&self) -> Result<Client> {
+        Ok(self.client(false).await?.0)
+    }
+
+    async fn client(&self, retries: bool) -> Result<(Client, String)> {
         let cure = "set KUBECONFIG, or run in a pod";
-        let options = client::Options { context: self.context.clone(), retries: true, cure };
+        let options = client::Options { context: self.context.clone(), retries, cure };
         client::with_kubeconfig(self.kubeconfig.as_deref(), options).await
     }
 }

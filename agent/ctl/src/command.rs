@@ -1,6 +1,6 @@
 //! The commands that `berth` and `kubectl berth` both have.
 
-use crate::{check_config, doctor, explain, inventory, plan, release, status, uninstall};
+use crate::{check_config, doctor, explain, inventory, move_claims, plan, release, status, uninstall};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Shared {
@@ -9,6 +9,8 @@ pub enum Shared {
     Inventory(inventory::Args),
     /// End the hold of a node that is off, or free a retained address.
     Release(release::Args),
+    /// Give the claims of a pool new addresses from other pools, so that it can be deleted.
+    MoveClaims(move_claims::Args),
     /// Print berth's CustomResourceDefinitions.
     #[command(after_help = CRDS)]
     Crds,

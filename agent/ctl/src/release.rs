@@ -1,15 +1,20 @@
 //! `berth release`.
 
+use std::{
+    collections::BTreeMap,
+    io::{IsTerminal, stdin},
+};
+
 use anyhow::{Result, bail, ensure};
-use berth_api::crd::Address;
+use berth_api::{crd::Address, objects::Node};
 use berth_proto::{clip, list};
-use kube::Client;
+use kube::{Api, Client};
 
 use crate::{
     allocations::{self, Entry, Use},
-    cluster::{Target, block_on},
+    cluster::{Target, block_on, send},
     inventory::print,
-    terminal::Output,
+    terminal::{Output, confirm, say},
 };
 
 /// A node that comes back serves its blocks before it has heard from the API, so they cannot be taken from it.
@@ -30,6 +35,9 @@ pub struct Args {
     /// End only this node's holds: with no claim, all of them. Its blocks stay until its Node is deleted.
     #[arg(long)]
     node: Option<String>,
+    /// Do not ask before ending the hold of a node that is Ready.
+    #[arg(short, long)]
+    yes: bool,
     /// Either shows what was released, as it was before.
     #[arg(short, long, default_value = "table")]
     output: Output,
@@ -39,12 +47,38 @@ pub fn run(args: &Args, target: &Target) -> Result<()> {
     let released = block_on(async {
         let (client, _) = target.connect().await?;
         let entries = select(args, client.default_namespace(), allocations::inventory(&client).await?)?;
+        // Scripts go on, with the warning alone.
+        if warn_of_live_holders(&client, &entries).await && stdin().is_terminal() {
+            confirm(args.yes, "Go on?")?;
+        }
         for entry in &entries {
             release(&client, entry).await?;
         }
         Ok(entries)
     })?;
     print(&released, args.output)
+}
+
+/// Returns whether a holder's Node is Ready, or cannot be read.
+async fn warn_of_live_holders(client: &Client, entries: &[Entry]) -> bool {
+    let (mut pods, mut has_warned) = (BTreeMap::<&str, Vec<String>>::new(), false);
+    for (holder, claim) in entries.iter().filter_map(|entry| entry.holder.as_ref().zip(entry.spec.claim.as_ref())) {
+        pods.entry(&holder.node_name).or_default().push(format!("{}/{}", claim.namespace, holder.pod_name));
+    }
+    for (name, pods) in pods {
+        let state = match send(format!("read the Node {name}"), Api::<Node>::all(client.clone()).get(name)).await {
+            Ok(Some(node)) if node.is_ready() => "is Ready".into(),
+            Ok(_) => continue,
+            Err(error) => format!("may be Ready ({error:#})"),
+        };
+        say(&format!(
+            "warning: the node {name} {state}, so {} may still run. This cuts off its network, and it goes on showing the address. \
+            To move the address safely, delete the pod instead.",
+            list(pods.iter().take(5))
+        ));
+        has_warned = true;
+    }
+    has_warned
 }
 
 fn select(args: &Args, default_namespace: &str, mut entries: Vec<Entry>) -> Result<Vec<Entry>> {

@@ -1,13 +1,20 @@
 //! What the commands share in talking to a person.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Result, ensure};
+
+use crate::table::harmless;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Output {
     Table,
     Json,
+}
+
+/// Progress goes to standard error, where a reader that leaves cannot stop the work halfway.
+pub fn say(line: &str) {
+    _ = writeln!(io::stderr(), "{}", harmless(line));
 }
 
 pub fn confirm(yes: bool, question: &str) -> Result<()> {

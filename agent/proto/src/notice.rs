@@ -54,6 +54,7 @@ pub enum Topic {
     ClaimWrites,
     BlockWrites,
     CapacityWrites,
+    NetworkWrites,
     /// The node is refused another block.
     Blocks,
     Classes,

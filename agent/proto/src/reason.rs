@@ -48,10 +48,6 @@ pub enum Reason {
     SomePeers,
     TunnelBlocked,
 
-    // Of `berth.dev/CapacityRising` on a Node.
-    Raised,
-    Raising,
-
     // Of the agent's Events.
     AddFailed,
     AnnounceFailed,
@@ -107,6 +103,7 @@ pub enum Reason {
     PoolAvailable,
     Preparing,
 
+    AddressInUse,
     // Of `NearlyFull` on a pool.
     HasRoom,
     MostlyUsed,

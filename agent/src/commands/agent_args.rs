@@ -281,7 +281,7 @@ impl Args {
 }
 
 /// Also reads `[]:PORT`, which `[$(POD_IP)]:9743` becomes until a cloud provider gives the Node an address.
-fn metrics_address(text: &str) -> Result<MetricsAddress, &'static str> {
+pub(super) fn metrics_address(text: &str) -> Result<MetricsAddress, &'static str> {
     match text.strip_prefix("[]:").and_then(|port| port.parse().ok()) {
         Some(port) => Ok(MetricsAddress::OfNode(port)),
         None => location::listen_address(text).map(MetricsAddress::Fixed),

@@ -3,11 +3,16 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use berth_controller::{Api, Election};
+use berth_controller::{Api, Controller, Election, Options};
 use berth_ctl::cluster::block_on;
+use berth_node::settings::MetricsAddress;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{agent::start_logs, agent_args::LogFormat};
+use super::{
+    agent::start_logs,
+    agent_args::{LogFormat, metrics_address},
+    controller_http,
+};
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
@@ -31,6 +36,14 @@ pub struct Args {
     #[arg(long, env = "BERTH_TAINT_FULL_NODES", value_name = "BOOL", default_value_t = true, action = clap::ArgAction::Set)]
     taint_full_nodes: bool,
 
+    /// Taint a node while its agent is down. With false, the taints are removed.
+    #[arg(long, env = "BERTH_TAINT_DOWN_AGENTS", value_name = "BOOL", default_value_t = true, action = clap::ArgAction::Set)]
+    taint_down_agents: bool,
+
+    /// Where to serve /metrics and the probes. []:PORT is every address.
+    #[arg(long, env = "BERTH_LISTEN", value_name = "ADDRESS:PORT", value_parser = metrics_address)]
+    listen: Option<MetricsAddress>,
+
     /// Logs go to standard error.
     #[arg(long, env = "BERTH_LOG_FORMAT", default_value = "text")]
     log_format: LogFormat,
@@ -51,8 +64,11 @@ pub fn run(args: &Args) -> Result<()> {
         let identity = format!("{}_{:x}", host.trim(), jiff::Timestamp::now().as_nanosecond());
         let duration = Duration::from_secs(args.lease_seconds.into());
         let mut election = args.leader_elect.then(|| Election::new(api, &args.lease_namespace, identity, duration));
+        let options = Options { taints_full_nodes: args.taint_full_nodes, taints_down_agents: args.taint_down_agents };
+        let controller = &Controller::new(options);
         let outcome = tokio::select! {
-            outcome = serve(api, election.as_mut(), args.taint_full_nodes) => outcome,
+            outcome = serve(api, election.as_mut(), controller) => outcome,
+            outcome = controller_http::serve(args.listen, controller) => outcome,
             _ = terminate.recv() => Ok(()),
             _ = interrupt.recv() => Ok(()),
         };
@@ -63,12 +79,12 @@ pub fn run(args: &Args) -> Result<()> {
     })
 }
 
-async fn serve(api: &Api, election: Option<&mut Election>, may_taint: bool) -> Result<()> {
-    let Some(election) = election else { return berth_controller::run(api, may_taint).await };
+async fn serve(api: &Api, election: Option<&mut Election>, controller: &Controller) -> Result<()> {
+    let Some(election) = election else { return controller.lead(api).await };
     loop {
         election.win().await;
         tokio::select! {
-            outcome = berth_controller::run(api, may_taint) => return outcome,
+            outcome = controller.lead(api) => return outcome,
             () = election.keep() => {}
         }
     }

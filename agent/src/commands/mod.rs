@@ -9,6 +9,8 @@ mod cleanup;
 #[cfg(target_os = "linux")]
 mod controller;
 #[cfg(target_os = "linux")]
+mod controller_http;
+#[cfg(target_os = "linux")]
 mod doctor;
 #[cfg(target_os = "linux")]
 mod explain;
@@ -20,8 +22,8 @@ pub mod retire;
 use std::{io::Write, process::ExitCode};
 
 use berth_ctl::{
-    check_config, cluster::Target, command::Shared, crds, inventory, ip_masq_agent, kubectl, plan, release,
-    uninstall::command as uninstall,
+    check_config, cluster::Target, command::Shared, crds, echo, inventory, ip_masq_agent, kubectl, move_claims, plan,
+    release, uninstall::command as uninstall,
 };
 use clap::{CommandFactory, Parser};
 
@@ -49,6 +51,9 @@ enum Command {
     #[command(after_help = help::RETIRE_CHAIN)]
     #[cfg(target_os = "linux")]
     RetireChain(retire::Args),
+    /// Runs in the pods of `kubectl berth connectivity`.
+    #[command(hide = true)]
+    Echo(echo::Args),
     /// Stands in for the commands that need Linux, so that they fail with the reason.
     #[cfg(not(target_os = "linux"))]
     #[command(name = "agent", aliases = ["controller", "cleanup", "retire-chain"], hide = true, disable_help_flag = true)]
@@ -75,6 +80,7 @@ fn run() -> anyhow::Result<()> {
         Command::RetireChain(args) => retire::run(args),
         #[cfg(not(target_os = "linux"))]
         Command::LinuxOnly { .. } => anyhow::bail!(LINUX_ONLY),
+        Command::Echo(args) => echo::run(&args),
         Command::Shared(command) => run_shared(*command),
     }
 }
@@ -83,6 +89,7 @@ fn run_shared(command: Shared) -> anyhow::Result<()> {
     match command {
         Shared::Inventory(args) => inventory::run(&args, &Target::default()),
         Shared::Release(args) => release::run(&args, &Target::default()),
+        Shared::MoveClaims(args) => move_claims::run(&args, &Target::default()),
         Shared::Crds => crds::run(),
         #[cfg(target_os = "linux")]
         Shared::Status(args) => berth_ctl::status::run(&args),

@@ -135,6 +135,7 @@ spec:
                     default: 0
                     description: How many of a pool's first addresses, or prefixes, are kept back.
                     format: uint32
+                    maximum: 4294967295.0
                     minimum: 0.0
                     type: integer
                   ranges:
@@ -150,6 +151,7 @@ spec:
                     default: 0
                     description: How many of its last are.
                     format: uint32
+                    maximum: 4294967295.0
                     minimum: 0.0
                     type: integer
                 type: object
@@ -233,6 +235,7 @@ spec:
                 default: 0
                 description: How many pools give out its addresses.
                 format: uint32
+                maximum: 4294967295.0
                 minimum: 0.0
                 type: integer
               used:
@@ -317,6 +320,7 @@ spec:
                     default: 0
                     description: How many of a pool's first addresses, or prefixes, are kept back.
                     format: uint32
+                    maximum: 4294967295.0
                     minimum: 0.0
                     type: integer
                   ranges:
@@ -332,6 +336,7 @@ spec:
                     default: 0
                     description: How many of its last are.
                     format: uint32
+                    maximum: 4294967295.0
                     minimum: 0.0
                     type: integer
                 type: object

@@ -43,10 +43,10 @@
       message: an agent may write only to the Pods of its own node
       expression: variables.resource != 'pods' || variables.old.spec.?nodeName.orValue('') == variables.node
     - reason: Forbidden
-      message: an agent may change only berth's conditions, annotation and capacity on its Node
+      message: an agent may change only berth's conditions, annotations and capacity on its Node
       expression: |-
         variables.resource != 'nodes' ||
-        {{- include "berth.sameMetadata" "key == 'berth.dev/retired-pod-cidrs'" | nindent 8 }} &&
+        {{- include "berth.sameMetadata" "key in ['berth.dev/node-network', 'berth.dev/retired-pod-cidrs']" | nindent 8 }} &&
         {{- include "berth.sameMap" (list "status" "key in ['allocatable', 'capacity', 'conditions']") | nindent 8 }} &&
         {{- include "berth.sameMap" (list "status.?allocatable" "key == 'berth.dev/ip'") | nindent 8 }} &&
         {{- include "berth.sameMap" (list "status.?capacity" "key == 'berth.dev/ip'") | nindent 8 }} &&

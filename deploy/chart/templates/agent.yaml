@@ -22,7 +22,9 @@ spec:
       {{- else }}
       serviceAccountName: berth
       {{- end }}
-      {{- with $agent.tolerations }}
+      {{- $own := list (dict "key" "berth.dev/agent-down" "operator" "Exists") }}
+      {{- $isCovered := or $only (has (dict "operator" "Exists") ($agent.tolerations | default list)) }}
+      {{- with concat ($agent.tolerations | default list) (ternary list $own $isCovered) }}
       tolerations: {{- toYaml . | nindent 8 }}
       {{- end }}
       containers:

@@ -19,11 +19,11 @@
       expression: |-
         {{- include "berth.sameMetadata" "key == 'berth.dev/waiting-for'" | nindent 8 }}
     - reason: Forbidden
-      message: the controller may change only the taint berth.dev/full on a Node, with the effect NoSchedule
+      message: the controller may change only the taints berth.dev/full and berth.dev/agent-down on a Node, with the effect NoSchedule
       expression: |-
         variables.resource != 'nodes' ||
         {{- include "berth.sameMap" (list "spec" "key == 'taints'") | nindent 8 }} &&
-        {{- include "berth.sameList" (list "spec.?taints" "item.key == 'berth.dev/full' && item.effect == 'NoSchedule'") | nindent 8 }}
+        {{- include "berth.sameList" (list "spec.?taints" "item.key in ['berth.dev/agent-down', 'berth.dev/full'] && item.effect == 'NoSchedule'") | nindent 8 }}
     - reason: Forbidden
       message: the controller may change only a Pod that has the gate berth.dev/reserve-first, and there only that gate and the node affinity
       expression: |-

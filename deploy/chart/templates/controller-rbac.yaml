@@ -8,7 +8,7 @@ rules:
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [list, watch]
-  # It patches the taint berth.dev/full, and the gate berth.dev/reserve-first with the pod's affinity.
+  # It patches its two taints, and the gate berth.dev/reserve-first with the pod's affinity.
   - apiGroups: [""]
     resources: [nodes, pods]
     verbs: [get, list, watch, patch]
@@ -22,6 +22,11 @@ rules:
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingadmissionpolicies, mutatingadmissionpolicybindings]
     resourceNames: [berth-address-request]
+    verbs: [get]
+  # No pool gives out the API server's addresses.
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    resourceNames: [kubernetes]
     verbs: [get]
   - apiGroups: [networking.k8s.io]
     resources: [servicecidrs]

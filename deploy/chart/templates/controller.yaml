@@ -1,5 +1,7 @@
 {{- if not .Values.masqueradeOnly }}
 {{- $controller := .Values.controller }}
+{{- /* `helm upgrade --reuse-values` brings none of the newer values. */}}
+{{- $port := dig "port" 9744 $controller }}
 # The controller gives addresses to claims. Pods in a node's podCIDRs do not need it.
 apiVersion: apps/v1
 kind: Deployment
@@ -7,6 +9,10 @@ kind: Deployment
 spec:
   # More replicas wait as stand-bys.
   replicas: {{ $controller.replicas }}
+  # It listens on its node, so the old pod must make way for the new one.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels:
       app.kubernetes.io/name: berth-controller
@@ -20,6 +26,7 @@ spec:
         - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists}
         - {key: node-role.kubernetes.io/control-plane, operator: Exists}
         - {key: berth.dev/full, operator: Exists}
+        - {key: berth.dev/agent-down, operator: Exists}
         {{- with $controller.tolerations }}{{ toYaml . | nindent 8 }}{{ end }}
       containers:
         - name: controller
@@ -30,8 +37,25 @@ spec:
           {{- end }}
           env:
             - {name: BERTH_TAINT_FULL_NODES, value: {{ quote $controller.taintFullNodes }}}
+            - {name: BERTH_TAINT_DOWN_AGENTS, value: {{ dig "taintDownAgents" true $controller | quote }}}
+            {{- if $port }}
+            - {name: BERTH_LISTEN, value: "{{ .Values.metrics.enabled | ternary "[]" "127.0.0.1" }}:{{ $port }}"}
+            {{- end }}
             {{- with include "berth.apiServer" . }}{{ nindent 12 . }}{{ end }}
             {{- with $controller.env }}{{ toYaml . | nindent 12 }}{{ end }}
+          {{- if $port }}
+          ports:
+            - {name: metrics, containerPort: {{ $port }}}
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, port: {{ $port }}, path: /healthz}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, port: {{ $port }}, path: /readyz}
+            periodSeconds: 3
+            timeoutSeconds: 3
+          {{- end }}
           securityContext:
             runAsNonRoot: true
             runAsUser: 65532

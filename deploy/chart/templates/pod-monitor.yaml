@@ -8,8 +8,8 @@ kind: PodMonitor
   namespace: {{ include "berth.namespace" . | toYaml }}
 spec:
   selector:
-    matchLabels:
-      app.kubernetes.io/name: {{ $name }}
+    matchExpressions:
+      - {key: app.kubernetes.io/name, operator: In, values: [{{ $name }}, berth-controller]}
   podMetricsEndpoints:
     - port: metrics
       interval: {{ .Values.metrics.podMonitor.interval }}

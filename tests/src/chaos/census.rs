@@ -82,10 +82,11 @@ fn check_kernel(node: &Node, pods: &[&Pod]) -> Result<()> {
     let output = node.command("ip").args(["-j", "-batch", "-"]).attempt(commands).stdout;
     let lists: Vec<Value> = serde_json::Deserializer::from_slice(&output).into_iter().collect::<Result<_, _>>()?;
     let [links, routes] = &lists[..] else { anyhow::bail!("ip could not list the links and routes") };
-    let veths = items(links).map(|link| text(&link["ifname"])).filter(|name| name.starts_with("berth"));
+    let is_pods = |name: &str| name.starts_with("berth") && !["berth-probe", "berth-inject"].contains(&name);
+    let veths = items(links).map(|link| text(&link["ifname"])).filter(|name| is_pods(name));
     same("veths", veths, pods.iter().map(|pod| pod.host_interface()))?;
     let routes = items(routes).map(|route| (text(&route["dst"]).to_owned(), text(&route["dev"])));
-    same("routes to pods", routes.filter(|(_, device)| device.starts_with("berth")), owners(pods))?;
+    same("routes to pods", routes.filter(|(_, device)| is_pods(device)), owners(pods))?;
     for pod in pods.iter().filter(|pod| pod.path().exists()) {
         same(
             &format!("the addresses in {}", pod.name),

@@ -71,8 +71,13 @@ fn shows_the_node(browser: &mut Browser, agent: &Agent, busy: &Pod) {
     browser.wait("document.title == 'Healthy · node1 · berth'");
     assert_eq!(
         browser.eval("all('#conditions h3')"),
-        json!(["AllocatedTrue", "ProgrammedTrue", "PolicyValidTrue", "FastPathTrue"])
+        json!(["AllocatedTrue", "ProgrammedTrue", "PolicyValidTrue", "FastPathTrue", "PeersReachableTrue"])
     );
+    assert_eq!(browser.eval("all('.block h3 small')[0]"), "4 of 254 used, 250 free");
+    for is_paused in [true, false] {
+        browser.eval("$('#pause').click()");
+        assert_eq!(browser.eval("$('#updated').textContent.startsWith('Paused')"), is_paused);
+    }
     let mut squares = |kind: &str| browser.eval(&format!("all('.block:first-child i{kind}')"));
     let used =
         ["5: shop/db-0 (static band)", "17: shop/web-0", "18: shop/web-1", "20: kube-system/coredns-7c65d6cfc9-x2m4q"];
@@ -112,6 +117,7 @@ fn searches_and_explains(browser: &mut Browser) {
     browser.press("Enter");
     browser.wait("all('#answer dt').length > 1");
     assert_eq!(browser.eval("$('#answer').textContent.includes('192.0.2.11')"), true, "the source seen is named");
+    assert_eq!(browser.eval("all('#answer small')[0].startsWith('As of ')"), true);
     browser.eval("$('#search').focus()");
     browser.write("");
     browser.eval("document.activeElement.blur()");
@@ -127,8 +133,11 @@ fn is_legible_in_both_themes(browser: &mut Browser, name: &str) {
         browser.eval("getComputedStyle(document.body).backgroundColor")
     });
     assert_ne!(backgrounds[0], backgrounds[1]);
-    browser.resize(400);
-    assert_eq!(browser.eval("document.documentElement.scrollWidth"), 400, "a phone needs no sideways scrolling");
+    browser.resize(375);
+    browser.screenshot(&format!("{name}-phone"));
+    assert_eq!(browser.eval("document.documentElement.scrollWidth"), 375, "a phone needs no sideways scrolling");
+    let state = "$('#attachments td:nth-child(3)').getBoundingClientRect()";
+    assert_eq!(browser.eval(&format!("{state}.width > 0 && {state}.right <= 375")), true, "a pod's state is in view");
     browser.resize(1200);
     browser.prefer("light");
 }
@@ -151,6 +160,10 @@ fn refreshes_in_place_and_keeps_text_as_text(browser: &mut Browser, node: &Node)
     for part in ["#notices li", "#events li", "i.faulty[title]"] {
         browser.wait(&format!("all('{part}').join().includes({})", json!(shown)));
     }
+    node.sh(&format!("ip route del blackhole {}", pod.ip(Family::V4)));
+    browser.wait("all('#events .good').includes('Recovered')");
+    node.sh(&format!("ip route add blackhole {}", pod.ip(Family::V4)));
+    browser.wait("all('#attachments .why').length == 1");
     browser.eval("[$('#attachments button').click(), $('#explain').requestSubmit()]");
     browser.wait(&format!("$('#answer').textContent.includes({})", json!(&HOSTILE[..12])));
     assert_eq!(browser.eval("[document.images.length, document.scripts.length]"), json!([0, 1]));
@@ -170,7 +183,7 @@ fn asks_only_the_agent_and_nothing_fails(browser: &Browser, node: &Node) {
     assert!(answer.contains("content-security-policy: default-src 'none';") && !answer.contains("unsafe-"), "{answer}");
 }
 
-/// Forwards another port to the agent, as `kubectl port-forward` would, but answers `/status` itself.
+/// Forwards another port to the agent, as `kubectl port-forward` would, but answers `/status` itself and fails `/policy`.
 fn forward_with(node: &Node, status: &Value) {
     let listener = node.enter(|| TcpListener::bind("127.0.0.1:8080")).unwrap();
     let (netns, status) = (node.netns.clone(), format!("HTTP/1.0 200 OK\r\n\r\n{status}"));
@@ -179,14 +192,23 @@ fn forward_with(node: &Node, status: &Value) {
             let lines = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
             let head = lines.collect::<Vec<_>>().join("\r\n");
             let forward = || exchange(&netns, ([127, 0, 0, 1], 9742).into(), &head).unwrap_or_default();
-            _ = (&stream)
-                .write_all(if head.starts_with("GET /status") { status.clone() } else { forward() }.as_bytes());
+            let answer = match head.split(' ').nth(1) {
+                Some("/status") => status.clone(),
+                Some("/policy") => "HTTP/1.0 502 Bad Gateway\r\n\r\n".into(),
+                _ => forward(),
+            };
+            _ = (&stream).write_all(answer.as_bytes());
         }
     });
 }
 
 fn copes_with_a_crowd(browser: &mut Browser, node: &Node, crowd: &Value) {
-    forward_with(node, crowd);
+    let mut crowd = crowd.clone();
+    crowd["policy"]["warnings"] = json!(["the key typo is unknown"]);
+    // The faulty pod would come first, but the word is only in its container's ID.
+    let faulty = crowd["attachments"].as_array_mut().unwrap().iter_mut().find(|it| it["pod"] == FAULTY).unwrap();
+    faulty["containerID"] = "web-0007".into();
+    forward_with(node, &crowd);
     browser.open("http://127.0.0.1:8080/");
     browser.wait("$('#shown').textContent == '1 to 15 of 2,000 attachments'");
     assert_eq!(browser.eval(NAMES)[0], FAULTY);
@@ -194,7 +216,14 @@ fn copes_with_a_crowd(browser: &mut Browser, node: &Node, crowd: &Value) {
     assert_eq!(browser.eval("all('*').length < 6000"), true, "the page grows by little more than a square an address");
     is_legible_in_both_themes(browser, "crowd");
 
+    assert_eq!(
+        browser.eval("$('#policy').textContent"),
+        "Could not ask for the policy. The agent answered with status 502."
+    );
+    assert_eq!(browser.eval("all('#notices li').includes('Masquerade config: the key typo is unknown')"), true);
     browser.press("/");
+    browser.write("web-0007");
+    assert_eq!(browser.eval(NAMES), json!(["team-7/web-0007", FAULTY]));
     browser.write("team-3/");
     browser.eval("$('#next').focus()");
     browser.press("Enter");

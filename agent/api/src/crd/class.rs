@@ -80,6 +80,7 @@ pub struct IPClassSpec {
 #[serde(default, rename_all = "camelCase")]
 pub struct IPClassStatus {
     /// How many pools give out its addresses.
+    #[schemars(range(max = u32::MAX))]
     pub pools: u32,
     /// The scope that used and capacity describe.
     pub fullest_scope: Scope,

@@ -97,9 +97,11 @@ impl JsonSchema for Address {
 pub struct Reservations {
     /// How many of a pool's first addresses, or prefixes, are kept back.
     #[serde(default)]
+    #[schemars(range(max = u32::MAX))]
     pub leading: u32,
     /// How many of its last are.
     #[serde(default)]
+    #[schemars(range(max = u32::MAX))]
     pub trailing: u32,
     /// Each is an address, a CIDR or FIRST-LAST.
     #[serde(default)]

@@ -12,7 +12,8 @@ use super::common::{MetadataExt, ObjectCondition};
 use crate::{
     crd::OUT_OF_SERVICE,
     demands::Taint,
-    names::{DRAIN_POD_CIDRS, RETIRED_POD_CIDRS},
+    names::{DRAIN_POD_CIDRS, NODE_NETWORK, RETIRED_POD_CIDRS},
+    node_network::NodeNetwork,
     quantity::Amounts,
 };
 
@@ -93,6 +94,10 @@ impl Node {
 
     pub fn retired_pod_cidrs(&self) -> Vec<IpNet> {
         self.metadata.annotation(RETIRED_POD_CIDRS).unwrap_or_default().split(',').filter_map(aligned).collect()
+    }
+
+    pub fn network(&self) -> NodeNetwork {
+        NodeNetwork::parse(self.metadata.annotation(NODE_NETWORK).unwrap_or_default())
     }
 
     /// Whether an operator wants its podCIDRs emptied.

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use berth_ipam::{PodName, PodNeed, scope::Scope};
 use berth_proto::annotations::{Annotations, PodIdentity, Wants};
 use kube::api::ObjectMeta;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::IgnoredAny};
 
 use super::common::{MetadataExt, ObjectCondition};
 use crate::{
@@ -65,6 +65,45 @@ struct Status {
     pod_ip: String,
     phase: String,
     conditions: Vec<ObjectCondition>,
+    #[serde(rename = "containerStatuses")]
+    containers: Vec<ContainerStatus>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ContainerStatus {
+    pub ready: bool,
+    pub started: bool,
+    restart_count: i64,
+    state: ContainerState,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct ContainerState {
+    waiting: Option<Waiting>,
+    running: Option<IgnoredAny>,
+    terminated: Option<IgnoredAny>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Waiting {
+    reason: String,
+}
+
+impl ContainerStatus {
+    pub fn is_running(&self) -> bool {
+        self.state.running.is_some()
+    }
+
+    /// Whether it has crashed and not yet passed its startup probe again, or waits for more than its turn.
+    pub fn is_failing(&self) -> bool {
+        let is_stuck = |it: &Waiting| !["ContainerCreating", "PodInitializing"].contains(&it.reason.as_str());
+        (self.restart_count > 0 && !self.started)
+            || self.state.terminated.is_some()
+            || self.state.waiting.as_ref().is_some_and(is_stuck)
+    }
 }
 
 impl Pod {
@@ -87,6 +126,10 @@ impl Pod {
 
     pub fn conditions(&self) -> &[ObjectCondition] {
         &self.status.conditions
+    }
+
+    pub fn first_container(&self) -> Option<&ContainerStatus> {
+        self.status.containers.first()
     }
 
     /// Whether it will never run again.

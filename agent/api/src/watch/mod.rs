@@ -106,6 +106,7 @@ impl<K: Resource<DynamicType = ()> + DeserializeOwned> Watch<K> {
                 Ok(()) => {}
                 Err(error) if was_listed && status_of(&error).is_some_and(needs_list) => position = None,
                 Err(error) => {
+                    position.take_if(|_| may_hide_a_restore(&error));
                     let is_installed = status_of(&error).is_none_or(|status| status.code != 404);
                     let (kind, cause) = (K::kind(&()), describe(&error));
                     let plural = format!("{kind}{}", if kind.ends_with('s') { "es" } else { "s" });
@@ -205,6 +206,12 @@ fn status_of(error: &anyhow::Error) -> Option<&Status> {
 fn needs_list(status: &Status) -> bool {
     let mut causes = status.details.iter().flat_map(|details| &details.causes);
     matches!(status.code, 404 | 410) || causes.any(|cause| cause.reason == "ResourceVersionTooLarge")
+}
+
+/// Whether the server may have been away. If etcd was restored meanwhile, its versions have gone back, and it would
+/// accept a watch from the old version and send nothing. A stream that breaks or a request that is refused shows no such thing.
+fn may_hide_a_restore(error: &anyhow::Error) -> bool {
+    status_of(error).map_or(!error.is::<std::io::Error>(), |status| status.code >= 500)
 }
 
 /// kube's errors repeat their sources, so only the two ends of the chain are shown.

@@ -106,9 +106,9 @@ async fn an_unreadable_object_is_named_once_and_is_not_taken_for_deleted() {
 #[tokio::test]
 async fn a_silent_connection_is_reported_and_replaced_within_45_seconds() {
     let bookmark = line("BOOKMARK", json!({"metadata": {"resourceVersion": "8"}}));
-    let log = play(vec![page(&[], ""), (200, vec![bookmark], false)], 7).await;
+    let log = play(vec![page(&[], ""), (200, vec![bookmark], false), page(&[], "")], 8).await;
     assert!(log[3].contains("IPClaims was interrupted") && log[3].ends_with("does not answer"), "{log:?}");
-    assert_eq!(log[4..], ["failed, installed: true", "GET resourceVersion=8", "notice: "]);
+    assert_eq!(log[4..], ["failed, installed: true", "GET ", "listed ({}, {})", "notice: "]);
     let Timing { watch_seconds, grace, mut retry } = TIMING;
     assert!(Duration::from_secs(watch_seconds.into()) + grace + retry.pause() < Duration::from_secs(45));
 }
@@ -128,4 +128,12 @@ async fn a_server_that_ends_every_watch_at_once_is_asked_ever_less_often() {
     let start = Instant::now();
     assert_eq!(play(script, 8).await[2..], ["GET resourceVersion=5"; 6]);
     assert!(start.elapsed() >= Duration::from_millis((10 + 20 + 40 + 80 + 160) / 2));
+}
+
+#[tokio::test]
+async fn a_watch_lists_again_after_an_outage_but_goes_on_after_a_throttle() {
+    for (code, next) in [(503, "GET "), (429, "GET resourceVersion=5")] {
+        let refusal = (code, vec![json!({"kind": "Status", "status": "Failure", "code": code})], true);
+        assert_eq!(play(vec![page(&[], ""), refusal], 6).await[5], next);
+    }
 }

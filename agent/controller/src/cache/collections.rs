@@ -96,6 +96,10 @@ impl<K: Ord> Counter<K> {
         self.0.get(key).copied().unwrap_or(0)
     }
 
+    pub fn keys_from(&self, first: K) -> impl Iterator<Item = &K> {
+        self.0.range(first..).map(|(key, _)| key)
+    }
+
     pub fn keys(&self) -> impl ExactSizeIterator<Item = &K> {
         self.0.keys()
     }

@@ -6,12 +6,14 @@ use berth_api::{
     crd::{Address, IPClaim},
     demands::{Demands, Taint},
     names::{self, FULL_TAINT, RESERVE_FIRST, WAITING_FOR},
+    node_network::NodeNetwork,
     objects::{MetadataExt, Node, NodeTaint, ObjectCondition, Pod, SchedulingGate},
     watch::Name,
 };
 use berth_ipam::scope::Scope;
 use berth_proto::{
     annotations::{PodIdentity, Wants},
+    condition::{ALLOCATED, PROGRAMMED},
     net::Family,
     reason::Reason,
 };
@@ -41,6 +43,9 @@ pub fn backing_claims(namespace: &str, ipam_claim: &str) -> [Name; 2] {
 pub struct CachedNode {
     pub facts: NodeFacts,
     pub capacity: NodeCapacity,
+    pub is_ready: bool,
+    /// Whether its agent last said that it was Allocated and Programmed. None if no agent has reported.
+    pub agent_was_well: Option<bool>,
 }
 
 /// What the plan of the addresses reads of a Node.
@@ -51,8 +56,9 @@ pub struct NodeFacts {
     /// Its podCIDRs that may be in use.
     pub pod_cidrs: Vec<IpNet>,
     pub addresses: Vec<IpNet>,
+    pub network: NodeNetwork,
     pub is_out_of_service: bool,
-    /// Those that keep pods away, without berth's own, which comes and goes.
+    /// Those that keep pods away, without the one for a full node, which bars no claim.
     pub taints: Vec<Taint>,
 }
 
@@ -67,6 +73,17 @@ pub struct NodeCapacity {
     pub taints: Vec<NodeTaint>,
 }
 
+impl NodeCapacity {
+    /// One of the controller's own.
+    pub fn taint(&self, key: &str) -> Option<&NodeTaint> {
+        self.taints.iter().find(|taint| is_own(taint, key))
+    }
+}
+
+pub fn is_own(taint: &NodeTaint, key: &str) -> bool {
+    taint.key == key && taint.effect == "NoSchedule"
+}
+
 impl From<Node> for CachedNode {
     fn from(mut node: Node) -> Self {
         let says_full = |it: &ObjectCondition| {
@@ -77,12 +94,16 @@ impl From<Node> for CachedNode {
             labels: node.metadata.labels.take().unwrap_or_default(),
             pod_cidrs: node.pod_cidrs(),
             addresses: node.addresses().map(IpNet::from).collect(),
+            network: node.network(),
             is_out_of_service: node.is_out_of_service(),
             taints: node.taints().iter().filter(|it| it.key != FULL_TAINT).filter_map(NodeTaint::repelling).collect(),
         };
         let is_exhausted = node.conditions().iter().any(says_full);
+        let holds = |kind| node.berths_condition(kind).map(|it| it.status == "True");
         Self {
             facts,
+            is_ready: node.is_ready(),
+            agent_was_well: holds(PROGRAMMED).map(|is_programmed| is_programmed && holds(ALLOCATED) == Some(true)),
             capacity: NodeCapacity { addresses: node.capacity(), is_exhausted, taints: node.taints().into() },
         }
     }

@@ -7,6 +7,7 @@ use std::{
 
 use berth_api::{
     crd::{IPAllocation, IPClaim, IPClass, IPPool, Purpose},
+    node_network::Role,
     objects::MetadataExt,
     watch::Name,
 };
@@ -41,6 +42,8 @@ pub struct Index {
     pub shapes: BTreeMap<String, Result<Shape, State>>,
     pub pools: BTreeMap<String, PoolUsage>,
     pub foreign_ranges: Ranges<Foreign>,
+    /// What the nodes' own networks need.
+    pub node_networks: Counter<(IpAddr, Role)>,
     /// Allocations that fit no pool, as after a pool was removed by force.
     pub stray_allocations: Ranges<String>,
 
@@ -191,6 +194,9 @@ impl Index {
         self.nodes_by_uid.edit(edit, node.uid.clone(), name.into());
         for key in node.labels.keys() {
             self.node_labels.edit(edit, key);
+        }
+        for (role, address) in &node.network.0 {
+            self.node_networks.edit(edit, &(*address, *role));
         }
         for net in &node.pod_cidrs {
             self.foreign_ranges.edit(edit, *net, Foreign::PodCidr(name.into()));

@@ -10,9 +10,16 @@ mod pool_usage;
 mod queue;
 mod ranges;
 mod releases;
+mod restore;
 mod store;
 
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
+
 use berth_api::{
+    crd::IPAllocation,
     objects::MetadataExt,
     watch::{self, Event, Name},
 };
@@ -24,18 +31,38 @@ pub use pool_usage::{PoolUsage, unreadable_class};
 pub use queue::{Affected, WorkQueue};
 pub use ranges::Ranges;
 pub use releases::Releases;
+use restore::Restore;
 pub use store::Versioned;
 
 use crate::kind::Kind;
+
+/// While the watch of one of these is interrupted nothing is planned, as the kinds could be from either side of a
+/// restore of etcd.
+const ESSENTIAL: [Kind; 3] = [Kind::Pool, Kind::Claim, Kind::Allocation];
 
 #[derive(Default)]
 pub struct Cache {
     objects: Objects,
     releases: Releases,
-    /// Whether the scheduler has nothing but the taint to go by. None until that is known.
-    needs_taints: Option<bool>,
+    restore: Restore,
+    observed: Observed,
+    listed: BTreeSet<Kind>,
+    /// Only essential kinds.
+    interrupted: BTreeSet<Kind>,
     /// None if the next plan must build the index again and look at every object.
     derived: Option<(Index, WorkQueue)>,
+}
+
+/// What is found out by polling, or takes time to show.
+#[derive(Default)]
+pub struct Observed {
+    /// Whether the scheduler has nothing but the taint to tell it of full nodes. None until that is known.
+    pub needs_taints: Option<bool>,
+    /// What is wrong with each agent that is down, by node. None until that is known.
+    pub down_agents: Option<BTreeMap<String, &'static str>>,
+    pub api_servers: BTreeSet<IpAddr>,
+    /// The pools that will be full within a day.
+    pub running_out: BTreeSet<String>,
 }
 
 /// All that a plan reads.
@@ -44,7 +71,9 @@ pub struct Contents<'a> {
     pub objects: &'a Objects,
     pub index: &'a Index,
     pub releases: &'a Releases,
-    pub needs_taints: Option<bool>,
+    pub observed: &'a Observed,
+    /// The allocations that a restore of etcd has lost.
+    pub lost: &'a BTreeMap<String, IPAllocation>,
 }
 
 impl Cache {
@@ -52,11 +81,26 @@ impl Cache {
         &self.objects
     }
 
+    pub fn has_listed(&self, kind: Kind) -> bool {
+        self.listed.contains(&kind)
+    }
+
+    /// Whether it may be planned from.
+    pub fn is_current(&self) -> bool {
+        self.listed.len() == Kind::ALL.len() && self.interrupted.is_empty()
+    }
+
+    /// For when the watches have stopped. The objects stay, to be compared with the next lists.
+    pub fn suspend(&mut self) {
+        (self.releases, self.observed, self.listed, self.interrupted, self.derived) = Default::default();
+    }
+
     /// What to plan from, and what to plan.
     pub fn prepare(&mut self) -> (Contents<'_>, &mut WorkQueue) {
-        let Self { objects, releases, needs_taints, derived } = self;
+        let Self { objects, releases, restore, observed, derived, .. } = self;
+        restore.conclude(objects);
         let (index, queue) = derived.get_or_insert_with(|| (Index::build(objects), WorkQueue::everything(objects)));
-        (Contents { objects, index, releases, needs_taints: *needs_taints }, queue)
+        (Contents { objects, index, releases, observed, lost: &restore.lost }, queue)
     }
 
     /// Makes the next plan a whole one.
@@ -67,11 +111,30 @@ impl Cache {
 
     /// Returns whether this is a change.
     pub fn set_needs_taints(&mut self, is_needed: bool) -> bool {
-        let has_changed = self.needs_taints.replace(is_needed) != Some(is_needed);
+        let has_changed = self.observed.needs_taints.replace(is_needed) != Some(is_needed);
         if has_changed {
             self.invalidate();
         }
         has_changed
+    }
+
+    pub fn set_down_agents(&mut self, down: BTreeMap<String, &'static str>) -> Affected {
+        let Some(old) = self.observed.down_agents.replace(down.clone()) else { return self.invalidate() };
+        let taints = old != down;
+        if let Some((_, queue)) = self.derived.as_mut().filter(|_| taints) {
+            queue.nodes.extend(old.into_keys().chain(down.into_keys()));
+        }
+        Affected { addresses: false, taints }
+    }
+
+    pub fn set_api_servers(&mut self, addresses: BTreeSet<IpAddr>) -> Affected {
+        let old = std::mem::replace(&mut self.observed.api_servers, addresses);
+        Affected { addresses: old != self.observed.api_servers, taints: false }
+    }
+
+    pub fn set_running_out(&mut self, pools: BTreeSet<String>) -> Affected {
+        let old = std::mem::replace(&mut self.observed.running_out, pools);
+        Affected { addresses: old != self.observed.running_out, taints: false }
     }
 
     pub fn apply<T: Cached>(&mut self, event: Event<Versioned<T>>) -> Affected {
@@ -80,7 +143,10 @@ impl Cache {
         let plan_reads_unreadable = matches!(T::KIND, Kind::Class | Kind::Allocation);
         match event {
             Event::Listed(listing) => {
+                self.restore.is_rewound |= ESSENTIAL.contains(&T::KIND) && store.is_rewound_by(&listing);
+                self.listed.insert(T::KIND);
                 for deleted in store.relist(listing) {
+                    self.restore.note_vanished(deleted.as_item());
                     self.releases.note_deleted(&self.objects, deleted.as_item());
                 }
                 self.invalidate()
@@ -96,6 +162,11 @@ impl Cache {
                 store.unreadable.insert(object.name);
                 if plan_reads_unreadable { self.invalidate() } else { Affected::default() }
             }
+            Event::Notices(notices) if ESSENTIAL.contains(&T::KIND) && notices.interruption.is_some() => {
+                self.interrupted.insert(T::KIND);
+                Affected::default()
+            }
+            Event::Notices(_) if self.interrupted.remove(&T::KIND) => Affected::BOTH,
             Event::Failed { .. } | Event::Notices(_) => Affected::default(),
         }
     }
@@ -139,7 +210,7 @@ impl Cache {
         };
         old.into_iter().for_each(|item| index.edit(Edit::Remove, name, item));
         new.into_iter().for_each(|item| index.edit(Edit::Add, name, item));
-        queue.push_change(index, name, [old, new], self.needs_taints == Some(true))
+        queue.push_change(index, name, [old, new], self.observed.needs_taints == Some(true))
     }
 }
 

@@ -44,10 +44,6 @@ macro_rules! stores {
         }
 
         impl Objects {
-            pub fn is_listed(&self) -> bool {
-                $(self.$field.is_listed())&&*
-            }
-
             pub fn for_each(&self, mut each: impl FnMut(&Name, Item<'_>)) {
                 $(self.$field.entries().for_each(|(name, item)| each(&name, Item::$kind(item)));)*
             }

@@ -102,6 +102,11 @@ impl PoolUsage {
         self.layout.as_ref()?.index(address.0)
     }
 
+    /// Of its fullest scope.
+    pub fn used(&self) -> usize {
+        self.taken.values().map(UnitSet::count).max().unwrap_or(0)
+    }
+
     /// Takes or frees an address, and returns whether it is one of the pool's units.
     pub fn edit(&mut self, edit: Edit, address: Address, scope: &Scope) -> bool {
         let Some(unit) = self.unit(address) else { return false };

@@ -58,12 +58,21 @@ impl<T> Store<T> {
         spaces.flat_map(|(namespace, items)| items.iter().map(|(name, (_, item))| (Name::new(namespace, name), item)))
     }
 
+    /// For a kind with no namespace.
+    pub fn by_name(&self) -> impl Iterator<Item = (&str, &T)> {
+        self.items.values().flatten().map(|(name, (_, item))| (name.as_str(), item))
+    }
+
     pub fn all(&self) -> impl Iterator<Item = &T> {
         self.items.values().flatten().map(|(_, (_, item))| item)
     }
 
-    pub fn is_listed(&self) -> bool {
-        self.watched.is_some()
+    /// Whether the list, or an object in it, is older than what the watch has already shown.
+    pub fn is_rewound_by(&self, listing: &Listing<Versioned<T>>) -> bool {
+        let is_older = |(name, (listed, _)): (&Name, &Versioned<T>)| {
+            self.entry(&name.namespace, &name.name).is_some_and(|(known, _)| listed < known && self.has_watched(*known))
+        };
+        Some(listing.version) < self.watched || listing.objects.iter().any(is_older)
     }
 
     /// Whether the watch has passed this version, and so may have seen its object go.

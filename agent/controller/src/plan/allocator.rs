@@ -193,7 +193,7 @@ impl<'a> Allocator<'a> {
         let given = self.taken.entry((pool.name().into(), space.clone())).or_default();
         let first_free = |mut unit| loop {
             unit = pool.usage.taken.get(space).map_or(unit, |taken| taken.first_free(unit));
-            if !given.contains(&unit) && !pool.usage.unreadable.contains(&unit) {
+            if !given.contains(&unit) && !pool.usage.unreadable.contains(&unit) && !pool.withheld.contains_key(&unit) {
                 return unit;
             }
             unit += 1;
@@ -210,6 +210,10 @@ impl<'a> Allocator<'a> {
         if !layout.is_reserved(index) && first_free(index) == index {
             given.insert(index);
             return Ok(Some(address));
+        }
+        if let Some((needed, role)) = pool.withheld.get(&index) {
+            let why = format!("the pool {} does not give out {needed}, which is {}", pool.name(), role.describe());
+            return Err(State::no(Reason::AddressTaken, why));
         }
         let (scope, unique_within) = (space.clone(), pool.usage.unique_within.clone());
         let lock = IPAllocationSpec { address, scope, unique_within, ..IPAllocationSpec::default() }.lock_name();

@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 
 use berth_api::{
     crd::{IPAllocation, IPClaim},
+    names::RECLAIM_POLICY,
     objects::MetadataExt,
 };
 use berth_ipam::scope::Scope;
@@ -19,7 +20,7 @@ use serde_json::json;
 use super::{
     allocator::{Allocator, Obstacle},
     claims, generated, ipam_claims,
-    pools::create_allocation,
+    reclaim::Reclaim,
     resolve::{belongs, class_of, node_selector, reference},
     snapshot::Snapshot,
     topology::Topology,
@@ -160,7 +161,12 @@ fn progress<'a>(
         None => {
             let mut spec = allocator.allocate(class, &known, claim.spec.address)?;
             spec.claim = Some(reference(claim));
-            create_allocation(&spec)
+            let mut allocation = IPAllocation::new(&spec.lock_name(), spec);
+            // `Retain` is recorded after the binding, since an address that no claim ever had is not worth keeping.
+            if Reclaim::of(snapshot, claim, Some(class), None) == Some(Reclaim::DELETE) {
+                allocation.metadata.annotations = Some([(RECLAIM_POLICY.into(), "Delete".into())].into());
+            }
+            PlannedWrite::create(Kind::Allocation, &allocation)
         }
     };
     Ok(Progress::Allocating(Box::new(write)))

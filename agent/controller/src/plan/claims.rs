@@ -1,18 +1,16 @@
 //! A claim after binding: its holder's node, its class's settings, and its end.
 
-use std::time::Duration;
-
 use berth_api::{
-    crd::{IPAllocation, IPAllocationSpec, IPClaim, IPClaimStatus, IPClass, ReclaimPolicy, Retention},
+    crd::{IPAllocation, IPAllocationSpec, IPClaim, IPClaimStatus, IPClass},
     objects::MetadataExt,
 };
 use berth_ipam::scope;
 use berth_proto::reason::Reason;
-use serde_json::json;
 
 use super::{
     blocks,
     pools::create_allocation,
+    reclaim::{Reclaim, is_retained_from},
     resolve::{belongs, reference},
     snapshot::Snapshot,
 };
@@ -20,9 +18,6 @@ use crate::{
     kind::Kind,
     write::{PlannedWrite, Precondition},
 };
-
-/// On an allocation: the UID of the claim whose deletion began its retention.
-const RETAINED_FROM: &str = "berth.dev/retained-from";
 
 pub fn plan(snapshot: &Snapshot, claim: &IPClaim) -> Option<PlannedWrite> {
     if let Some(end) = blocks::end(snapshot, claim) {
@@ -125,8 +120,12 @@ fn keep(
         return Some(PlannedWrite::set_finalizer(Kind::Claim, metadata, true));
     }
     // A stale view of the claim must not undo what `end` has written.
-    if belongs(allocation, claim) && allocation.spec.retained.is_some() && !is_retained_from(allocation, claim) {
-        return Some(retain(allocation, claim, None));
+    if belongs(allocation, claim) && !is_retained_from(allocation, claim) {
+        let recorded = Reclaim::recorded(allocation);
+        let reclaim = Reclaim::of(snapshot, claim, status.class_name.as_deref(), recorded);
+        if allocation.spec.retained.is_some() || (reclaim != recorded && !claim.is_block()) {
+            return Some(reclaim.unwrap_or_else(Reclaim::cautious).write(allocation, None));
+        }
     }
     class_of(snapshot, status).filter(|class| settings(class) != (status.masquerade, status.announce))?;
     let mut status = status.clone();
@@ -138,18 +137,6 @@ fn is_free_to_go(claim: &IPClaim) -> bool {
     claim.metadata.is_deleting() && claim.metadata.has_finalizer() && claim.holder().is_none()
 }
 
-fn is_retained_from(allocation: &IPAllocation, claim: &IPClaim) -> bool {
-    allocation.metadata.annotation(RETAINED_FROM) == Some(claim.metadata.uid())
-}
-
-fn retain(allocation: &IPAllocation, claim: &IPClaim, retention: Option<Retention>) -> PlannedWrite {
-    // A merge patch needs the null to drop an earlier end.
-    let retained = retention.map(|it| json!({"since": it.since, "until": it.until}));
-    let annotations = json!({RETAINED_FROM: retention.map(|_| claim.metadata.uid())});
-    let patch = json!({"metadata": {"annotations": annotations}, "spec": {"retained": retained}});
-    PlannedWrite::patch(Kind::Allocation, &allocation.metadata, patch)
-}
-
 /// Records on the allocation whether it is retained, and only then lets the claim go.
 fn end(
     snapshot: &Snapshot,
@@ -157,12 +144,10 @@ fn end(
     status: &IPClaimStatus,
     allocation: &IPAllocation,
 ) -> Option<PlannedWrite> {
-    let (metadata, class) = (&claim.metadata, class_of(snapshot, status).map(|class| &class.spec));
+    let metadata = &claim.metadata;
     if !is_free_to_go(claim) {
         return None;
     }
-    let policy = claim.spec.reclaim_policy.or(class.map(|class| class.reclaim_policy));
-    let policy = policy.filter(|_| !claim.is_block()).unwrap_or(ReclaimPolicy::Delete);
     let release = PlannedWrite::set_finalizer(Kind::Claim, metadata, false);
     if !belongs(allocation, claim) {
         // Under the same name, this is a view of the allocation from before the claim took it over.
@@ -173,14 +158,13 @@ fn end(
             .is_some_and(|it| (&*it.namespace, &*it.name) == (metadata.namespace(), metadata.name()));
         return (!is_stale).then_some(release);
     }
-    Some(match (policy, allocation.spec.retained) {
-        (ReclaimPolicy::Delete, None) => release,
-        (ReclaimPolicy::Delete, Some(_)) => retain(allocation, claim, None),
-        (ReclaimPolicy::Retain, Some(_)) if is_retained_from(allocation, claim) => release,
-        (ReclaimPolicy::Retain, _) => {
-            let lease = class.and_then(|class| class.retention_lease.as_ref()?.parse::<kube::core::Duration>().ok());
-            let until = lease.and_then(|lease| snapshot.now.checked_add(Duration::from(lease)).ok());
-            retain(allocation, claim, Some(Retention { since: snapshot.now, until }))
-        }
+    let recorded = Reclaim::recorded(allocation);
+    let reclaim =
+        Reclaim::of(snapshot, claim, status.class_name.as_deref(), recorded).unwrap_or_else(Reclaim::cautious);
+    Some(match (reclaim.retention(snapshot.now), allocation.spec.retained) {
+        (None, None) if recorded.is_none_or(|it| it == reclaim) => release,
+        (None, _) => reclaim.write(allocation, None),
+        (Some(_), Some(_)) if is_retained_from(allocation, claim) => release,
+        (Some(retention), _) => reclaim.write(allocation, Some((retention, metadata.uid()))),
     })
 }

@@ -4,9 +4,13 @@ use std::collections::BTreeMap;
 
 use berth_api::objects::MetadataExt;
 use berth_ipam::scope::Scope;
-use berth_proto::{condition::State, list, reason::Reason};
+use berth_proto::{
+    condition::{READY, State},
+    list,
+    reason::Reason,
+};
 
-use super::{blocks, pool_state::PoolState, pools::READY, snapshot::Snapshot};
+use super::{blocks, pool_state::PoolState, snapshot::Snapshot};
 use crate::{kind::Kind, write::PlannedWrite};
 
 pub fn plan(snapshot: &Snapshot, writes: &mut Vec<PlannedWrite>) {

@@ -11,7 +11,7 @@ use berth_api::{
 use k8s_openapi::api::networking::v1::{IPAddress, IPAddressSpec, ParentReference};
 use kube::api::ObjectMeta;
 
-use super::{resolve::belongs, snapshot::Snapshot};
+use super::{reclaim::Reclaim, resolve::belongs, snapshot::Snapshot};
 use crate::{
     kind::Kind,
     write::{PlannedWrite, Precondition},
@@ -47,10 +47,14 @@ pub fn allocation(snapshot: &Snapshot, allocation: &IPAllocation) -> Option<Plan
             // Neither a claim's binding nor its end can be undone, so these views cannot be too old.
             match objects.claims.get(&owner.namespace, &owner.name).filter(|claim| belongs(allocation, claim)) {
                 Some(claim) => (claim.status.as_ref()?.allocation.as_ref()? != metadata.name()).then(delete),
-                None => Some(
-                    delete()
-                        .only_if(Kind::Claim.key(&owner.namespace, &owner.name), Precondition::Gone(owner.uid.clone())),
-                ),
+                None => {
+                    // Someone may have removed the claim's finalizer.
+                    let reclaim = Reclaim::recorded(allocation).filter(|_| spec.retained.is_none());
+                    let retain = reclaim
+                        .and_then(|it| Some(it.write(allocation, Some((it.retention(snapshot.now)?, &owner.uid)))));
+                    let claim = Kind::Claim.key(&owner.namespace, &owner.name);
+                    Some(retain.unwrap_or_else(delete).only_if(claim, Precondition::Gone(owner.uid.clone())))
+                }
             }
         }
     }

@@ -14,7 +14,9 @@ mod generated;
 mod ipam_claims;
 mod pool_state;
 mod pools;
+mod reclaim;
 mod resolve;
+mod restore;
 mod snapshot;
 mod taints;
 mod topology;
@@ -22,6 +24,7 @@ mod topology;
 use std::{collections::BTreeSet, ops::Bound};
 
 use jiff::Timestamp;
+pub use pool_state::{PoolState, of_all as pool_states};
 use snapshot::Snapshot;
 pub use taints::plan as taints;
 
@@ -38,6 +41,13 @@ const MAX_MIRRORS: usize = 256;
 /// Everything but the taints.
 pub fn addresses(contents: Contents, queue: &mut WorkQueue, now: Timestamp) -> Plan {
     let (snapshot, Contents { objects, index, .. }) = (&Snapshot::new(contents, now), contents);
+    // Until those are back, their addresses look free.
+    if !contents.lost.is_empty() {
+        return Plan {
+            writes: contents.lost.values().map(|it| restore::write_back(snapshot, it)).collect(),
+            wake: None,
+        };
+    }
     queue.allocations.extend(index.allocations_by_expiry.range(..=now).map(|(_, name)| name.clone()));
     let mut writes = Vec::new();
     pools::plan(snapshot, &mut writes);

@@ -1,9 +1,13 @@
 //! Each pool as it stands: what it holds, and whether it may give out more.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use berth_api::{
     crd::{Address, IPAllocation, IPAllocationSpec, IPPool, Purpose},
+    node_network::Role,
     objects::MetadataExt,
 };
 use berth_ipam::pool::Layout;
@@ -13,15 +17,18 @@ use berth_proto::{
     net::{Family, overlap},
     reason::Reason,
 };
+use ipnet::IpNet;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
-use crate::cache::{Foreign, Index, Objects, PoolUsage, Ranges};
+use crate::cache::{Contents, Foreign, Index, Objects, PoolUsage, Ranges};
 
 pub struct PoolState<'a> {
     pub object: &'a IPPool,
     pub usage: &'a PoolUsage,
     /// The reservations that it should have, by name. None while something is wrong with it.
     pub reservations: Option<BTreeMap<String, IPAllocationSpec>>,
+    /// The units that hold an address which the cluster's own network needs, and that nothing reserves.
+    pub withheld: BTreeMap<u128, (IpAddr, Role)>,
     /// Its `Ready` condition.
     pub state: State,
 }
@@ -42,7 +49,25 @@ impl<'a> PoolState<'a> {
     }
 
     pub fn capacity(&self) -> u128 {
-        self.usage.layout.as_ref().map_or(0, Layout::capacity)
+        let spared = self.withheld.keys().filter(|unit| !self.is_taken(**unit)).count();
+        self.usage.layout.as_ref().map_or(0, Layout::capacity) - spared as u128
+    }
+
+    fn is_taken(&self, unit: u128) -> bool {
+        self.usage.taken.values().any(|units| units.first_free(unit) != unit)
+    }
+
+    /// Its `Ready` condition, if all is well but for what it withholds.
+    fn explain_withheld(&self) -> State {
+        let describe = |(_, (address, role)): (_, &(IpAddr, Role))| format!("{address} ({})", role.describe());
+        let taken = list(self.withheld.iter().filter(|(unit, _)| self.is_taken(**unit)).take(8).map(describe));
+        if !taken.is_empty() {
+            let cure = "`berth inventory` shows the claim; delete it";
+            return State::yes(Reason::AddressInUse, format!("it gave out {taken} before that was known: {cure}"));
+        }
+        let spared = format!("it does not give out {}", list(self.withheld.iter().take(8).map(describe)));
+        let parts = [self.state.message.as_str(), &spared];
+        State::yes(self.state.reason, parts.join("; ").trim_start_matches("; "))
     }
 
     pub fn serves(&self, class: &str) -> bool {
@@ -90,10 +115,11 @@ impl<'a> PoolState<'a> {
 }
 
 /// Every pool, oldest first.
-pub fn of_all<'a>(objects: &'a Objects, index: &'a Index) -> Vec<PoolState<'a>> {
+pub fn of_all<'a>(Contents { objects, index, observed, .. }: Contents<'a>) -> Vec<PoolState<'a>> {
     let state = |object: &'a IPPool| {
         let usage = index.pools.get(object.metadata.name())?;
-        Some(PoolState { object, usage, reservations: None, state: usage.validity.clone() })
+        let withheld = withheld(object.spec.cidr.0, usage, index, &observed.api_servers);
+        Some(PoolState { object, usage, reservations: None, withheld, state: usage.validity.clone() })
     };
     let mut pools: Vec<_> = objects.pools.all().filter_map(state).collect();
     pools.sort_by_key(|pool| &pool.object.metadata.creation_timestamp);
@@ -115,10 +141,26 @@ pub fn of_all<'a>(objects: &'a Objects, index: &'a Index) -> Vec<PoolState<'a>> 
                 pool.state = State::no(Reason::Preparing, "recording its size and its reservations");
             } else if pool.object.spec.drain {
                 pool.state = pool.emptying(objects, Reason::Draining);
+            } else if !pool.withheld.is_empty() {
+                pool.state = pool.explain_withheld();
             }
         }
     }
     pools
+}
+
+fn withheld(
+    cidr: IpNet,
+    usage: &PoolUsage,
+    index: &Index,
+    api_servers: &BTreeSet<IpAddr>,
+) -> BTreeMap<u128, (IpAddr, Role)> {
+    let Some(layout) = &usage.layout else { return BTreeMap::new() };
+    let of_nodes = index.node_networks.keys_from((cidr.network(), Role::ApiServer)).copied();
+    let of_nodes = of_nodes.take_while(|(address, _)| cidr.contains(address));
+    let needed = of_nodes.chain(api_servers.iter().map(|address| (*address, Role::ApiServer)));
+    let unit_of = |address| layout.index(IpNet::new(address, layout.length()).ok()?.trunc());
+    needed.filter_map(|it| Some((unit_of(it.0).filter(|unit| !layout.is_reserved(*unit))?, it))).collect()
 }
 
 /// Why the pool at `at` must not use its range. Those before it have been judged. `roots` holds the positions of the

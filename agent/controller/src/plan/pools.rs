@@ -5,7 +5,10 @@ use berth_api::{
     objects::MetadataExt,
 };
 use berth_ipam::pool::Layout;
-use berth_proto::reason::Reason;
+use berth_proto::{
+    condition::{Condition, NEARLY_FULL, READY, State},
+    reason::Reason,
+};
 
 use super::{pool_state::PoolState, snapshot::Snapshot};
 use crate::{
@@ -13,7 +16,8 @@ use crate::{
     write::{PlannedWrite, Precondition},
 };
 
-pub const READY: &str = "Ready";
+/// In percent. A pool is nearly full from the first share, and until it is below the second.
+const NEARLY_FULL_SHARE: [u128; 2] = [80, 75];
 const MAX_REMAINING: usize = 32;
 
 pub fn plan(snapshot: &Snapshot, writes: &mut Vec<PlannedWrite>) {
@@ -77,7 +81,7 @@ fn status(snapshot: &Snapshot, pool: &PoolState) -> Option<PlannedWrite> {
         status.allocation_length = pool.usage.layout.as_ref().map(Layout::length);
         status.unique_within = pool.usage.unique_within.clone();
     }
-    status.used = pool.usage.taken.values().map(|units| units.count()).max().unwrap_or(0).to_string();
+    status.used = pool.usage.used().to_string();
     status.capacity = pool.capacity().to_string();
     let shown = if object.spec.drain || object.metadata.is_deleting() { MAX_REMAINING } else { 0 };
     status.remaining = pool
@@ -86,15 +90,39 @@ fn status(snapshot: &Snapshot, pool: &PoolState) -> Option<PlannedWrite> {
         .map(|it| format!("{} {}", it.spec.address, it.spec.owner()))
         .collect();
     status.conditions.set(READY, state, snapshot.now);
+    let fullness = fullness(snapshot, pool, old.conditions.get(NEARLY_FULL));
+    status.conditions.set(NEARLY_FULL, &fullness, snapshot.now);
     if status == old {
         return None;
     }
     // Two controllers may remember differently, so this alone is never a reason to write.
     status.resting = snapshot.releases.of(object).to_vec();
-    let write = PlannedWrite::status(Kind::Pool, &object.metadata, status);
-    let is_fault = !state.holds && ![Reason::Preparing, Reason::Draining, Reason::Deleting].contains(&state.reason);
-    Some(match is_fault && old.conditions.get(READY).is_none_or(|old| old.reason != state.reason) {
-        true => write.warn(Kind::Pool.key_of(&object.metadata), object.metadata.uid(), state.reason, &state.message),
-        false => write,
-    })
+    let mut write = PlannedWrite::status(Kind::Pool, &object.metadata, status);
+    let is_passing = [Reason::Preparing, Reason::Draining, Reason::Deleting].contains(&state.reason);
+    let is_fault = (!state.holds && !is_passing) || state.reason == Reason::AddressInUse;
+    for (kind, state, is_bad) in [(READY, state, is_fault), (NEARLY_FULL, &fullness, fullness.holds)] {
+        if is_bad && old.conditions.get(kind).is_none_or(|old| old.reason != state.reason) {
+            write =
+                write.warn(Kind::Pool.key_of(&object.metadata), object.metadata.uid(), state.reason, &state.message);
+        }
+    }
+    Some(write)
+}
+
+/// Its `NearlyFull` condition. A pool that gives out nothing cannot fill.
+fn fullness(snapshot: &Snapshot, pool: &PoolState, old: Option<&Condition>) -> State {
+    let share = NEARLY_FULL_SHARE[usize::from(old.is_some_and(|it| it.reason == Reason::MostlyUsed))];
+    let cure = format!("add an IPPool for the class {}", pool.object.spec.class_names.join(" or "));
+    if !pool.state.holds {
+        State::no(Reason::HasRoom, "")
+    } else if pool.usage.used() as u128 * 100 >= pool.capacity().saturating_mul(share) {
+        State::yes(
+            Reason::MostlyUsed,
+            format!("the pool has reached {}% of its capacity; {cure}", NEARLY_FULL_SHARE[0]),
+        )
+    } else if snapshot.observed.running_out.contains(pool.name()) {
+        State::yes(Reason::RunningOut, format!("at the pace of the last hours, the pool is full within a day; {cure}"))
+    } else {
+        State::no(Reason::HasRoom, "")
+    }
 }

@@ -16,7 +16,7 @@ use jiff::Timestamp;
 
 use super::pool_state::{self, PoolState};
 use crate::cache::{
-    Contents, Index, Objects, Releases,
+    Contents, Index, Objects, Observed, Releases,
     facts::{NodeFacts, PodFacts},
 };
 
@@ -32,6 +32,7 @@ pub struct Snapshot<'a> {
     pub objects: &'a Objects,
     pub index: &'a Index,
     pub releases: &'a Releases,
+    pub observed: &'a Observed,
     pub now: Timestamp,
     /// Oldest first.
     pub pools: Vec<PoolState<'a>>,
@@ -40,10 +41,10 @@ pub struct Snapshot<'a> {
 }
 
 impl<'a> Snapshot<'a> {
-    pub fn new(Contents { objects, index, releases, .. }: Contents<'a>, now: Timestamp) -> Self {
-        let pools = pool_state::of_all(objects, index);
+    pub fn new(contents @ Contents { objects, index, releases, observed, .. }: Contents<'a>, now: Timestamp) -> Self {
+        let pools = pool_state::of_all(contents);
         let positions = pools.iter().enumerate().map(|(at, pool)| (pool.name(), at)).collect();
-        Self { objects, index, releases, now, pools, positions }
+        Self { objects, index, releases, observed, now, pools, positions }
     }
 
     pub fn shape(&self, class: &str) -> Result<Shape, State> {

@@ -1,6 +1,11 @@
-//! Where no admission policy makes pods request an address, keeps the scheduler off nodes that have none left.
+//! Keeps the scheduler off nodes whose agent is down. Where no admission policy makes pods request an address, it
+//! does the same for nodes that have none left.
 
-use berth_api::{events::Warning, names::FULL_TAINT, objects::NodeTaint};
+use berth_api::{
+    events::Warning,
+    names::{AGENT_DOWN_TAINT, FULL_TAINT},
+    objects::NodeTaint,
+};
 use berth_proto::{
     net::{Family, number},
     reason::Reason,
@@ -12,7 +17,7 @@ use serde_json::json;
 use crate::{
     cache::{
         Contents, WorkQueue,
-        facts::{Load, NodeCapacity},
+        facts::{Load, NodeCapacity, is_own},
     },
     kind::Kind,
     write::{Plan, PlannedWrite},
@@ -21,41 +26,46 @@ use crate::{
 /// A taint stays at least this long, so that a node at its limit does not flap with every pod.
 const DWELL: SignedDuration = SignedDuration::from_secs(5);
 
-pub fn plan(Contents { objects, index, needs_taints, .. }: Contents, queue: &mut WorkQueue, now: Timestamp) -> Plan {
+pub fn plan(Contents { objects, index, observed, .. }: Contents, queue: &mut WorkQueue, now: Timestamp) -> Plan {
     let mut plan = Plan::default();
-    let Some(is_needed) = needs_taints else { return plan };
+    let Some(is_needed) = observed.needs_taints else { return plan };
     queue.nodes.retain(|name| {
         let Some((node, metadata)) = objects.nodes.named(name).zip(objects.nodes.metadata("", name)) else {
             return false;
         };
+        // One taint in a write, so that an admission policy which refuses one does not hold up the other.
+        let set = |key: &str, why: Option<(Reason, String)>| {
+            let added = why.as_ref().map(|_| own_taint(key, now));
+            let taints: Vec<_> = node.capacity.taints.iter().filter(|it| !is_own(it, key)).chain(&added).collect();
+            let mut write = PlannedWrite::patch(Kind::Node, &metadata, json!({"spec": {"taints": taints}}));
+            write.warnings.extend(why.map(|(reason, why)| Warning::about_node(name, reason, why)));
+            write
+        };
         let size = size(&node.facts.pod_cidrs, index.blocks_by_node.get(name));
         let is_full = is_needed && is_full(&node.capacity, index.load(name), size);
-        let own = node.capacity.taints.iter().find(|taint| is_own(taint));
-        if is_full == own.is_some() {
-            return false;
+        let full = node.capacity.taint(FULL_TAINT);
+        let dwell = full.filter(|_| is_needed && !is_full).and_then(|taint| dwells_until(taint, now));
+        plan.wake = plan.wake.into_iter().chain(dwell).min();
+        let is_marked_down = node.capacity.taint(AGENT_DOWN_TAINT).is_some();
+        let down = observed.down_agents.as_ref().map(|down| down.get(name));
+        if is_full != full.is_some() && dwell.is_none() {
+            let why = format!("the node has no free pod address, and is tainted {FULL_TAINT} until it has");
+            plan.writes.push(set(FULL_TAINT, is_full.then_some((Reason::NodeFull, why))));
+        } else if let Some(trouble) = down.filter(|trouble| trouble.is_some() != is_marked_down) {
+            let why =
+                |trouble| format!("berth's agent {trouble}, so the node is tainted {AGENT_DOWN_TAINT} until it runs");
+            plan.writes.push(set(AGENT_DOWN_TAINT, trouble.map(|it| (Reason::AgentDown, why(it)))));
+        } else {
+            return dwell.is_some();
         }
-        if let Some(end) = own.filter(|_| is_needed).and_then(|taint| dwells_until(taint, now)) {
-            plan.wake = Some(plan.wake.map_or(end, |wake| wake.min(end)));
-            return true;
-        }
-        let added = is_full.then(|| own_taint(now));
-        let taints: Vec<_> = node.capacity.taints.iter().filter(|taint| !is_own(taint)).chain(&added).collect();
-        let mut write = PlannedWrite::patch(Kind::Node, &metadata, json!({"spec": {"taints": taints}}));
-        let why = format!("the node has no free pod address, and is tainted {FULL_TAINT} until it has");
-        write.warnings.extend(is_full.then(|| Warning::about_node(name, Reason::NodeFull, why)));
-        plan.writes.push(write);
         true
     });
     plan
 }
 
-fn own_taint(now: Timestamp) -> NodeTaint {
+fn own_taint(key: &str, now: Timestamp) -> NodeTaint {
     let time_added = Some(format!("{now:.0}"));
-    NodeTaint { key: FULL_TAINT.into(), effect: "NoSchedule".into(), time_added, ..NodeTaint::default() }
-}
-
-fn is_own(taint: &NodeTaint) -> bool {
-    taint.key == FULL_TAINT && taint.effect == "NoSchedule"
+    NodeTaint { key: key.into(), effect: "NoSchedule".into(), time_added, ..NodeTaint::default() }
 }
 
 /// None once the taint may go. One from a clock that is far ahead may go at once.
@@ -107,7 +117,7 @@ mod tests {
     #[test]
     fn a_taint_dwells_unless_its_time_is_missing_or_far_ahead() {
         let at = |second| Timestamp::from_second(second).unwrap();
-        let taint = own_taint(at(100));
+        let taint = own_taint(FULL_TAINT, at(100));
         let ends = [0, 100, 105, 106].map(|now| dwells_until(&taint, at(now)));
         assert_eq!(ends, [None, Some(at(106)), Some(at(106)), None]);
         assert_eq!(dwells_until(&NodeTaint::default(), at(0)), None);

@@ -1,14 +1,16 @@
 //! The controller's requests to the API server, other than its watches.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
 use anyhow::{Context, Result};
 use berth_api::{
     client,
     crd::IPAMClaim,
     events::{EventWriter, Warning},
+    lenient,
     names::{ADDRESS_POLICY, CONTROLLER},
 };
+use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::{
     Client, CustomResourceExt,
     api::{ApiResource, DeleteParams, GetParams, Patch, PatchParams, PostParams, Preconditions},
@@ -116,6 +118,17 @@ impl Api {
             }
         }
         Ok(false)
+    }
+
+    /// The addresses behind the Service `kubernetes`. None if they cannot be read.
+    pub(crate) async fn server_addresses(&self) -> Option<BTreeSet<IpAddr>> {
+        let slices = lenient::Api::<EndpointSlice>::namespaced(self.0.clone(), "default");
+        let slice = in_time(async { Ok(slices.get_opt("kubernetes").await?) }).await.inspect_err(|error| {
+            let harm = "so a pool could give out the API server's address";
+            tracing::warn!("cannot get the EndpointSlice default/kubernetes, {harm}: {error:#}");
+        });
+        let addresses = slice.ok()??.0.endpoints.into_iter().flat_map(|endpoint| endpoint.addresses);
+        Some(addresses.filter_map(|address| address.parse().ok()).collect())
     }
 
     /// Installs IPAMClaim's CRD if there is none.

@@ -7,13 +7,14 @@ use berth_api::{
 };
 use berth_policy::masquerade::is_like_config_name;
 use berth_proto::{
+    condition::NEARLY_FULL,
     findings::{Finding, MISNAMED_KEY, RENAME_KEY, Severity},
     list,
     reason::Reason,
 };
 use ipnet::IpNet;
 
-use super::{autoscalers, objects::Object};
+use super::{autoscalers, kube_proxy, objects::Object};
 
 const MAX_OVERLAPS: usize = 20;
 
@@ -29,13 +30,15 @@ pub struct Facts {
     /// The controller's Deployment, if it is installed.
     pub controllers: Vec<Object>,
     pub autoscalers: autoscalers::Facts,
+    pub kube_proxy: Option<kube_proxy::Settings>,
     pub read_errors: Vec<String>,
 }
 
 pub fn findings(facts: &Facts) -> Vec<Finding> {
     let cure = "run the doctor as someone who may list that kind";
     let unread = facts.read_errors.iter().map(|error| Finding::new(Severity::Warning, error, cure).of("cluster"));
-    let pools = facts.pools.iter().filter_map(pool).chain(controller(facts));
+    let pools = facts.pools.iter().filter_map(pool).chain(facts.pools.iter().filter_map(nearly_full));
+    let pools = pools.chain(controller(facts)).chain(facts.kube_proxy.as_ref().and_then(|it| it.finding(&facts.pools)));
     let autoscalers = autoscalers::findings(&facts.autoscalers, &facts.controllers);
     let config = config_maps(facts).chain(config_key(facts));
     config.chain(overlaps(facts)).chain(pools).chain(autoscalers).chain(unread).collect()
@@ -108,8 +111,20 @@ fn overlaps(facts: &Facts) -> Vec<Finding> {
     found
 }
 
+fn nearly_full(IPPool { metadata, status, .. }: &IPPool) -> Option<Finding> {
+    let status = status.as_ref()?;
+    let (cause, cure) = status.conditions.get(NEARLY_FULL).filter(|it| it.holds())?.message.split_once("; ")?;
+    let cause =
+        format!("the IPPool {} has {} of {} in use: {cause}", metadata.name.as_deref()?, status.used, status.capacity);
+    Some(Finding::new(Severity::Warning, cause, cure).of("pools"))
+}
+
 fn pool(pool: &IPPool) -> Option<Finding> {
     let (name, ready) = (pool.metadata.name.as_deref()?, pool.status.as_ref()?.conditions.get("Ready")?);
+    if ready.reason == Reason::AddressInUse {
+        let cure = "give that claim another address";
+        return Some(Finding::new(Severity::Fault, format!("the IPPool {name}: {}", ready.message), cure).of("pools"));
+    }
     let is_fault =
         !ready.holds() && !matches!(ready.reason(), Some(Reason::Preparing | Reason::Draining | Reason::Deleting));
     let cause = format!("the IPPool {name} is not ready ({}): {}", ready.reason, ready.message);

@@ -4,14 +4,16 @@ use std::ffi::OsString;
 
 use clap::{Arg, ArgMatches, Args, Command, Subcommand, parser::ValueSource};
 
-use super::tool::Kubectl;
+use super::{connectivity, tool::Kubectl};
 use crate::command::Shared;
 
 pub const NAME: &str = "kubectl-berth";
 pub const NODE: &str = "on_node";
 pub const POD: &str = "on_pod";
+pub const CONNECTIVITY: &str = "connectivity";
 /// The commands that need no node.
-const LOCAL: [&str; 7] = ["inventory", "release", "plan", "check-config", "uninstall", "crds", "completions"];
+const LOCAL: [&str; 8] =
+    ["inventory", "release", "move-claims", "plan", "check-config", "uninstall", "crds", "completions"];
 
 const TOP: &str = "With no command, it sums up the cluster. Examples:
   kubectl berth
@@ -28,7 +30,7 @@ const EXPLAIN: &str = "Examples:
   kubectl berth explain --node worker-1 10.244.1.17 10.96.0.10:53";
 const DOCTOR: &str = "Examples:
   kubectl berth doctor                         # the cluster and every node
-  kubectl berth doctor --pod shop/web-0        # the cluster and that pod's node
+  kubectl berth doctor --pod shop/web-0        # also why that pod is stuck
   kubectl berth doctor --node worker-1 --bundle worker-1.tar.gz";
 
 fn original(name: &str) -> Command {
@@ -46,6 +48,7 @@ pub fn build() -> Command {
             .about("Check the cluster and its nodes, and give each fault's cure")
             .args([node, pod])
             .after_help(DOCTOR),
+        connectivity::Args::augment_args(Command::new(CONNECTIVITY)),
     ];
     let local = LOCAL.map(original).map(|command| {
         let examples = command.get_after_help().map(ToString::to_string).unwrap_or_default();

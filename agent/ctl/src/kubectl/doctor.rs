@@ -9,9 +9,10 @@ use flate2::read::GzDecoder;
 
 use super::{
     checks,
-    command::forwarded,
+    command::{NODE, POD, forwarded},
     gather::gather,
     objects::Agent,
+    stuck,
     tool::{Kubectl, for_each},
 };
 use crate::doctor::{
@@ -24,16 +25,22 @@ const MAX_BUNDLE: u64 = 64 << 20;
 
 pub fn run(kubectl: &Kubectl, args: &Args, matches: &ArgMatches) -> Result<()> {
     let nodes = kubectl.nodes()?;
-    let agents = match kubectl.chosen_node(matches)? {
-        Some((node, _)) => vec![kubectl.agent_on(&node)?],
+    let pod = matches.get_one::<String>(POD).map(|name| kubectl.pod(name)).transpose()?;
+    let of_pod = pod.as_ref().map(|pod| stuck::Facts::gather(kubectl, pod)).transpose()?;
+    let mut findings = of_pod.as_ref().map(|facts| facts.findings(&nodes)).unwrap_or_default();
+    // For a pod that is on no node, every node may be the reason.
+    let node = pod.as_ref().and_then(|pod| pod.node().ok()).or(matches.get_one::<String>(NODE).map(String::as_str));
+    let agents = match node {
+        Some(node) => vec![kubectl.agent_on(node)?],
         None => kubectl.agents(&nodes)?,
     };
     let target = args.bundle.as_deref().map(Target::open).transpose()?;
     let mut arguments = forwarded("doctor", matches, &["bundle", "output"]);
     arguments.push(if target.is_some() { "--bundle=-" } else { "--output=json" }.into());
 
-    let mut findings = checks::findings(&gather(kubectl, nodes));
+    findings.extend(checks::findings(&gather(kubectl, nodes)));
     let (mut checked, mut contents) = (vec!["cluster".to_owned()], Contents::new());
+    checked.extend(of_pod.map(|_| "pod".into()));
     let answers = for_each(&agents, |agent| examine(kubectl, agent, &arguments, target.is_some()));
     for (Agent { node, .. }, (report, files)) in agents.iter().zip(answers) {
         findings.extend(report.findings.into_iter().map(|finding| Finding { node: node.clone(), ..finding }));

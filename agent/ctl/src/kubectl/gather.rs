@@ -14,6 +14,7 @@ use serde_json::Value;
 use super::{
     autoscalers::{self, STATUS},
     checks::Facts,
+    kube_proxy,
     objects::Object,
     tool::Kubectl,
 };
@@ -23,7 +24,7 @@ const MAX_AUTOSCALERS: usize = 8;
 
 pub fn gather(kubectl: &Kubectl, nodes: Vec<Node>) -> Facts {
     let mut facts = Facts { nodes, ..Facts::default() };
-    let mut read = || -> [Result<()>; 6] {
+    let mut read = || -> [Result<()>; 7] {
         // As a table, the server sends names alone, and none of the ConfigMaps' data.
         let maps = kubectl.text(&["get", "configmaps", "--all-namespaces", "--no-headers"]).map(|table| {
             let row = |line: &str| {
@@ -42,7 +43,10 @@ pub fn gather(kubectl: &Kubectl, nodes: Vec<Node>) -> Facts {
             let data = maps.iter().flat_map(|map| [&map["data"], &map["binaryData"]]).filter_map(Value::as_object);
             facts.config_keys = data.flat_map(|data| data.keys().cloned()).collect();
         });
+        // Without pools it does not matter, and the user needs no right to read it.
+        let proxy = (!facts.pools.is_empty()).then(|| kube_proxy::Settings::gather(kubectl)).transpose();
         [
+            proxy.context("cannot read kube-proxy's settings").map(|found| facts.kube_proxy = found),
             maps.context("cannot list configmaps"),
             keys,
             services,

@@ -3,11 +3,14 @@
 mod autoscalers;
 mod checks;
 mod command;
+mod connectivity;
 mod doctor;
 mod explain;
 mod gather;
+mod kube_proxy;
 mod lookup;
 mod objects;
+mod stuck;
 mod summary;
 mod tool;
 
@@ -19,7 +22,8 @@ use command::forwarded;
 use tool::Kubectl;
 
 use crate::{
-    check_config, cluster::Target, command::Shared, crds, inventory, plan, release, terminal::Output, uninstall,
+    check_config, cluster::Target, command::Shared, crds, inventory, move_claims, plan, release, terminal::Output,
+    uninstall,
 };
 
 /// Whether this program was started under the plugin's name.
@@ -30,14 +34,18 @@ pub fn is_plugin() -> bool {
 pub fn run() -> Result<()> {
     let matches = command::build().get_matches();
     let kubectl = Kubectl::from_arg_matches(&matches)?;
-    let Some((_, own_matches)) = matches.subcommand() else { return summary::run(&kubectl, Output::Table, false) };
+    let Some((name, own_matches)) = matches.subcommand() else { return summary::run(&kubectl, Output::Table, false) };
     let target = Target { kubeconfig: kubectl.kubeconfig.clone(), context: kubectl.context.clone() };
+    if name == command::CONNECTIVITY {
+        return connectivity::run(&kubectl, &connectivity::Args::from_arg_matches(own_matches)?, &target);
+    }
     match Shared::from_arg_matches(&matches)? {
         Shared::Status(_) => status(&kubectl, own_matches),
         Shared::Explain(args) => explain::run(&kubectl, &args, own_matches),
         Shared::Doctor(args) => doctor::run(&kubectl, &args, own_matches),
         Shared::Inventory(args) => inventory::run(&args, &target),
         Shared::Release(args) => release::run(&args, &target),
+        Shared::MoveClaims(args) => move_claims::run(&args, &target),
         Shared::Uninstall(args) => uninstall::command::run(&args, &target),
         Shared::Plan(args) => plan::run(&args),
         Shared::CheckConfig(args) => check_config::run(args),

@@ -62,6 +62,7 @@ impl Object {
 }
 
 /// A node, and the pod of its agent if it has one.
+#[derive(Clone)]
 pub struct Agent {
     pub node: String,
     pub pod: Option<Object>,

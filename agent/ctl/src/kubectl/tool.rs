@@ -172,8 +172,8 @@ fn run_with_timeout(command: &mut Command) -> Result<Output> {
     Ok(output.map_err(|_| anyhow!("kubectl gave no answer in {TIMEOUT:?}"))??)
 }
 
-/// Does `work` for each agent, a few at a time, and keeps their order.
-pub fn for_each<T: Send>(agents: &[Agent], work: impl Fn(&Agent) -> T + Sync) -> Vec<T> {
+/// Does `work` for each agent or other pod, a few at a time, and keeps their order.
+pub fn for_each<A: Sync, T: Send>(agents: &[A], work: impl Fn(&A) -> T + Sync) -> Vec<T> {
     let (queue, (sender, receiver)) = (Mutex::new(agents.iter().enumerate()), mpsc::channel());
     let next = || queue.lock().ok()?.next();
     thread::scope(|scope| {

@@ -2,19 +2,16 @@
 
 use berth_api::{
     demands::Demands,
-    names::{AGENT, FULL_TAINT},
+    names::{AGENT, APP, FULL_TAINT},
     objects::{MetadataExt, Node, NodeTaint},
 };
 use serde_json::Value;
 
-use super::{
-    nodes::{self, PARKED},
-    rest::{name, text},
-};
+use super::nodes::{self, PARKED};
+use crate::rest::{name, text};
 
 /// The names of the agents' DaemonSets. The first has the mounts that a cleanup after either needs.
 pub const AGENTS: [&str; 2] = [AGENT, "berth-masquerade"];
-pub const APP: &str = "app.kubernetes.io/name";
 
 pub struct Agents {
     /// The DaemonSets that exist.

@@ -1,6 +1,6 @@
 //! `berth uninstall`.
 
-use std::{io::Write, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use berth_api::names::parse_namespace;
@@ -8,8 +8,7 @@ use berth_api::names::parse_namespace;
 use super::{one_node::NodeSurvey, survey::Survey, uninstaller::Uninstall};
 use crate::{
     cluster::{Target, block_on},
-    table::harmless,
-    terminal::confirm,
+    terminal::{confirm, say},
 };
 
 /// The most obstacles that are named.
@@ -88,11 +87,6 @@ async fn take_out(uninstall: &Uninstall, node: &str, args: &Args) -> Result<()> 
     uninstall.run_on_node(node).await?;
     say(&format!("berth has gone from {node}."));
     Ok(())
-}
-
-/// Progress goes to standard error, where a reader that leaves cannot stop the work halfway.
-fn say(line: &str) {
-    _ = writeln!(std::io::stderr(), "{}", harmless(line));
 }
 
 fn show(Survey { server, nodes, replaced, recreated, claims, is_masquerade_only, obstacles, .. }: &Survey) {

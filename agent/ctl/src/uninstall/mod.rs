@@ -7,7 +7,6 @@ pub mod command;
 mod nodes;
 mod one_node;
 mod pods;
-mod rest;
 mod steps;
 mod survey;
 mod uninstaller;

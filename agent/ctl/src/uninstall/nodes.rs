@@ -1,13 +1,16 @@
 //! What an uninstall does to each node: the Job that cleans it, and berth's marks on its Node.
 
 use berth_api::{
-    names::{DRAIN_POD_CIDRS, IP_RESOURCE, RETIRED_POD_CIDRS},
+    names::{DRAIN_POD_CIDRS, IP_RESOURCE, NODE_NETWORK, RETIRED_POD_CIDRS},
     objects::Node,
 };
-use berth_proto::{digest, hex};
+use berth_proto::{
+    condition::{ALLOCATED, PEERS_REACHABLE, PROGRAMMED, TUNNEL_FALLBACK},
+    digest, hex,
+};
 use serde_json::{Value, json};
 
-use super::rest::{items, name, text};
+use crate::rest::{items, name, text};
 
 /// No node has this label, so a DaemonSet that selects it runs no agent, and stays as the record of their settings.
 /// As a Node's annotation, it names the DaemonSet whose pod was there.
@@ -33,11 +36,11 @@ pub fn without_capacity() -> Value {
 
 /// For a node that leaves while berth stays. The annotations about its podCIDRs stay too, since pools may reuse those.
 pub fn without_reports() -> Value {
-    let conditions =
-        ["Allocated", "Programmed"].map(|it| json!({"type": format!("berth.dev/{it}"), "$patch": "delete"}));
+    let conditions = [ALLOCATED, PROGRAMMED, PEERS_REACHABLE, TUNNEL_FALLBACK]
+        .map(|it| json!({"type": format!("berth.dev/{it}"), "$patch": "delete"}));
     let mut patch = without_capacity();
     patch["status"]["conditions"] = json!(conditions);
-    patch["metadata"] = json!({"annotations": {PARKED: null}});
+    patch["metadata"] = json!({"annotations": {PARKED: null, NODE_NETWORK: null}});
     patch
 }
 

@@ -12,10 +12,13 @@ use serde_json::Value;
 use super::{
     agents::{Agents, is_scheduled},
     nodes,
-    rest::{CLAIMS, NODES, full_name, name, within},
     uninstaller::Uninstall,
 };
-use crate::{allocations::clear_holder, cluster::send};
+use crate::{
+    allocations::clear_holder,
+    cluster::send,
+    rest::{CLAIMS, NODES, full_name, name, within},
+};
 
 /// What taking a node out would do.
 pub struct NodeSurvey {

@@ -1,9 +1,15 @@
 //! What becomes of each pod, and which workloads could not do without berth.
 
+use std::{collections::BTreeMap, net::IpAddr};
+
 use berth_api::names::{IP_RESOURCE, MIRROR, RESERVE_FIRST, has_ended};
+use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use super::rest::{items, text};
+use crate::rest::{is_controlled, items, text};
+
+/// For each node where an agent has run: its podCIDRs, its blocks and the claims that it holds.
+pub type Served = BTreeMap<String, Vec<IpNet>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
@@ -20,12 +26,16 @@ pub enum Fate {
 
 /// None for a pod that does not depend on berth. That includes a bound pod with no sandbox yet, because a kubelet
 /// ignores a request for a resource that its Node does not list.
-pub fn fate(pod: &Value) -> Option<Fate> {
+pub fn fate(pod: &Value, served: &Served) -> Option<Fate> {
     let (metadata, spec, status) = (&pod["metadata"], &pod["spec"], &pod["status"]);
     let has_controller = is_controlled(pod) && metadata["annotations"][MIRROR].is_null();
-    let is_networked = items(&status["conditions"]).iter().any(|condition| {
+    let is_reported = items(&status["conditions"]).iter().any(|condition| {
         condition["type"] == "berth.dev/Allocated" && (condition["status"] == "True" || status["podIP"].is_string())
     });
+    // An agent may have stopped, or lost the API, before it wrote the condition.
+    let address = text(&status["podIP"]).parse::<IpAddr>().ok().filter(|_| spec["hostNetwork"] != true);
+    let mut ranges = served.get(text(&spec["nodeName"])).into_iter().flatten();
+    let is_networked = is_reported || address.is_some_and(|address| ranges.any(|range| range.contains(&address)));
     let is_blocked = spec["nodeName"].is_null() && requests_address(spec);
     match () {
         () if has_ended(text(&status["phase"])) => None,
@@ -35,10 +45,6 @@ pub fn fate(pod: &Value) -> Option<Fate> {
         () if is_networked || is_blocked => Some(Fate::Stranded),
         () => is_gated(spec).then_some(Fate::Ungate),
     }
-}
-
-pub fn is_controlled(object: &Value) -> bool {
-    items(&object["metadata"]["ownerReferences"]).iter().any(|owner| owner["controller"] == true)
 }
 
 /// What in a pod template would keep its pods from running without berth.
@@ -125,14 +131,18 @@ mod tests {
             ("asking deleted", None),
             ("owned gated", Some(Fate::Ungate)),
         ] {
-            assert_eq!(fate(&pod(traits)), wanted, "{traits}");
+            assert_eq!(fate(&pod(traits), &Served::new()), wanted, "{traits}");
+        }
+        for (range, wanted) in [("10.0.0.0/24", Some(Fate::Replace)), ("10.0.1.0/24", None)] {
+            let served = [("node".into(), vec![range.parse().unwrap()])].into();
+            assert_eq!(fate(&pod("owned bound addressed"), &served), wanted, "{range}");
         }
     }
 
     #[test]
     fn a_copy_keeps_all_but_berths_request_and_gates() {
         let copy = copy_without_berth(&pod("asking gated"));
-        assert_eq!((fate(&copy), dependence(&copy["spec"])), (None, None));
+        assert_eq!((fate(&copy, &Served::new()), dependence(&copy["spec"])), (None, None));
         assert_eq!(copy["spec"]["schedulingGates"], json!([{"name": "other"}]));
         assert_eq!(
             copy["spec"]["containers"][0]["resources"],

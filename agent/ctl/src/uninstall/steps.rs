@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use berth_api::{
     backoff::Backoff,
     crd::{self, FINALIZER},
-    names::{ADDRESS_POLICY, CONTROLLER, FULL_TAINT, MIRROR_LABEL, RESERVE_FIRST, WAITING_FOR, has_ended},
+    names::{ADDRESS_POLICY, APP, CONTROLLER, MIRROR_LABEL, RESERVE_FIRST, TAINTS, WAITING_FOR, has_ended},
 };
 use berth_proto::{clip, list};
 use kube::api::{Patch, Preconditions};
@@ -17,17 +17,19 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    agents::{AGENTS, APP, Agents, set_of},
+    agents::{AGENTS, Agents, set_of},
     nodes::{self, CLEANUP, PARKED},
     pods::{self, Fate},
-    rest::{BINDINGS, CLAIMS, DAEMON_SETS, DEPLOYMENTS, JOBS, NODES, PODS, full_name, home, items, name, text},
     uninstaller::Uninstall,
+};
+use crate::rest::{
+    BINDINGS, CLAIMS, DAEMON_SETS, DEPLOYMENTS, JOBS, NODES, PODS, POOLS, full_name, home, items, name, text,
 };
 
 const ADMISSION: &str = "/apis/admissionregistration.k8s.io";
 const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 const MIRRORS: &str = "/apis/networking.k8s.io/v1/ipaddresses";
-const PROTECTED: [&str; 3] = [CLAIMS, "/apis/berth.dev/v1alpha1/ippools", "/apis/k8s.cni.cncf.io/v1alpha1/ipamclaims"];
+const PROTECTED: [&str; 3] = [CLAIMS, POOLS, "/apis/k8s.cni.cncf.io/v1alpha1/ipamclaims"];
 /// The collections in which each of berth's two service accounts has an object of its own name. They are deleted in
 /// this order, so that an account loses its rights before it loses the policy that confines them.
 const ACCOUNT: [&str; 5] = [
@@ -154,7 +156,7 @@ impl Uninstall {
     }
 
     pub(super) async fn remove_taints(&self, is_selected: impl Fn(&Value) -> bool) -> Result<Vec<String>> {
-        self.strip(NODES, ["spec", "taints"], |taint| taint["key"] == FULL_TAINT, is_selected).await
+        self.strip(NODES, ["spec", "taints"], |taint| TAINTS.contains(&text(&taint["key"])), is_selected).await
     }
 
     /// Removes berth's items from the list `part.field` in each selected object, and names the objects that had any.

@@ -7,9 +7,9 @@ use super::{
     agents::AGENTS,
     nodes,
     pods::{self, Fate},
-    rest::{CLAIMS, DAEMON_SETS, DEPLOYMENTS, JOBS, full_name, name},
     uninstaller::Uninstall,
 };
+use crate::rest::{CLAIMS, DAEMON_SETS, DEPLOYMENTS, JOBS, full_name, is_controlled, name};
 
 /// Each kind, its collection, and where its pod template is.
 const WORKLOADS: [(&str, &str, &str); 6] = [
@@ -87,7 +87,7 @@ impl Uninstall {
 /// Whether the workload's own template may yet make pods. A Deployment answers for its ReplicaSets.
 fn is_live(kind: &str, workload: &Value) -> bool {
     match kind {
-        "ReplicaSet" => !pods::is_controlled(workload),
+        "ReplicaSet" => !is_controlled(workload),
         "Job" => !nodes::job_is_over(workload),
         _ => true,
     }

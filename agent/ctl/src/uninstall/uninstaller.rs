@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use berth_api::{
-    names::{AGENT, NAMESPACE, agent_namespace, has_ended},
+    crd::Address,
+    names::{AGENT, APP, NAMESPACE, agent_namespace, has_ended},
     objects::Node,
 };
 use kube::Resource;
@@ -13,11 +14,14 @@ use serde_json::Value;
 use tokio::sync::OnceCell;
 
 use super::{
-    agents::{AGENTS, APP, Agents},
-    pods::{self, Fate},
-    rest::{BINDINGS, DAEMON_SETS, PODS, Rest, text, within},
+    agents::{AGENTS, Agents},
+    nodes,
+    pods::{self, Fate, Served},
 };
-use crate::cluster::{self, Target};
+use crate::{
+    cluster::{self, Target},
+    rest::{BINDINGS, CLAIMS, DAEMON_SETS, PODS, Rest, text, within},
+};
 
 pub struct Uninstall {
     pub(super) rest: Rest,
@@ -111,8 +115,14 @@ impl Uninstall {
 
     /// The pods that depend on berth.
     pub(super) async fn pods(&self) -> Result<Vec<(Fate, Value)>> {
-        let pods = self.rest.list(PODS, "", |pod| pods::fate(pod).is_some()).await?;
-        Ok(pods.into_iter().filter_map(|pod| Some((pods::fate(&pod)?, pod))).collect())
+        let marked = self.nodes().await?.into_iter().filter(nodes::is_marked);
+        let mut served: Served = marked.map(|node| (node.name().into(), node.pod_cidrs())).collect();
+        for claim in self.rest.list(CLAIMS, "", |claim| claim["status"]["holder"].is_object()).await? {
+            let address = text(&claim["status"]["address"]).parse().map(|Address(net)| net);
+            served.entry(text(&claim["status"]["holder"]["nodeName"]).into()).or_default().extend(address);
+        }
+        let pods = self.rest.list(PODS, "", |pod| pods::fate(pod, &served).is_some()).await?;
+        Ok(pods.into_iter().filter_map(|pod| Some((pods::fate(&pod, &served)?, pod))).collect())
     }
 
     pub(super) async fn nodes(&self) -> Result<Vec<Node>> {

@@ -93,13 +93,18 @@ struct Registers {
     data: Option<DataType>,
     /// Whether its bytes were reversed since.
     is_reversed: bool,
+    /// The last transport protocol that was matched. TCP and UDP have their ports in the same place.
+    protocol: Option<u8>,
     constants: BTreeMap<u32, Vec<u8>>,
 }
 
 impl Registers {
     /// Returns the statement that the instruction completes, if any.
     fn run(&mut self, it: &Instruction) -> Option<String> {
-        if let Some(key) = KEYS.iter().find(|key| key.load() == *it) {
+        if it.name == "cmp" && self.key == "meta l4proto" {
+            self.protocol = it.value(nfta::CMP_DATA).first().copied();
+        }
+        if let Some(key) = KEYS.iter().filter(|key| key.load() == *it).min_by_key(|key| key.protocol != self.protocol) {
             return self.load(key.name.into(), Some(key.data));
         }
         if let Some(key) = KEYS.iter().find(|key| key.store().as_ref() == Some(it)) {

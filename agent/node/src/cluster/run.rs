@@ -43,7 +43,7 @@ impl Cluster {
         let obey = commands.for_each_concurrent(None, async |command| match command {
             ApiCommand::Take { ticket, key, pod } => claims.take(ticket, &key, &pod, listener).await,
             ApiCommand::Write { claim, version, what } => claims.queue_write(claim, version, what),
-            ApiCommand::Offer(offer) => blocks.offer(offer),
+            ApiCommand::Offer(offer) => blocks.capacity.offer(offer),
             ApiCommand::Blocks(requests) => blocks.set_requests(requests),
         });
         // A podCIDR must not serve pods before it is known which of its addresses a pool has allocated.
@@ -53,9 +53,9 @@ impl Cluster {
             obey,
             nodes,
             claims.run(listener),
-            blocks.run(listener),
+            blocks.run(&claims.restore, listener),
             watches::config(&client, listener),
-            watches::pods(&client, &node_name, listener, &reporter),
+            watches::pods(&client, &node_name, listener, &reporter, &blocks),
             reporter.run(reports, listener)
         );
     }

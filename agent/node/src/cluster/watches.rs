@@ -5,6 +5,7 @@ use berth_api::{
     objects::{Node, Pod},
     watch::{Event, Name, Watch},
 };
+use berth_ipam::Pods;
 use berth_proto::{
     list,
     notice::{Notice, Topic, Watched},
@@ -40,7 +41,7 @@ pub fn own_node_events(name: &str, node: Option<&Node>) -> [ClusterEvent; 3] {
 pub async fn nodes(client: &Client, own_name: &str, listener: &impl Listener, reporter: &Reporter, blocks: &BlockApi) {
     let see_own = |node: Option<&Node>| {
         own_node_events(own_name, node).into_iter().for_each(|event| listener.see(event));
-        blocks.see_node(node.map(OwnNode::of).unwrap_or_default());
+        blocks.capacity.see_node(node.map(OwnNode::of).unwrap_or_default());
         reporter.see_node(node);
     };
     // The own Node is passed on at once, so that pods need not wait for the rest of a long list.
@@ -73,20 +74,24 @@ pub async fn nodes(client: &Client, own_name: &str, listener: &impl Listener, re
     Watch::all(client.clone()).run(keep, each).await;
 }
 
-pub async fn pods(client: &Client, node_name: &str, listener: &impl Listener, reporter: &Reporter) {
+pub async fn pods(client: &Client, node_name: &str, listener: &impl Listener, reporter: &Reporter, blocks: &BlockApi) {
     let tell = |event| listener.see(ClusterEvent::Blocks(event));
     let rename = |Name { namespace, name }| (namespace, name);
     let keep = |pod: Pod| Some((pod.need(), SeenObject::of_pod(&pod)));
     let each = |event: Event<(Option<_>, SeenObject)>| match event {
         Event::Listed(listing) => {
             let Listed { objects, unreadable } = Listed::of(listing, rename);
-            let needs = objects.iter().filter_map(|(name, (need, _))| Some((name.clone(), need.clone()?))).collect();
+            let needs: Pods =
+                objects.iter().filter_map(|(name, (need, _))| Some((name.clone(), need.clone()?))).collect();
+            blocks.capacity.see_pods(needs.iter());
             tell(BlockEvent::Pods(Listed { objects: needs, unreadable }));
             reporter.see_pods(objects.into_iter().map(|(name, (_, seen))| (name, seen)));
         }
         Event::Changed { name, object, .. } => {
             let (name, (need, seen)) = (rename(name), object.unzip());
-            tell(BlockEvent::Pod(name.clone(), need.flatten()));
+            let need = need.flatten();
+            blocks.capacity.see_pod(&name, need.as_ref());
+            tell(BlockEvent::Pod(name.clone(), need));
             reporter.see(name, seen);
         }
         Event::Notices(notices) => listener.notify_of_watch(Watched::Pods, notices),

@@ -2,6 +2,7 @@
 
 mod api_connection;
 pub mod meters;
+mod network;
 mod registry;
 pub mod report;
 pub(crate) mod reporter;

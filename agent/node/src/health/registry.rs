@@ -97,6 +97,7 @@ impl StatusRegistry {
                 self.set_condition(ALLOCATED, &allocated);
             }
             Update::Capacity { advertised, grows } => self.edit(|it| (it.advertised, it.grows) = (advertised, grows)),
+            Update::Network(network) => self.lock().report(Report::Network(network)),
             Update::Peers(counts) => self.edit(|status| status.peers = counts),
             Update::Condition(kind, Some(state)) => self.set_condition(kind, &state),
             Update::Condition(kind, None) => self.lock().remove_condition(kind),

@@ -26,7 +26,7 @@ use kube::{
 use serde_json::{Value, json};
 use tokio::sync::{Notify, mpsc::UnboundedReceiver};
 
-use super::report::Report;
+use super::{network::NetworkWriter, report::Report};
 use crate::cluster::listener::{Listener, write_unless_replaced};
 
 /// Its first pause also gathers changes. A repair takes less, so most never reach the API.
@@ -66,6 +66,7 @@ pub struct Reporter {
     routes: bool,
     state: RefCell<Wanted>,
     wake: Notify,
+    network: NetworkWriter,
 }
 
 impl SeenObject {
@@ -96,7 +97,8 @@ impl SeenObject {
 impl Reporter {
     pub fn new(client: Client, node_name: &str, routes: bool) -> Self {
         let (events, node) = (EventWriter::for_agent(client.clone(), node_name), (String::new(), node_name.into()));
-        Self { client, events, node, routes, state: RefCell::default(), wake: Notify::new() }
+        let (state, wake, network) = Default::default();
+        Self { client, events, node, routes, state, wake, network }
     }
 
     /// `object` is None if it has gone.
@@ -113,6 +115,7 @@ impl Reporter {
     }
 
     pub fn see_node(&self, node: Option<&Node>) {
+        self.network.see(node);
         self.see(self.node.clone(), node.map(|node| SeenObject::new(node.metadata.uid(), node.conditions())));
     }
 
@@ -126,6 +129,9 @@ impl Reporter {
         // Taken in even while a write hangs, so that the queue stays short.
         let take = async {
             while let Some(report) = reports.recv().await {
+                if let Report::Network(network) = &report {
+                    self.network.want(network);
+                }
                 self.state.borrow_mut().take(report, &self.node);
                 self.wake.notify_one();
             }
@@ -143,7 +149,7 @@ impl Reporter {
                 listener.notify(Topic::CutOff, self.state.borrow().cut_off());
             }
         };
-        tokio::join!(take, write);
+        tokio::join!(take, write, self.network.run(self.client.clone(), &self.node.1, listener));
     }
 
     async fn write_all(&self) -> anyhow::Result<()> {
@@ -215,6 +221,7 @@ impl Wanted {
                 self.node = conditions;
                 self.dirty.insert(node.clone());
             }
+            Report::Network(_) => {}
             Report::Warning { pod, reason, message } => {
                 let warning = match pod {
                     Some(pod) => Warning::about_pod(&pod, reason, message),

@@ -1,5 +1,6 @@
 //! A change to what the agent says of itself. The pure machines return these, and the registry applies them.
 
+use berth_api::node_network::NodeNetwork;
 use berth_proto::{
     attachment::{Attachment, Hooking, Key, PodRef},
     condition::State,
@@ -42,6 +43,7 @@ pub enum Update {
         grows: bool,
     },
     Peers(PeerCounts),
+    Network(NodeNetwork),
     /// One of the node's conditions, or None if it no longer has it.
     Condition(&'static str, Option<State>),
     /// The condition `FastPath`.

@@ -26,7 +26,10 @@ const MAX_HTTP_CLIENTS: usize = 64;
 const LISTEN_RETRY: Duration = Duration::from_secs(2);
 
 pub async fn serve_status(listener: TcpListener, status: StatusRegistry) {
-    let router = router(Arc::new(status));
+    serve_router(listener, router(Arc::new(status))).await;
+}
+
+pub async fn serve_router(listener: TcpListener, router: axum::Router) {
     accept_all(MAX_HTTP_CLIENTS, listener, move |stream, _| serve(router.clone(), stream)).await;
 }
 
@@ -46,8 +49,7 @@ pub async fn serve_metrics(address: SocketAddr, status: StatusRegistry) {
         tokio::time::sleep(LISTEN_RETRY).await;
     };
     status.set_notices(Topic::Metrics, Vec::new());
-    let router = metrics_router(Arc::new(status));
-    accept_all(MAX_HTTP_CLIENTS, listener, move |stream, _| serve(router.clone(), stream)).await;
+    serve_router(listener, metrics_router(Arc::new(status))).await;
 }
 
 /// Follows the Node from one address to the next.

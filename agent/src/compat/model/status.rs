@@ -92,16 +92,18 @@ pub enum Report {
     Warning { pod: Option<PodRef>, reason: &'static str, message: String },
 }
 
-impl From<report::Report> for Report {
-    fn from(report: report::Report) -> Self {
-        match report {
+impl Report {
+    /// None for a kind of report that older programs do not know.
+    pub(crate) fn of(report: report::Report) -> Option<Self> {
+        Some(match report {
             report::Report::Node(conditions) => Self::Node(conditions.into()),
+            report::Report::Network(_) => return None,
             report::Report::Pod { pod, addresses, conditions } => {
                 Self::Pod { pod, addresses, conditions: conditions.into() }
             }
             report::Report::Warning { pod, reason, mut message } => {
                 Self::Warning { pod, reason: untag(reason.as_str(), &mut message).unwrap_or(reason.as_str()), message }
             }
-        }
+        })
     }
 }

@@ -46,7 +46,7 @@ impl Relay {
     pub fn flush(&self) {
         let mut channels = lock(&self.channels);
         while let Ok(report) = channels.reports.try_recv() {
-            _ = channels.output.send(report.into());
+            _ = Report::of(report).map(|report| channels.output.send(report));
         }
     }
 }
@@ -59,7 +59,7 @@ impl Channels {
                 (Poll::Pending | Poll::Ready(None), Poll::Pending | Poll::Ready(None)) => return Poll::Pending,
                 (report, command) => {
                     if let Poll::Ready(Some(report)) = report {
-                        _ = self.output.send(report.into());
+                        _ = Report::of(report).map(|report| self.output.send(report));
                     }
                     if let Poll::Ready(Some(command)) = command {
                         _ = self.output.send(Report::Order(Box::new(command.into())));

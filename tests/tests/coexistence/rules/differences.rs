@@ -38,8 +38,10 @@ fn a_change_touches_only_what_differs_and_keeps_counters() {
     exempt.insert(element("224.0.0.0/3"));
     assert_eq!(
         write(&netns, &rules, &members),
-        "delete 1 element(s) from exempt4; add 1 element(s) to exempt4; \
-         add the rule \"translate the source\" to translate"
+        "add the chain snat_replies; delete 1 element(s) from exempt4; add 1 element(s) to exempt4; \
+         add the rule \"connections from a fixed address\" to translate; \
+         add the rule \"translate the source\" to translate; \
+         add the rule \"packets to a fixed address\" to snat_replies"
     );
     // The fast path's rule leaves the chain that holds the counter.
     rules.scope = Scope::Pods { offload: None, tunnel: Some(super::support::TUNNEL), probes: true };

@@ -67,7 +67,9 @@ proptest! {
 
         let whole = show(&status, Size::ENDLESS);
         let count = |start| whole.lines().filter(|line| line.starts_with(start)).count();
-        prop_assert_eq!(["shop/", "10.1.", "Repaired", "* "].map(count), [pods, blocks, troubles, troubles / 2]);
+        // The fourth trouble is the fast path's, which is only a warning.
+        let warnings = troubles / 2 + usize::from(troubles >= 4);
+        prop_assert_eq!(["shop/", "10.1.", "Repaired", "* "].map(count), [pods, blocks, troubles, warnings]);
         prop_assert!(!whole.contains('…'), "{whole}");
     }
 }

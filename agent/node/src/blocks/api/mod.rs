@@ -1,14 +1,19 @@
 //! The node's side of its blocks in the API: it watches their classes, advertises the capacity and writes their claims.
 
+mod capacity;
 pub mod writes;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    cell::RefCell,
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use berth_api::{
     backoff::Backoff,
     crd::{IPClaim, IPClass},
     lenient::{Api, Lenient},
-    names::{IP_RESOURCE, NODE_BLOCK_NAMESPACE},
+    names::NODE_BLOCK_NAMESPACE,
     objects::{MetadataExt, Node, Pod},
     watch::{Event, Watch},
 };
@@ -19,17 +24,21 @@ use berth_proto::{
 use jiff::Timestamp;
 use kube::{
     Client,
-    api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
+    api::{DeleteParams, PostParams, Preconditions},
 };
 use tokio::{
     sync::watch,
     time::{sleep, timeout},
 };
 
-use super::messages::{BlockClass, BlockEvent, BlockRequest, Offer, OwnNode};
-use crate::cluster::{
-    event::ClusterEvent,
-    listener::{Listener, write},
+use self::capacity::Advertiser;
+use super::messages::{BlockClass, BlockEvent, BlockRequest, OwnNode};
+use crate::{
+    claims::api::restore::Restore,
+    cluster::{
+        event::ClusterEvent,
+        listener::{Listener, write},
+    },
 };
 
 /// After this time, a write that is still wanted is made again.
@@ -41,22 +50,14 @@ const RECOUNT_TIMEOUT: Duration = Duration::from_secs(15);
 pub struct BlockApi {
     client: Client,
     node_name: String,
-    /// What the Node should say, and what it says.
-    node: watch::Sender<(Option<Offer>, OwnNode)>,
+    pub capacity: Advertiser,
     requests: watch::Sender<Vec<BlockRequest>>,
 }
 
 impl BlockApi {
     pub fn new(client: Client, node_name: &str) -> Self {
-        Self { client, node_name: node_name.into(), node: watch::Sender::default(), requests: watch::Sender::default() }
-    }
-
-    pub fn see_node(&self, node: OwnNode) {
-        self.node.send_if_modified(|(_, seen)| std::mem::replace(seen, node) != *seen);
-    }
-
-    pub fn offer(&self, offer: Offer) {
-        self.node.send_modify(|(wanted, _)| *wanted = Some(offer));
+        let capacity = Advertiser::new(client.clone(), node_name);
+        Self { client, node_name: node_name.into(), capacity, requests: watch::Sender::default() }
     }
 
     pub fn set_requests(&self, requests: Vec<BlockRequest>) {
@@ -64,8 +65,8 @@ impl BlockApi {
     }
 
     /// Runs for ever.
-    pub async fn run(&self, listener: &impl Listener) {
-        tokio::join!(self.watch_classes(listener), self.advertise(listener), self.make_requests(listener));
+    pub async fn run(&self, restore: &RefCell<Restore>, listener: &impl Listener) {
+        tokio::join!(self.watch_classes(listener), self.capacity.run(listener), self.make_requests(restore, listener));
     }
 
     async fn watch_classes(&self, listener: &impl Listener) {
@@ -88,27 +89,7 @@ impl BlockApi {
         Watch::all(self.client.clone()).run(keep, each).await;
     }
 
-    /// Writes as soon as the Node differs, since a kubelet that has just wiped the figure is about to admit its pods.
-    async fn advertise(&self, listener: &impl Listener) {
-        let (mut state, mut backoff) = (self.node.subscribe(), BACKOFF);
-        let nodes = Api::<Node>::all(self.client.clone());
-        loop {
-            let (offer, seen) = state.borrow_and_update().clone();
-            let mut failure = None;
-            if let Some(patch) = offer.and_then(|offer| writes::node_patch(&offer, &seen)).map(Patch::Merge) {
-                failure = write(nodes.patch_status(&self.node_name, &PatchParams::default(), &patch)).await.err();
-                sleep(backoff.pause_after(failure.is_some())).await;
-            }
-            let notice = failure.map(|error| format!("cannot advertise {IP_RESOURCE}, and will try again: {error}"));
-            listener.notify(Topic::CapacityWrites, notice.clone().map(Notice::new));
-            if notice.is_none() {
-                // A write that is undone at once may leave no change for the watch to show.
-                _ = timeout(REPEAT, state.changed()).await;
-            }
-        }
-    }
-
-    async fn make_requests(&self, listener: &impl Listener) {
+    async fn make_requests(&self, restore: &RefCell<Restore>, listener: &impl Listener) {
         let (mut wanted, mut done, mut backoff) = (self.requests.subscribe(), Vec::new(), BACKOFF);
         loop {
             let requests = wanted.borrow_and_update().clone();
@@ -116,7 +97,7 @@ impl BlockApi {
             let mut failure = None;
             for request in requests {
                 if !done.contains(&request) && self.requests.borrow().contains(&request) {
-                    match self.make_request(&request, listener).await {
+                    match self.make_request(&request, restore, listener).await {
                         Ok(()) => done.push(request),
                         Err(error) => failure = Some(error),
                     }
@@ -133,7 +114,15 @@ impl BlockApi {
         }
     }
 
-    async fn make_request(&self, request: &BlockRequest, listener: &impl Listener) -> anyhow::Result<()> {
+    async fn make_request(
+        &self,
+        request: &BlockRequest,
+        restore: &RefCell<Restore>,
+        listener: &impl Listener,
+    ) -> anyhow::Result<()> {
+        if let BlockRequest::Take { name, .. } = request {
+            restore.borrow().check_block(name, Instant::now()).map_err(anyhow::Error::msg)?;
+        }
         let claims = Api::<IPClaim>::namespaced(self.client.clone(), NODE_BLOCK_NAMESPACE);
         match request {
             BlockRequest::Ask { name, class, node_uid } => {

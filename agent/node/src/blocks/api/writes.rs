@@ -68,3 +68,16 @@ pub fn node_patch(offer: &Offer, seen: &OwnNode) -> Option<Value> {
     }
     Some(patch)
 }
+
+/// Whether the offer is a rise that pods may be waiting for. Where no pod requests the resource, none is, unless the
+/// node had no room at all.
+pub fn may_outrun_kubelet(offer: &Offer, seen: &OwnNode, requested: u64) -> bool {
+    offer.node_uid == seen.uid
+        && seen.allocatable.is_some_and(|old| old < offer.capacity && (requested > 0 || old == 0))
+}
+
+/// A merge patch that takes the resource off the Node.
+pub fn withdrawal(seen: &OwnNode) -> Value {
+    let nothing = json!({IP_RESOURCE: null});
+    json!({"metadata": {"uid": seen.uid}, "status": {"capacity": nothing, "allocatable": nothing}})
+}

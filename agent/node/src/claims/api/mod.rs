@@ -2,10 +2,15 @@
 
 pub mod holds;
 mod network_status;
+pub mod restore;
 mod take;
 pub mod watch;
 
-use std::{cell::RefCell, collections::VecDeque, time::Duration};
+use std::{
+    cell::RefCell,
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
 
 use berth_api::{
     backoff::Backoff,
@@ -22,7 +27,10 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use self::watch::{ClaimWatch, claim_name, keep};
+use self::{
+    restore::Restore,
+    watch::{ClaimWatch, claim_name, keep},
+};
 use super::messages::{ClaimEvent, ClaimName, ClaimWrite, Span};
 use crate::cluster::{
     event::ClusterEvent,
@@ -42,13 +50,14 @@ pub struct ClaimApi {
     /// Wakes the takes that wait for a claim.
     changed: broadcast::Sender<ClaimName>,
     allocations_listed: Notify,
+    pub restore: RefCell<Restore>,
 }
 
 impl ClaimApi {
     pub fn new(client: Client, node_name: &str) -> Self {
-        let (writes, has_writes, allocations_listed) = Default::default();
+        let (writes, has_writes, allocations_listed, restore) = Default::default();
         let changed = broadcast::Sender::new(64);
-        Self { client, node_name: node_name.into(), writes, has_writes, changed, allocations_listed }
+        Self { client, node_name: node_name.into(), writes, has_writes, changed, allocations_listed, restore }
     }
 
     pub fn queue_write(&self, claim: ClaimName, version: u64, what: ClaimWrite) {
@@ -68,14 +77,14 @@ impl ClaimApi {
 
     async fn watch_claims(&self, listener: &impl Listener) {
         let mut watch = ClaimWatch::default();
-        let each = |event| match event {
-            Event::Notices(notices) => listener.notify_of_watch(Watched::Claims, notices),
-            event => {
-                if let Event::Changed { name, .. } = &event {
-                    _ = self.changed.send(claim_name(name.clone()));
-                }
-                watch.translate(event).into_iter().for_each(|event| listener.see(event));
+        let each = |mut event| {
+            self.restore.borrow_mut().see(&mut event, &self.node_name, Instant::now());
+            match &event {
+                Event::Notices(notices) => listener.notify_of_watch(Watched::Claims, notices.clone()),
+                Event::Changed { name, .. } => _ = self.changed.send(claim_name(name.clone())),
+                _ => {}
             }
+            watch.translate(event).into_iter().for_each(|event| listener.see(event));
         };
         Watch::all(self.client.clone()).run(|claim: IPClaim| Some(keep(&claim, &self.node_name)), each).await;
     }

@@ -89,6 +89,10 @@ impl ClaimApi {
             };
             let claim = api.get_opt(&name.name).await?.ok_or_else(missing)?;
             holds::check(&claim, &holder, &node)?;
+            let net = claim.address().unwrap_or_default().0;
+            let later =
+                |why| Obstacle::Passing(None, Code::TRY_LATER.because(format!("claim {name} must wait: {why}")));
+            self.restore.borrow().check(net, Instant::now().into_std()).map_err(later)?;
             claims.insert(name, claim);
         }
         // In sorted order, so that of two pods with claims in common one gets them all.

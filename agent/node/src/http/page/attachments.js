@@ -26,7 +26,7 @@ function total({ traffic }, unit, ways = ["sent", "received"], paths = ["fast", 
 
 /** Every word must match. A whole address or a CIDR matches by number: as text, 10.0.0.1 would find 10.0.0.17. */
 function matcher(search) {
-  const tests = search.toLowerCase().split(/\s+/).filter(Boolean).map((word) => {
+  const tests = search.map((word) => {
     const range = addressRange(word);
     return range ? (it) => it.numbers.some((number) => holds(range, number)) : (it) => it.words.includes(word);
   });
@@ -35,7 +35,11 @@ function matcher(search) {
 
 function showAttachments() {
   const all = table.attachments;
-  const found = all.filter(matcher(byId("search").value)).sort(ORDERS[byId("order").value]);
+  const search = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
+  // A short word such as "db" is in many container IDs by chance.
+  const rank = ({ name }) => search.filter((word) => !name.toLowerCase().includes(word)).length;
+  const order = ORDERS[byId("order").value];
+  const found = all.filter(matcher(search)).sort((a, b) => compare(rank(a), rank(b)) || order(a, b));
   const lastPage = Math.max(0, Math.ceil(found.length / PAGE_ROWS) - 1);
   table.page = Math.max(0, Math.min(table.page, lastPage));
   const start = table.page * PAGE_ROWS;

@@ -44,13 +44,14 @@ function blockMap(block, range, holders) {
     elsewhere > 0n && `${count(elsewhere)} in use by no attachment, and not drawn.`,
   ];
   const use = `${count(block.used)} of ${count(block.capacity)}`;
-  const state = block.draining ? "draining" : block.used === block.capacity ? "full" : "";
+  const free = BigInt(block.capacity) - BigInt(block.used);
+  const state = block.draining ? "draining" : free > 0n ? `${count(free)} free` : "full";
   return element("div", { class: isSmall ? "block small" : "block" },
     element("h3", {},
       element("button", { class: "link", "data-search": block.cidr, "data-key": block.cidr, title: "List its attachments" },
         element("code", {}, block.cidr)),
-      element("small", { class: block.draining && "warning" }, isSmall ? state || use : `${use} used${state && `, ${state}`}`)),
-    element("div", { class: width > 32n ? "map dense" : "map", role: "img", "aria-label": `${use} used, ${released.size} recently released` },
+      element("small", { class: block.draining && "warning" }, isSmall ? state : `${use} used, ${state}`)),
+    element("div", { class: width > 32n ? "map dense" : "map", role: "img", "aria-label": `${use} used, ${state}, ${released.size} recently released` },
       isSmall ? squares(range.first, range.size) : rows(range, rowStarts(range, busy, width), width, band, squares)),
     element("small", {}, notes.filter(Boolean).join(" ")));
 }

@@ -12,37 +12,47 @@ async function ask(path) {
   throw new Error(refusal.error ?? `The agent answered with status ${response.status}.`);
 }
 
+/** The browser's own errors, such as a timeout, have other names. */
+const failure = (error) => (error.name === "Error" ? error.message : "The agent does not answer.");
+
 /** A fast path that was turned off is the operator's wish. */
-const isFault = (condition) => condition.status !== "True" && condition.reason !== "Disabled";
+const isFailing = (condition) => condition.status !== "True" && condition.reason !== "Disabled";
+/** Without the fast path traffic is only slower, and without probes only untested. */
+const isHarmless = ({ type, reason }) => type === "FastPath" || (type === "PeersReachable" && reason === "Unsupported");
+const TONES = { fault: "bad", warning: "warning" };
+const EVENT_TONES = { Repaired: "warning", Recovered: "good" };
 
 function showVerdict(text, tone, node) {
   show("verdict", element("span", { class: tone }, text));
   document.title = [text, node, "berth"].filter(Boolean).join(" · ");
 }
 
-function showConditions({ node, conditions, notices }) {
-  const failing = conditions.filter(isFault);
+function showConditions({ node, conditions, notices, faults = [], verdict, policy }) {
   const faulty = table.attachments.filter((attachment) => attachment.fault).length;
-  const faults = [...failing.map(({ type }) => `Not ${type}`), faulty && counted(faulty, "faulty pod")].filter(Boolean);
+  const summary = [verdict.summary !== "Faulty pods" && verdict.summary, faulty && counted(faulty, "faulty pod")];
   show("node", node);
-  showVerdict(faults.join(" · ") || "Healthy", faults.length ? "bad" : "good", node);
+  showVerdict(summary.filter(Boolean).join(" · "), TONES[verdict.severity] ?? "good", node);
   show("conditions", conditions.map((condition) => {
     const { type, status, reason, message, lastTransitionTime } = condition;
-    const tone = isFault(condition) ? "bad" : status === "True" ? "good" : "quiet";
+    const tone = isFailing(condition) ? (isHarmless(condition) ? "warning" : "bad") : status === "True" ? "good" : "quiet";
     return element("li", { class: tone === "bad" && "failing" },
       element("h3", {}, type, element("span", { class: tone }, status)),
       element("p", { class: "quiet" }, `${reason}, for `, age(lastTransitionTime)),
       // A fault's message has a banner, and the list of blocks has the maps.
-      tone !== "bad" && reason !== "AddressesFree" && message && element("p", {}, message));
+      !isFailing(condition) && reason !== "AddressesFree" && message && element("p", {}, message));
   }));
-  show("notices",
-    failing.map(({ type, message, reason }) =>
-      element("li", { class: "failing" }, element("strong", { class: "bad" }, `Not ${type}: `), message || reason)),
-    notices.map((notice) => element("li", {}, element("strong", { class: "warning" }, "Notice: "), notice)));
+  const banners = [
+    ...conditions.filter(isFailing).map((it) => [!isHarmless(it), `Not ${it.type}`, it.message || it.reason]),
+    ...notices.map((text) => [faults.includes(text), faults.includes(text) ? "Fault" : "Notice", text]),
+    ...(policy.warnings ?? []).map((text) => [false, "Masquerade config", text]),
+  ];
+  show("notices", banners.sort(([a], [b]) => compare(b, a)).map(([isFault, title, text]) =>
+    element("li", { class: isFault && "failing" }, element("strong", { class: isFault ? "bad" : "warning" }, `${title}: `), text)));
 }
 
 function showPolicy({ source, version }, policy) {
-  if (!policy) return show("policy", quiet("No policy is loaded yet."));
+  if (policy.message === "no policy is loaded yet") return show("policy", quiet("No policy is loaded yet."));
+  if (policy instanceof Error) return show("policy", element("p", { class: "bad" }, `Could not ask for the policy. ${failure(policy)}`));
   const list = (title, ranges, all = ranges.length) => all > 0 && [
     element("dt", {}, title),
     element("dd", { tabindex: ranges.length > 8 && "0" },
@@ -64,9 +74,9 @@ function showPolicy({ source, version }, policy) {
 function showEvents(events) {
   const rows = events.toReversed().map(({ time, reason, pod, message }) => element("li", {},
     element("span", { class: "quiet" }, age(time, " ago")),
-    element("strong", { class: reason === "Repaired" ? "warning" : "bad" }, reason),
+    element("strong", { class: EVENT_TONES[reason] ?? "bad" }, reason),
     element("span", {}, pod && [element("bdi", {}, pod), ": "], message)));
-  show("events", rows.length ? element("ol", {}, rows) : quiet("No failure or repair since the agent started."));
+  show("events", rows.length ? element("ol", {}, rows) : quiet("No failure, repair or recovery since the agent started."));
 }
 
 function showFacts({ version, fastPath, peers, repairs, advertised }) {
@@ -95,13 +105,19 @@ function showStatus(status, policy) {
   showFacts(status);
 }
 
+function showClock() {
+  const { isPaused, lastAnswer } = refresh;
+  show("updated", isPaused && element("strong", { class: "warning" }, "Paused. "), lastAnswer && `Updated ${lastAnswer}`);
+  show("pause", isPaused ? "Resume" : "Pause");
+}
+
 async function update() {
-  const [status, policy] = await Promise.all(["status", "policy"].map((path) => ask(path).catch(() => undefined)));
+  const [status, policy] = await Promise.all([ask("status").catch(() => undefined), ask("policy").catch((error) => error)]);
   document.body.classList.toggle("stale", !status);
   byId("unreachable").hidden = Boolean(status);
   if (status) {
     refresh.lastAnswer = new Date().toLocaleTimeString();
-    show("updated", `Updated ${refresh.lastAnswer}`);
+    showClock();
     showStatus(status, policy);
   } else {
     showVerdict("Unreachable", "bad", byId("node").textContent);
@@ -121,7 +137,7 @@ async function keepUpdated() {
 
 byId("pause").addEventListener("click", () => {
   refresh.isPaused = !refresh.isPaused;
-  show("pause", refresh.isPaused ? "Resume" : "Pause");
+  showClock();
 });
 
 let questions = 0;
@@ -135,8 +151,9 @@ byId("explain").addEventListener("submit", async (event) => {
       element("p", { class: "summary" }, summary),
       element("dl", {}, steps.map(({ topic, text, fault }) =>
         [element("dt", {}, topic), element("dd", { class: fault && "bad" }, text)])),
+      element("small", {}, `As of ${new Date().toLocaleTimeString()}. Press Explain to ask again.`),
     ],
-    (error) => element("p", { class: "bad" }, error.name === "Error" ? error.message : "The agent does not answer."));
+    (error) => element("p", { class: "bad" }, failure(error)));
   if (question === questions) show("answer", answer);
 });
 

@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
 use anyhow::Result;
+use berth_api::node_network::{NodeNetwork, Role};
 use berth_dataplane::{
     netlink::{
         foreign_routes::{ForeignRoutes, Interest},
@@ -74,6 +75,7 @@ impl Routing {
         let routed = self.settings.tunnel_mode.map(|_| self.own_addresses()).unwrap_or_default();
         self.emit(RoutingEffect::Rules(rules::Command::OwnAddresses(routed)));
         self.show_overlaps();
+        self.show(Update::Network(self.network()));
         self.keep_probe_device();
         self.keep_tunnel();
     }
@@ -93,6 +95,25 @@ impl Routing {
             }));
         }
         self.show(Update::Notices(Topic::Ranges, notices));
+    }
+
+    /// What the devices with a default route or the Node's address need.
+    fn network(&self) -> NodeNetwork {
+        let (survey, mut network) = (&self.host.survey, NodeNetwork::default());
+        let defaults = survey.routes.iter().filter(|it| it.to.prefix_len() == 0).filter_map(|it| it.device);
+        let homes = self.local.addresses.iter().filter_map(|it| survey.device_of(*it)).filter(|it| it.name != "lo");
+        let devices: BTreeSet<u32> = defaults.chain(homes.map(|link| link.index)).collect();
+        for route in survey.routes.iter().filter(|it| it.device.is_some_and(|device| devices.contains(&device))) {
+            match route.via {
+                Some(gateway) => network.add(Role::Gateway, gateway),
+                None => network.add_subnet(route.to),
+            }
+        }
+        // IPv6's temporary addresses would cause a write every day, and no pool is likely to hit one.
+        let is_unlisted = |address: &IpAddr| address.is_ipv4() && !self.local.addresses.contains(address);
+        let own = survey.addresses.iter().filter(|(device, address)| devices.contains(device) && is_unlisted(address));
+        own.for_each(|(_, address)| network.add(Role::Host, *address));
+        network
     }
 
     /// The last step of a survey. `tunnel` is this node's end of it, or why there is none.

@@ -1,5 +1,5 @@
-//! The API by path and as JSON. An uninstall touches many kinds once, and copies pods and templates, which must keep
-//! the fields that berth's own types do not know.
+//! The API by path and as JSON. Commands touch many kinds once, and copy pods and claims, which must keep the
+//! fields that berth's own types do not know.
 
 use anyhow::Result;
 use kube::{
@@ -14,6 +14,8 @@ use crate::cluster::send;
 pub const NODES: &str = "/api/v1/nodes";
 pub const PODS: &str = "/api/v1/pods";
 pub const CLAIMS: &str = "/apis/berth.dev/v1alpha1/ipclaims";
+pub const POOLS: &str = "/apis/berth.dev/v1alpha1/ippools";
+pub const SERVICES: &str = "/api/v1/services";
 pub const DAEMON_SETS: &str = "/apis/apps/v1/daemonsets";
 pub const DEPLOYMENTS: &str = "/apis/apps/v1/deployments";
 pub const JOBS: &str = "/apis/batch/v1/jobs";
@@ -36,6 +38,10 @@ pub fn name(object: &Value) -> &str {
 
 pub fn full_name(object: &Value) -> String {
     format!("{}/{}", text(&object["metadata"]["namespace"]), name(object))
+}
+
+pub fn is_controlled(object: &Value) -> bool {
+    items(&object["metadata"]["ownerReferences"]).iter().any(|owner| owner["controller"] == true)
 }
 
 /// The collection that holds `object`, given the one for every namespace.

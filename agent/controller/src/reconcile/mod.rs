@@ -1,5 +1,7 @@
 //! The running controller: watches fill the cache, and two loops plan from it and send the writes.
 
+mod observe;
+
 use std::{
     cell::RefCell,
     time::{Duration, Instant},
@@ -26,7 +28,9 @@ use tokio::{
 
 use crate::{
     cache::{Affected, Cache, Cached, ForKind, Versioned},
+    controller::Controller,
     kind::{Key, Kind},
+    metrics::Meters,
     plan::{self, Planner},
     write::{Api, Pacing, PlannedWrite},
 };
@@ -38,14 +42,13 @@ const CONCURRENT_WRITES: usize = 16;
 const IDLE: Duration = Duration::from_secs(60);
 /// Between whole plans, which would repair whatever a fault in the index or the work queue had left undone.
 const RESYNC: Duration = Duration::from_secs(600);
-/// The admission policy's API may be off, and come on later, so it is polled.
-const POLICY_POLL: Duration = Duration::from_secs(5);
 /// A plan that takes longer is followed by a rest, in which changes gather for the next.
 const QUICK_PLAN: Duration = Duration::from_millis(5);
 
-struct Controller<'a> {
+struct Reconciler<'a> {
     api: &'a Api,
-    cache: RefCell<Cache>,
+    cache: &'a RefCell<Cache>,
+    meters: &'a RefCell<Meters>,
     /// The taints have a loop of their own, so that pods that come and go cause no plan of the addresses.
     addresses_changed: Notify,
     taints_changed: Notify,
@@ -54,13 +57,17 @@ struct Controller<'a> {
     warning_queued: Notify,
 }
 
-/// Runs until the future is dropped, which is safe at any point. Without `may_taint` it only removes its taints.
-pub async fn run(api: &Api, may_taint: bool) -> Result<()> {
+/// Runs until the future is dropped, which is safe at any point.
+pub async fn run(api: &Api, Controller { options, cache, meters, .. }: &Controller) -> Result<()> {
     api.install_ipam_claims().await;
     tracing::info!("allocating");
-    let controller = Controller {
+    // Before the first plan, which could give one of them out.
+    let api_servers = api.server_addresses().await;
+    cache.borrow_mut().set_api_servers(api_servers.unwrap_or_default());
+    let controller = Reconciler {
         api,
-        cache: RefCell::default(),
+        cache,
+        meters,
         addresses_changed: Notify::new(),
         taints_changed: Notify::new(),
         ipam_watch_failed: Notify::new(),
@@ -71,7 +78,10 @@ pub async fn run(api: &Api, may_taint: bool) -> Result<()> {
     let loops = [
         controller.reconcile(&controller.addresses_changed, plan::addresses).boxed_local(),
         controller.reconcile(&controller.taints_changed, plan::taints).boxed_local(),
-        controller.follow_policy(may_taint).boxed_local(),
+        controller.follow_policy(options.taints_full_nodes).boxed_local(),
+        controller.follow_agents(options.taints_down_agents).boxed_local(),
+        controller.follow_api_servers().boxed_local(),
+        controller.follow_trend().boxed_local(),
         controller.keep_ipam_claims_installed().boxed_local(),
         controller.raise_warnings().boxed_local(),
         controller.resync().boxed_local(),
@@ -80,7 +90,7 @@ pub async fn run(api: &Api, may_taint: bool) -> Result<()> {
     bail!("one of the controller's loops ended")
 }
 
-struct StartWatch<'a>(&'a Controller<'a>);
+struct StartWatch<'a>(&'a Reconciler<'a>);
 
 impl<'a> ForKind for StartWatch<'a> {
     type Output = LocalBoxFuture<'a, ()>;
@@ -95,7 +105,7 @@ impl<'a> ForKind for StartWatch<'a> {
     }
 }
 
-impl Controller<'_> {
+impl Reconciler<'_> {
     fn wake(&self, affected: Affected) {
         if affected.addresses {
             self.addresses_changed.notify_one();
@@ -113,7 +123,7 @@ impl Controller<'_> {
             // Only IPAMClaims depend on a CRD that others may remove, and the other claims must not wait for it.
             Event::Failed { .. } if T::KIND == Kind::IpamClaim => {
                 self.ipam_watch_failed.notify_one();
-                if !cache.objects().ipam_claims.is_listed() {
+                if !cache.has_listed(T::KIND) {
                     event = Event::Listed(Listing::default());
                 }
             }
@@ -157,32 +167,17 @@ impl Controller<'_> {
         }
     }
 
-    /// While the API server does not say whether the policy is there, its last answer stands.
-    async fn follow_policy(&self, may_taint: bool) {
-        loop {
-            match if may_taint { self.api.has_policy().await.map(|has_policy| !has_policy) } else { Ok(false) } {
-                Ok(is_needed) if self.cache.borrow_mut().set_needs_taints(is_needed) => {
-                    let how = if is_needed { "tainted, for want of the admission policy" } else { "not tainted" };
-                    tracing::info!("full nodes are {how}");
-                    self.wake(Affected::BOTH);
-                }
-                Ok(_) => {}
-                Err(error) => tracing::warn!("cannot tell whether the admission policy is in force: {error:#}"),
-            }
-            sleep(POLICY_POLL).await;
-        }
-    }
-
     async fn reconcile(&self, changed: &Notify, planner: Planner) {
-        while !self.cache.borrow().objects().is_listed() {
-            changed.notified().await;
-        }
         let mut pacing = Pacing::default();
         loop {
+            while !self.cache.borrow().is_current() {
+                changed.notified().await;
+            }
             let (now, start) = (Timestamp::now(), Instant::now());
             let plan = {
                 let mut cache = self.cache.borrow_mut();
                 let (contents, queue) = cache.prepare();
+                self.meters.borrow_mut().see_unbound(&contents.index.unbound_claims, contents.objects, start);
                 planner(contents, queue, now)
             };
             let cost = start.elapsed();
@@ -205,7 +200,10 @@ impl Controller<'_> {
         match self.api.send(write).await {
             Ok(Some(answer)) => self.wake(self.cache.borrow_mut().apply_answer(write.key.kind, &answer)),
             Ok(None) => {}
-            Err(error) => tracing::warn!("cannot {write}: {error:#}"),
+            Err(error) => {
+                self.meters.borrow().write_errors.inc();
+                tracing::warn!("cannot {write}: {error:#}");
+            }
         }
     }
 }

@@ -1,0 +1,89 @@
+//! What to do about each allocation of a draining pool. Pure.
+
+use std::fmt;
+
+use berth_api::names::MIRROR;
+use serde_json::Value;
+
+use crate::{
+    allocations::{Entry, Use},
+    rest::{full_name, is_controlled, items, name, text},
+};
+
+#[derive(Debug, PartialEq)]
+pub enum Action<'a> {
+    Release,
+    /// Its node gives it back once its pods have ended.
+    ReturnBlock(&'a Value),
+    Move {
+        claim: &'a Value,
+        pod: Option<&'a Value>,
+    },
+    Leave(String),
+}
+
+impl fmt::Display for Action<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Release => formatter.write_str("free it"),
+            Self::ReturnBlock(_) => formatter.write_str("have its node give it back once its pods have ended"),
+            Self::Move { pod: None, .. } => formatter.write_str("move it"),
+            Self::Move { pod: Some(pod), .. } => write!(formatter, "move it, and evict the pod {}", full_name(pod)),
+            Self::Leave(why) => write!(formatter, "leave it, as {why}"),
+        }
+    }
+}
+
+/// The kind of the object that the controller made the claim for.
+pub fn made_for(claim: &Value) -> Option<&str> {
+    claim["metadata"]["labels"]["berth.dev/made-for"].as_str()
+}
+
+pub fn actions<'a>(
+    entries: &'a [Entry],
+    claims: &'a [Value],
+    holders: &'a [Value],
+    pools: &[Value],
+) -> Vec<(&'a Entry, Action<'a>)> {
+    let action = |entry: &'a Entry| match entry.state {
+        Use::Reserved | Use::Pending => None,
+        Use::Retained => Some(Action::Release),
+        Use::Carved => Some(Action::Leave("it is a pool; move that pool's claims, and delete it".into())),
+        Use::Held | Use::Bound => {
+            let claim = claims.iter().find(|claim| claim["status"]["allocation"] == *entry.name)?;
+            let pod =
+                entry.holder.as_ref().and_then(|it| holders.iter().find(|pod| pod["metadata"]["uid"] == *it.pod_uid));
+            Some(match obstacle(entry, claim, pod, pools) {
+                Some(why) => Action::Leave(why),
+                None if entry.is_block => Action::ReturnBlock(claim),
+                None => Action::Move { claim, pod },
+            })
+        }
+    };
+    entries.iter().filter_map(|entry| Some((entry, action(entry)?))).collect()
+}
+
+fn obstacle(entry: &Entry, claim: &Value, pod: Option<&Value>, pools: &[Value]) -> Option<String> {
+    let class = entry.spec.class_name.as_deref().unwrap_or_default();
+    Some(if !claim["spec"]["address"].is_null() {
+        "the claim asks for that very address".into()
+    } else if made_for(claim) == Some("IPAMClaim") {
+        "an IPAMClaim keeps its addresses for life; make that again".into()
+    } else if !pools.iter().any(|pool| name(pool) != entry.spec.pool && has_room(pool, class, entry)) {
+        format!("no other pool of the class {class} has room for it; add an IPPool")
+    } else {
+        let pod = pod.filter(|pod| !is_controlled(pod) || !pod["metadata"]["annotations"][MIRROR].is_null())?;
+        format!("nothing would replace the pod {}; delete the pod, and run this again", full_name(pod))
+    })
+}
+
+/// Whether the pool is ready and not full, and is not for another scope than the allocation's.
+pub fn has_room(pool: &Value, class: &str, entry: &Entry) -> bool {
+    let (spec, status) = (&pool["spec"], &pool["status"]);
+    let mut roles = spec["scope"].as_object().into_iter().flatten();
+    let [used, capacity] = ["used", "capacity"].map(|key| text(&status[key]).parse::<u128>().unwrap_or(0));
+    items(&spec["classNames"]).iter().any(|name| name == class)
+        && items(&status["conditions"]).iter().any(|it| it["type"] == "Ready" && it["status"] == "True")
+        && roles.all(|(role, value)| entry.spec.scope.get(role).is_none_or(|own| value == own))
+        && used < capacity
+}

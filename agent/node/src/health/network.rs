@@ -1,0 +1,64 @@
+//! Keeps the Node's annotation `berth.dev/node-network`, by which the controller spares the gateway and its like.
+
+use std::time::Duration;
+
+use berth_api::{
+    backoff::Backoff,
+    lenient::Api,
+    names::NODE_NETWORK,
+    node_network::NodeNetwork,
+    objects::{MetadataExt, Node},
+};
+use berth_proto::notice::{Notice, Topic};
+use kube::{
+    Client,
+    api::{Patch, PatchParams},
+};
+use serde_json::json;
+use tokio::{sync::watch, time::sleep};
+
+use crate::cluster::listener::{Listener, write};
+
+/// The first release's admission policy refuses the write until the manifests are applied, which may be days.
+const BACKOFF: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(60));
+
+/// What the annotation should say, and what it says. Each is None until it is known.
+#[derive(Default)]
+pub struct NetworkWriter(watch::Sender<[Option<String>; 2]>);
+
+impl NetworkWriter {
+    pub fn want(&self, network: &NodeNetwork) {
+        self.set(0, Some(network.to_string()));
+    }
+
+    pub fn see(&self, node: Option<&Node>) {
+        self.set(1, node.map(|node| node.metadata.annotation(NODE_NETWORK).unwrap_or_default().into()));
+    }
+
+    fn set(&self, which: usize, text: Option<String>) {
+        self.0.send_if_modified(|texts| std::mem::replace(&mut texts[which], text) != texts[which]);
+    }
+
+    /// Runs for ever.
+    pub async fn run(&self, client: Client, node_name: &str, listener: &impl Listener) {
+        let (nodes, mut texts, mut backoff) = (Api::<Node>::all(client), self.0.subscribe(), BACKOFF);
+        loop {
+            let [wanted, seen] = texts.borrow_and_update().clone();
+            let Some((wanted, _)) = wanted.zip(seen).filter(|(wanted, seen)| wanted != seen) else {
+                listener.notify(Topic::NetworkWrites, None);
+                _ = texts.changed().await;
+                continue;
+            };
+            let patch = Patch::Merge(json!({"metadata": {"annotations": {NODE_NETWORK: wanted}}}));
+            let failure = write(nodes.patch_status(node_name, &PatchParams::default(), &patch)).await.err();
+            let pause = backoff.pause_after(failure.is_some());
+            let notice = failure.map(|error| {
+                let cause =
+                    format!("cannot annotate the Node with {NODE_NETWORK}, so a pool could give out its gateway");
+                Notice::with_cure(format!("{cause}: {error}"), "if that was forbidden, apply this release's manifests")
+            });
+            listener.notify(Topic::NetworkWrites, notice);
+            sleep(pause).await;
+        }
+    }
+}
