@@ -39,6 +39,8 @@ enum Task {
     BenchCluster(bench::cluster::Args),
     /// Measure the time from a claim's creation to Allocated, against a real API server.
     BenchClaims(bench::claims::Args),
+    /// Count the pods that a kubelet fails while its node gets block after block, under CPU load.
+    BenchGrowth(bench::growth::Args),
     /// Measure the gap in traffic when a fixed address moves between two kubelets.
     BenchMove(bench::moving::Args),
     /// Measure how fast masquerade-only mode applies and repairs a policy, and what it costs.
@@ -59,6 +61,7 @@ fn main() -> std::process::ExitCode {
         Task::Bench(args) => bench::run(args),
         Task::BenchMove(args) => bench::moving::run(args),
         Task::BenchClaims(args) => bench::claims::run(&args),
+        Task::BenchGrowth(args) => bench::growth::run(&args),
         Task::BenchCluster(args) => bench::cluster::run(args),
         Task::BenchBusy => bench::busy::run(),
         Task::BenchMasquerade => bench::masquerade::run(),

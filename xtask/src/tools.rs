@@ -47,10 +47,13 @@ pub fn for_lint() -> Result<PathBuf> {
     Ok(conda("linters", &["kubernetes-helm=4", "actionlint", "cargo-deny"])?.join("bin"))
 }
 
-/// Installs the browser for the status page, and returns the folder of promtool.
-pub fn for_status_tests() -> Result<PathBuf> {
-    programs(&[("chromium", "chromium")])?;
-    // Installing the package would start a server.
+/// Installs the browser for the status page.
+pub fn for_status_tests() -> Result<()> {
+    programs(&[("chromium", "chromium")])
+}
+
+/// The folder of Prometheus and promtool, unpacked, since installing them would start a server.
+pub fn prometheus() -> Result<PathBuf> {
     Ok(unpacked("prometheus")?.join("usr/bin"))
 }
 

@@ -10,9 +10,10 @@ use super::api::Api;
 use super::objects::BUSYBOX;
 use super::pki::Pki;
 use super::{CLUSTER_PATIENCE, Daemon, Host, POD_RANGES, kubernetes};
-use crate::lab::{Family, Launch, Netns, Node, wait_within};
+use crate::lab::{Family, Launch, Netns, Node, Run, wait_within};
 
 const PROXY_PORT: u16 = 8001;
+const ETCD: &str = "--data-dir /var/lib/etcd --unsafe-no-fsync --logger zap";
 const SERVICE_RANGES: &str = "10.96.0.0/16,fd00:96::/112";
 const AGENT_ACCOUNT: &str = "system:serviceaccount:kube-system:berth";
 const CONTROLLER_ACCOUNT: &str = "system:serviceaccount:kube-system:berth-controller";
@@ -41,6 +42,7 @@ pub struct ControlPlane {
     api: Api,
     /// `None` while it is stopped.
     pub api_server: Option<Daemon>,
+    etcd: Option<Daemon>,
     daemons: Vec<Daemon>,
     pub host: Host,
     pub(super) pki: Pki,
@@ -69,11 +71,11 @@ impl ControlPlane {
             json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [audited]}).to_string(),
         );
 
-        let etcd = "--data-dir /var/lib/etcd --unsafe-no-fsync --logger zap";
+        let etcd = Some(host.daemon(kubernetes("etcd"), ETCD));
         let proxy = format!("--kubeconfig {} proxy --port {PROXY_PORT}", admin.display());
-        let daemons = vec![host.daemon(kubernetes("etcd"), etcd), host.daemon(kubernetes("kubectl"), &proxy)];
+        let daemons = vec![host.daemon(kubernetes("kubectl"), &proxy)];
         let api = Api::new(host.netns.clone(), admin, PROXY_PORT);
-        let mut control_plane = Self { api, api_server: None, daemons, host, pki };
+        let mut control_plane = Self { api, api_server: None, etcd, daemons, host, pki };
         control_plane.spawn_api_server();
         control_plane
     }
@@ -116,6 +118,26 @@ impl ControlPlane {
         self.api_server = None;
         self.spawn_api_server();
         self.wait_serving();
+    }
+
+    /// Takes the snapshot that [`ControlPlane::restore_etcd`] goes back to.
+    pub fn save_etcd(&self) {
+        self.etcd_snapshot("save /var/lib/snapshot.db");
+    }
+
+    /// Restores etcd as its manual says, with the API server stopped meanwhile.
+    pub fn restore_etcd(&mut self) {
+        (self.api_server, self.etcd) = (None, None);
+        fs::remove_dir_all(self.host.file("/var/lib/etcd")).expect("etcd has a folder");
+        self.etcd_snapshot("restore /var/lib/snapshot.db --data-dir /var/lib/etcd");
+        self.etcd = Some(self.host.daemon(kubernetes("etcd"), ETCD));
+        self.restart_api_server();
+    }
+
+    fn etcd_snapshot(&self, arguments: &str) {
+        let mut command = self.host.program(kubernetes("etcdctl"));
+        command.arg("snapshot").args(arguments.split(' '));
+        self.host.inside(|| command.run());
     }
 
     pub(super) fn start_controllers(&mut self) {

@@ -3,6 +3,7 @@
 mod faults;
 mod multus;
 mod network_status;
+mod restore;
 mod routes;
 mod workloads;
 
@@ -25,6 +26,7 @@ scenarios! {
             routes::a_claim_of_one_rack_is_held_only_on_that_racks_nodes,
             routes::a_retained_address_returns_to_a_later_claims_pod,
             routes::bad_requests_are_refused_with_their_cause,
+            routes::no_pool_gives_out_an_address_that_the_nodes_network_needs,
             multus::every_annotation_is_honoured_when_the_caller_passes_none,
             multus::a_pod_that_the_watch_lacks_waits_unless_it_is_static,
             network_status::berths_entry_joins_the_others,
@@ -36,6 +38,7 @@ scenarios! {
             faults::a_crash_during_an_add_leaves_no_hold_behind,
             faults::a_dead_node_keeps_its_hold_until_it_is_released_and_gives_it_up_on_return,
             faults::a_node_that_is_tainted_or_registers_again_loses_its_holds,
+            restore::after_a_restore_of_etcd_all_recovers_and_no_address_in_use_is_given_out,
             routes::a_later_block_passes_over_live_allocations,
             routes::pods_move_with_the_controller_down_and_through_the_tunnel,
         }

@@ -263,3 +263,27 @@ pub fn pods_move_with_the_controller_down_and_through_the_tunnel(rig: &mut Rig<2
         holder.node.del_pod(&pod);
     }
 }
+
+pub fn no_pool_gives_out_an_address_that_the_nodes_network_needs(api: &Rig<2>) {
+    for (name, cidr, needed, role) in [
+        ("gateway", "192.0.2.0/30", "192.0.2.1", "a node's gateway"),
+        ("api", "192.0.2.14/31", "192.0.2.14", "the API server's address"),
+        ("broadcast", "192.0.2.254/31", "192.0.2.255", "the broadcast address"),
+    ] {
+        api.add_class(name, cidr, json!({}));
+        api.wait("the pool to say why", &format!("/apis/berth.dev/v1alpha1/ippools/{name}"), |pool| {
+            pool["status"]["conditions"].to_string().contains(&format!("{needed} ({role}"))
+        });
+        let asking = format!("asking-for-{name}");
+        api.add_object(
+            "namespaces/default/ipclaims",
+            "IPClaim",
+            &asking,
+            &json!({"className": name, "address": needed}),
+        );
+        let refused = api.wait("an answer", &claim_path(&asking), |claim| claim["status"]["conditions"].is_array());
+        assert!(refused["status"]["address"].is_null() && refused.to_string().contains(role), "{refused}");
+        let given = api.add_claim(name, &json!({"className": name})).addr().to_string();
+        assert!(![needed, "192.0.2.0"].contains(&&*given), "{given}");
+    }
+}

@@ -7,7 +7,7 @@ use std::net::TcpListener;
 use berth_tests::cluster::{MadeUpNode, Rig};
 use berth_tests::lab::{Echo, Family, Flow, Protocol, source_seen, wait_for};
 use nix::sys::signal::Signal;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::nodes::{pods_on_two_nodes_reach_each_other, wait_routed};
 
@@ -91,8 +91,8 @@ pub fn a_throttled_agent_serves_pods_says_so_and_removes_nothing(rig: &mut Rig<2
             let head = format!("HTTP/1.1 429 Too Many Requests\r\nConnection: close\r\nContent-Length: {}", body.len());
             _ = write!(stream, "{head}\r\n\r\n{body}");
         }
-        let notices = rig.nodes[0].agent().status()["notices"].as_array().unwrap().clone();
-        notices.iter().filter_map(Value::as_str).any(|it| it.contains("Nodes") && it.contains("TooManyRequests"))
+        let status = rig.nodes[0].agent().status();
+        status.condition("APIConnected").0 == "False" && status.message("APIConnected").contains("TooManyRequests")
     });
     start_and_stop_a_pod(rig);
     assert_eq!(rig.nodes[0].routes(), before);

@@ -1,55 +1,17 @@
 //! `kubectl berth`, run by the real kubectl on a host that is no node.
 
 use std::fs;
-use std::os::unix::fs::symlink;
-use std::process::{Command, Output};
+use std::process::Command;
 
 use berth_tests::cluster::{ClusterWithPods, claiming, pod_on};
-use berth_tests::lab::{Connection, Echo, Family, Protocol, Run, Scratch, binary};
-use serde_json::{Value, json};
+use berth_tests::lab::{Connection, Echo, Family, Protocol, Run};
+use serde_json::json;
 
 use crate::traffic::{expose, serve};
-
-struct Workstation<'a> {
-    installed: &'a ClusterWithPods,
-    folder: Scratch,
-}
-
-impl<'a> Workstation<'a> {
-    fn new(installed: &'a ClusterWithPods) -> Self {
-        let (cluster, folder) = (&installed.cluster, Scratch::new());
-        symlink(binary("berth"), folder.join("kubectl-berth")).unwrap();
-        symlink(cluster.kubectl("").get_program(), folder.join("kubectl")).unwrap();
-        let mut config: Value = serde_json::from_str(&cluster.kubectl("config view --flatten -o json").run()).unwrap();
-        config["contexts"][0]["name"] = "chosen".into();
-        config["current-context"] = "another".into();
-        fs::write(folder.join("config"), config.to_string()).unwrap();
-        Self { installed, folder }
-    }
-
-    /// The plugin, with a kubeconfig that works only if both flags are honoured.
-    fn plugin(&self, arguments: &str) -> Command {
-        let mut command = self.installed.cluster.kubectl(&format!("berth {arguments} --context chosen --kubeconfig"));
-        command.arg(self.folder.join("config")).env("PATH", &*self.folder).env_remove("KUBECONFIG");
-        command
-    }
-
-    #[track_caller]
-    fn json(&self, arguments: &str) -> Value {
-        serde_json::from_str(&self.plugin(&format!("{arguments} -o json")).run()).unwrap()
-    }
-
-    #[track_caller]
-    fn failure(&self, arguments: &str) -> String {
-        let Output { status, stdout, stderr } = self.plugin(arguments).attempt(b"");
-        let text = String::from_utf8_lossy(&[stdout, stderr].concat()).into_owned();
-        assert_eq!(status.code(), Some(1), "{text}");
-        text
-    }
-}
+use crate::workstation::Workstation;
 
 pub fn explain_finds_pods_and_services(installed: &ClusterWithPods) {
-    let station = Workstation::new(installed);
+    let station = Workstation::new(&installed.cluster);
     let ClusterWithPods { pods, cluster } = installed;
     let answer = station.json("explain -n default two one");
     assert_eq!(
@@ -71,7 +33,7 @@ pub fn explain_finds_pods_and_services(installed: &ClusterWithPods) {
 }
 
 pub fn a_claim_is_explained_and_summed_up(installed: &ClusterWithPods) {
-    let station = Workstation::new(installed);
+    let station = Workstation::new(&installed.cluster);
     let cluster = &installed.cluster;
     cluster.add_class("stable", "10.203.0.0/24", json!({"masquerade": false}));
     let address = cluster.add_claim("stable", &json!({"className": "stable"})).addr();
@@ -93,7 +55,7 @@ pub fn a_claim_is_explained_and_summed_up(installed: &ClusterWithPods) {
 }
 
 pub fn the_doctor_covers_the_cluster(installed: &ClusterWithPods) {
-    let station = Workstation::new(installed);
+    let station = Workstation::new(&installed.cluster);
     let cluster = &installed.cluster;
     cluster.wait("the controller", "/apis/apps/v1/namespaces/kube-system/deployments/berth-controller", |it| {
         it["status"]["availableReplicas"].as_u64() > Some(0)
@@ -120,7 +82,7 @@ pub fn the_doctor_covers_the_cluster(installed: &ClusterWithPods) {
 }
 
 pub fn mistakes_are_named(installed: &ClusterWithPods) {
-    let station = Workstation::new(installed);
+    let station = Workstation::new(&installed.cluster);
     assert!(station.failure("explain default/twoo 10.0.0.1").contains("did you mean two?"));
     assert!(station.failure("status --node node9").contains("\"node9\" not found"));
     assert!(

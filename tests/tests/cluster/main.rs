@@ -7,6 +7,8 @@ mod kubeadm;
 mod kubectl;
 mod masquerade_only;
 mod nodes;
+mod outages;
 mod policy;
 mod reports;
 mod traffic;
+mod workstation;

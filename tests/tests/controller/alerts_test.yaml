@@ -1,4 +1,4 @@
-# For `promtool test rules`. In each case node a has the fault, and node b has something like it that must not alert.
+# For `promtool test rules`. In each case a has the fault, and b has something like it that must not alert.
 rule_files: [../../../deploy/monitoring/alerts.yaml]
 evaluation_interval: 1m
 tests:
@@ -120,3 +120,93 @@ tests:
     eval_time: 18m
     exp_samples:
     - {labels: '{alertname="BerthDroppingPackets", instance="a", reason="forged_source", severity="warning"}', value: 1}
+
+- interval: 1m
+  input_series:
+  - {series: 'berth_condition{instance="a", condition="PeersReachable", reason="TunnelBlocked"}', values: 0x10}
+  - {series: 'berth_condition{instance="b", condition="PeersReachable", reason="Unsupported"}', values: 0x10}
+  promql_expr_test:
+  - expr: count without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 3m
+    exp_samples:
+    - {labels: '{alertname="BerthPeersUnreachable", instance="a", condition="PeersReachable", severity="critical"}', value: 1}
+
+- interval: 1m
+  input_series:
+  - {series: 'berth_faults{instance="a"}', values: 1x10}
+  - {series: 'berth_faults{instance="b"}', values: 0 0 0 1 0}
+  promql_expr_test:
+  - expr: count without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 3m
+    exp_samples:
+    - {labels: '{alertname="BerthLosingTraffic", instance="a", severity="critical"}', value: 1}
+
+- interval: 1m
+  input_series:
+  - {series: 'berth_condition{instance="a", condition="APIConnected", reason="Disconnected"}', values: 0x10}
+  - {series: 'berth_condition{instance="b", condition="APIConnected", reason="Disconnected"}', values: _x4 0x4}
+  promql_expr_test:
+  - expr: count without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 6m
+    exp_samples:
+    - {labels: '{alertname="BerthAPIDisconnected", instance="a", condition="APIConnected", severity="warning"}', value: 1}
+
+- interval: 1m
+  input_series:
+  - {series: 'berth_nat_failures_total{instance="a"}', values: 0 0 136x10}
+  - {series: 'berth_nat_failures_total{instance="b"}', values: 0 0 2x10}
+  promql_expr_test:
+  - expr: count without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 5m
+    exp_samples:
+    - {labels: '{alertname="BerthOutOfPorts", instance="a", severity="warning"}', value: 1}
+
+- interval: 1m
+  input_series:
+  - {series: 'berth_controller_build_info{job="a", instance="1"}', values: 1 stale}
+  - {series: 'berth_controller_synced{job="a", instance="1"}', values: 1 stale}
+  - {series: 'berth_controller_build_info{job="b", instance="1"}', values: 1x10}
+  - {series: 'berth_controller_synced{job="b", instance="1"}', values: 0x10}
+  - {series: 'berth_controller_synced{job="b", instance="2"}', values: 1x10}
+  promql_expr_test:
+  - expr: count without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 7m
+    exp_samples:
+    - {labels: '{alertname="BerthNoController", job="a", severity="critical"}', value: 1}
+
+- interval: 1m
+  input_series:
+  - {series: 'berth_pool_used{instance="c", pool="a"}', values: 80x2 stale}
+  - {series: 'berth_pool_capacity{instance="c", pool="a"}', values: 100x2 stale}
+  - {series: 'berth_pool_ready{instance="c", pool="a"}', values: 1x2 stale}
+  - {series: 'berth_pool_used{instance="d", pool="a"}', values: _x3 80x9}
+  - {series: 'berth_pool_capacity{instance="d", pool="a"}', values: _x3 100x9}
+  - {series: 'berth_pool_ready{instance="d", pool="a"}', values: _x3 1x9}
+  - {series: 'berth_pool_used{instance="c", pool="b"}', values: 79x10}
+  - {series: 'berth_pool_capacity{instance="c", pool="b"}', values: 100x10}
+  - {series: 'berth_pool_ready{instance="c", pool="b"}', values: 1x10}
+  - {series: 'berth_pool_used{instance="c", pool="draining"}', values: 99x10}
+  - {series: 'berth_pool_capacity{instance="c", pool="draining"}', values: 100x10}
+  - {series: 'berth_pool_ready{instance="c", pool="draining"}', values: 0x10}
+  promql_expr_test:
+  - expr: count without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 6m
+    exp_samples:
+    - {labels: '{alertname="BerthPoolNearlyFull", pool="a", severity="warning"}', value: 1}
+
+- interval: 1m
+  input_series:
+  - {series: 'berth_pool_used{instance="c", pool="a"}', values: 0+1x90}
+  - {series: 'berth_pool_capacity{instance="c", pool="a"}', values: 1000x90}
+  - {series: 'berth_pool_ready{instance="c", pool="a"}', values: 1x90}
+  - {series: 'berth_pool_used{instance="c", pool="b"}', values: 0+1x90}
+  - {series: 'berth_pool_capacity{instance="c", pool="b"}', values: 2000x90}
+  - {series: 'berth_pool_ready{instance="c", pool="b"}', values: 1x90}
+  - {series: 'berth_pool_used{instance="c", pool="new"}', values: _x40 0+2x50}
+  - {series: 'berth_pool_capacity{instance="c", pool="new"}', values: _x40 1000x50}
+  - {series: 'berth_pool_ready{instance="c", pool="new"}', values: _x40 1x50}
+  promql_expr_test:
+  - expr: count without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 80m
+    exp_samples:
+    - {labels: '{alertname="BerthPoolRunningOut", pool="a", severity="warning"}', value: 1}

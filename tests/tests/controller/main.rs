@@ -5,10 +5,12 @@ mod claims;
 mod crowd;
 mod faults;
 mod gates;
+mod monitoring;
 mod pods;
 mod pools;
 mod proxy;
 mod proxy_server;
+mod reclaim;
 mod scopes;
 mod support;
 mod taints;
@@ -43,6 +45,9 @@ scenarios! {
             pools::reservations_are_allocations_that_no_claim_gets,
             pools::a_draining_pool_shows_who_remains_and_a_deleted_one_waits_for_them,
             pools::an_overlapping_pool_is_not_used_and_says_why,
+            pools::a_pool_says_when_it_is_nearly_full_and_when_it_has_room_again,
+            pools::a_count_that_berth_cannot_hold_is_refused,
+            reclaim::an_address_is_retained_though_its_class_or_its_claims_finalizer_has_gone,
             scopes::each_rack_gets_a_pool_of_its_own_on_demand,
             scopes::cycles_of_parents_are_refused,
             scopes::pools_are_carved_from_carved_pools,
@@ -52,6 +57,7 @@ scenarios! {
         in_turn {
             taints::a_controller_that_may_not_taint_removes_the_taints
                 after [a_full_node_is_tainted_until_it_has_room_or_the_policy_arrives],
+            reclaim::the_last_releases_allocations_learn_their_policy_and_it_still_reads_them,
             faults::times_that_a_tenant_sets_do_not_matter,
             faults::an_unreadable_claim_is_named_once_and_keeps_its_address,
             proxy::commands_take_the_way_that_kubectl_takes,

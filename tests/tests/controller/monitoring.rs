@@ -1,13 +1,18 @@
-//! The alert rules, the dashboard and the manual, held against the metrics that an agent serves.
+//! The alert rules, the dashboard and the manual, held against the metrics that an agent and the controller serve.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use berth_tests::lab::{Node, Run, Scratch};
+use berth_tests::cluster::Rig;
+use berth_tests::lab::{Family, Run, Scratch, http, wait_for, wait_some};
 use berth_tests::scenarios;
 use serde_json::{Value, json};
+
+use crate::support::{bound, text};
+
+const CONTROLLER_PORT: u16 = 9744;
 
 /// What Prometheus and the chart's PodMonitor add to every series.
 const TARGET_LABELS: [&str; 3] = ["job", "instance", "node"];
@@ -26,25 +31,40 @@ fn promtool(args: &str) -> Command {
     command
 }
 
-/// The text of `/metrics`, and each name's labels with their values.
+/// The agent's and the controller's `/metrics`, and each name's labels with their values.
 struct Served {
-    text: String,
+    rig: Rig<1>,
+    texts: [String; 2],
     series: BTreeMap<String, BTreeMap<String, BTreeSet<String>>>,
 }
 
 scenarios! {
     what_ships_for_monitoring_fits_the_metrics_served(scrape) {
         together { promtool_finds_no_fault, each_alert_fires, the_dashboard_parses, the_manual_lists_them_all }
+        in_turn { prometheus_scrapes_both_and_finds_the_full_pool, the_controllers_probes_follow_the_api }
     }
 }
 
 fn scrape() -> Served {
-    let node = Node::new();
-    // Off, so that the reason which the rules leave out is among those served.
-    let agent = node.agent().args(["--fast-path=off"]).start();
-    let _pod = node.add_pod();
-    let mut served = Served { text: agent.get("/metrics").unwrap().1, series: BTreeMap::new() };
-    for line in served.text.lines().filter(|line| !line.starts_with('#')) {
+    let mut rig = Rig::start().with_agents(["node1"], |api, object, launch| {
+        object.create(api);
+        // Off, so that the reason which the rules leave out is among those served.
+        launch.args(["--fast-path=off", "--metrics-listen=0.0.0.0:9743"]).start()
+    });
+    rig.controller = Some(rig.controller_with(&format!("--listen []:{CONTROLLER_PORT}")));
+    rig.nodes[0].client();
+    rig.add_class("full", "10.17.0.0/31", json!({}));
+    ["one", "two"].into_iter().for_each(|name| _ = bound(&rig, name, "full"));
+    let of_controller = wait_some("the controller's figures", || {
+        let (_, text) = http(&rig.host, CONTROLLER_PORT, "GET", "/metrics", None).ok()?;
+        let has_both =
+            |name| text.lines().any(|line| line.starts_with(name) && line.trim_end_matches(".0").ends_with(" 2"));
+        ["berth_class_used", "berth_claim_bind_duration_seconds_count"].into_iter().all(has_both).then_some(text)
+    });
+    rig.nodes[0].agent().wait_condition("APIConnected", "True", "Connected");
+    let texts = [rig.nodes[0].agent().get("/metrics").unwrap().1, of_controller];
+    let mut served = Served { rig, texts, series: BTreeMap::new() };
+    for line in served.texts.iter().flat_map(|text| text.lines()).filter(|line| !line.starts_with('#')) {
         let (name, rest) = line.split_at(line.find(['{', ' ']).unwrap());
         let labels = served.series.entry(name.into()).or_default();
         for (label, value) in matchers(rest) {
@@ -74,8 +94,10 @@ impl Served {
             let labels = self.series.get(name).unwrap_or_else(|| panic!("{name} is not served: {text}"));
             known.extend(labels.keys().map(String::as_str));
             for (label, value) in matchers(&text[at + name.len()..]) {
-                let is_served =
-                    TARGET_LABELS.contains(&label) || labels.get(label).is_some_and(|it| it.contains(value));
+                // No one node has every reason at once.
+                let is_reason = label == "reason" && read("docs/reference.md").contains(&format!("`{value}`"));
+                let is_served = TARGET_LABELS.contains(&label)
+                    || labels.get(label).is_some_and(|it| is_reason || it.contains(value));
                 assert!(is_served, "{name} has no {label}={value}: {text}");
             }
         }
@@ -90,7 +112,7 @@ impl Served {
 }
 
 fn promtool_finds_no_fault(served: &Served) {
-    promtool("check metrics").feed(&served.text);
+    served.texts.iter().for_each(|text| _ = promtool("check metrics").feed(text));
     promtool("check rules").arg(path("deploy/monitoring/alerts.yaml")).run();
 }
 
@@ -99,7 +121,7 @@ fn alerts(rules: &str) -> impl Iterator<Item = &str> {
 }
 
 fn each_alert_fires(served: &Served) {
-    let cases = "tests/tests/status/alerts_test.yaml";
+    let cases = "tests/tests/controller/alerts_test.yaml";
     for rule in alerts(&read("deploy/monitoring/alerts.yaml")) {
         served.check(rule);
         assert!(read(cases).contains(&format!("alertname=\"{}\"", word(rule))), "{} has no test", word(rule));
@@ -136,9 +158,58 @@ fn the_manual_lists_them_all(served: &Served) {
         let labels: Vec<_> = labels.into_iter().flat_map(BTreeMap::keys).map(String::as_str).collect();
         Some(format!("{name} {kind} {}", labels.join(", ")))
     };
-    assert_eq!(listed, served.text.lines().filter_map(describe).collect());
+    assert_eq!(listed, served.texts.iter().flat_map(|text| text.lines()).filter_map(describe).collect());
 
     let rules = read("deploy/monitoring/alerts.yaml");
     let listed: Vec<_> = rows("| `Berth").map(|cells| cells[1].clone()).collect();
     assert_eq!(listed, alerts(&rules).map(word).collect::<Vec<_>>());
+}
+
+fn prometheus_scrapes_both_and_finds_the_full_pool(Served { rig, .. }: &Served) {
+    let targets = [
+        format!("{}:9743", rig.nodes[0].node.ip(Family::V4)),
+        format!("{}:{CONTROLLER_PORT}", rig.host.ip(Family::V4)),
+    ];
+    let config = json!({
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "scrape_configs": [{"job_name": "berth", "static_configs": [{"targets": targets}]}],
+        "rule_files": ["alerts.yaml"],
+    });
+    rig.host.write("/etc/prometheus/config.json", config.to_string());
+    rig.host.write("/etc/prometheus/alerts.yaml", read("deploy/monitoring/alerts.yaml"));
+    let program = Command::new("sh").args(["-c", "command -v prometheus"]).run();
+    let _server = rig
+        .host
+        .daemon(program.trim(), "--config.file /etc/prometheus/config.json --storage.tsdb.path /var/lib/prometheus");
+    let ask = |path: &str| {
+        let answer = http(&rig.host, 9090, "GET", &format!("/api/v1/{path}"), None).unwrap_or_default().1;
+        serde_json::from_str::<Value>(&answer).unwrap_or_default()["data"].take()
+    };
+    let value = |query: &str| ask(&format!("query?query={query}"))["result"][0]["value"][1].take();
+    for (query, expected) in [
+        ("sum(up)", "2"),
+        ("berth_ready", "1"),
+        ("berth_controller_leader", "1"),
+        ("berth_pool_capacity%7Bpool=%22full%22,unit=%22address%22%7D", "2"),
+        ("berth_claims%7Bstate=%22bound%22%7D", "2"),
+    ] {
+        wait_for(query, || value(query) == expected);
+    }
+    wait_for("one alert, about the pool", || {
+        let alerts = ask("alerts")["alerts"].take();
+        let about = |it: &Value| format!("{} {}", text(&it["labels"]["alertname"]), text(&it["labels"]["pool"]));
+        alerts.as_array().into_iter().flatten().map(about).eq(["BerthPoolNearlyFull full"])
+    });
+    let rules = ask("rules")["groups"][0]["rules"].take();
+    assert!(rules.as_array().unwrap().iter().all(|rule| rule["health"] == "ok"), "{rules:#}");
+}
+
+fn the_controllers_probes_follow_the_api(Served { rig, .. }: &mut Served) {
+    let probe = |rig: &Rig<1>, path| http(&rig.host, CONTROLLER_PORT, "GET", path, None).unwrap().0;
+    assert_eq!([probe(rig, "/healthz"), probe(rig, "/readyz")], [200, 200]);
+    rig.api.api_server = None;
+    wait_for("the controller to say that it is behind", || {
+        http(&rig.host, CONTROLLER_PORT, "GET", "/metrics", None).unwrap().1.contains("berth_controller_synced 0")
+    });
+    assert_eq!(probe(rig, "/healthz"), 200, "a restart would not help");
 }

@@ -71,3 +71,40 @@ pub fn an_overlapping_pool_is_not_used_and_says_why(api: &ControlPlane) {
     says(api, &path("ippools", "first"), "Ready", "Overlap", &["the node later"]);
     assert_eq!(inventory(api, "--address 10.12.0.0/16"), ["10.12.0.17 Bound"]);
 }
+
+pub fn a_pool_says_when_it_is_nearly_full_and_when_it_has_room_again(api: &ControlPlane) {
+    api.add_class("filling", "10.13.0.0/30", json!({}));
+    let pool = path("ippools", "filling");
+    (0..3).for_each(|number| _ = bound(api, &format!("filling{number}"), "filling"));
+    api.wait("three in use", &pool, |pool| pool["status"]["used"] == "3");
+    says(api, &pool, "NearlyFull", "HasRoom", &[]);
+
+    bound(api, "filling3", "filling");
+    says(api, &pool, "NearlyFull", "MostlyUsed", &["80%", "add an IPPool for the class filling"]);
+    api.wait_warning("an Event", |event| {
+        event["reason"] == "MostlyUsed" && event["involvedObject"]["name"] == "filling"
+    });
+    ["filling2", "filling3"].into_iter().for_each(|name| api.delete(&claim_path(name)));
+    says(api, &pool, "NearlyFull", "HasRoom", &[]);
+}
+
+pub fn a_count_that_berth_cannot_hold_is_refused(api: &ControlPlane) {
+    for end in ["leading", "trailing"] {
+        let reservations = json!({end: 5_000_000_000_u64});
+        for (kind, collection, spec) in [
+            ("IPClass", "ipclasses", json!({"ipFamily": "IPv6", "reservations": reservations})),
+            (
+                "IPPool",
+                "ippools",
+                json!({"cidr": "fd00:14::/64", "classNames": ["huge"], "reservations": reservations}),
+            ),
+        ] {
+            let collection = format!("{GROUP}/{collection}");
+            api.wait("the kind to be served", &collection, Value::is_object);
+            let object =
+                json!({"apiVersion": "berth.dev/v1alpha1", "kind": kind, "metadata": {"name": "huge"}, "spec": spec});
+            let (code, answer) = api.request("POST", &collection, "json", &object).unwrap();
+            assert!(code == 422 && text(&answer["message"]).contains(&format!("reservations.{end}")), "{answer}");
+        }
+    }
+}

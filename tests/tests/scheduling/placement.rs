@@ -192,15 +192,6 @@ fn a_kubelet_restart_on_a_full_node_fails_no_pod(cluster: &Cluster) {
 
 fn adding_a_pool_lets_the_surplus_run(cluster: &Cluster) {
     add_pool(cluster, "more", "10.244.20.128/28", &json!({RACK: "b"}));
-    let list = cluster.wait("two pods to run", &pods_path("surplus"), |list| {
-        items(list).iter().filter(|pod| is_running(pod)).count() == 2
-    });
-    // A kubelet can hear of a pod before it hears of the capacity that made room for it. The pod is then replaced.
-    for early in items(&list).iter().filter(|pod| !is_running(pod)) {
-        let path = pod_path(early["metadata"]["name"].as_str().unwrap());
-        assert_eq!(early["status"]["reason"], OUT_OF_ADDRESSES);
-        cluster.delete(&path);
-    }
     for pod in wait_pods(cluster, "surplus", 2, is_running) {
         assert_eq!(pod["spec"]["nodeName"], "node2");
     }
@@ -250,11 +241,8 @@ fn scaling_down_returns_the_blocks(cluster: &Cluster) {
 
 fn no_sandbox_failed_and_no_agent_crashed_or_was_refused(cluster: &Cluster) {
     let events = cluster.get("/api/v1/namespaces/default/events");
-    let awaited_room =
-        |event: &Value| event["involvedObject"]["name"].as_str().is_some_and(|it| it.starts_with("surplus-"));
-    let is_failure = |event: &&Value| {
-        event["reason"] == "FailedCreatePodSandBox" || (event["reason"] == OUT_OF_ADDRESSES && !awaited_room(event))
-    };
+    let is_failure =
+        |event: &&Value| event["reason"] == "FailedCreatePodSandBox" || event["reason"] == OUT_OF_ADDRESSES;
     assert_eq!(items(&events).iter().find(is_failure), None);
     let agents = cluster.get("/api/v1/namespaces/kube-system/pods?labelSelector=app.kubernetes.io/name=berth");
     let restarts: Vec<_> =

@@ -1,9 +1,8 @@
-//! What an operator sees of a node: `berth status`, the page, the metrics, and the alerts and dashboard built on them.
+//! What an operator sees of a node: `berth status`, the page and the metrics.
 
 mod browser;
 mod command;
 mod endpoint;
 mod metrics;
-mod monitoring;
 mod page;
 mod support;

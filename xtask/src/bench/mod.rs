@@ -8,6 +8,7 @@ pub mod claims;
 pub mod cluster;
 mod cpu;
 mod forwarding;
+pub mod growth;
 mod host;
 pub mod masquerade;
 pub mod moving;

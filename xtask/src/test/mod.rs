@@ -176,12 +176,16 @@ fn black_box(suite: &Suite, binaries: &Path, filter: &str) -> Result<Command> {
     let has_cluster = stage_of(suite) == "cluster";
     let kubernetes = has_cluster.then(tools::for_cluster_tests).transpose()?;
     let extra = match suite.name.as_str() {
-        "status" => Some(tools::for_status_tests()?),
+        "status" => tools::for_status_tests().map(|()| None)?,
+        "controller" => Some(tools::prometheus()?),
         "install" => Some(tools::for_lint()?),
         _ => None,
     };
     let path = extra.map(|folder| format!("{}:{}", folder.display(), root_path()));
-    let released = ["coexistence", "fastpath", "paths"].contains(&&*suite.name).then(released::binaries).transpose()?;
+    let released = ["coexistence", "fastpath", "paths", "probes", "controller"]
+        .contains(&&*suite.name)
+        .then(released::binaries)
+        .transpose()?;
     let frr = (suite.name == "coexistence").then(tools::frr).transpose()?;
     let new_nft = (suite.name == "coexistence").then(tools::new_nft).transpose()?;
     let mut variables = vec![("BERTH_BIN_DIR", binaries.as_os_str()), (scenarios::SELECT, filter.as_ref())];
