@@ -40,6 +40,10 @@ pub struct Args {
     #[arg(long, env = "BERTH_TAINT_DOWN_AGENTS", value_name = "BOOL", default_value_t = true, action = clap::ArgAction::Set)]
     taint_down_agents: bool,
 
+    /// Remove the taint berth.dev/agent-down, which the previous release would leave on the Nodes.
+    #[arg(long, env = "BERTH_PREPARE_ROLLBACK")]
+    prepare_rollback: bool,
+
     /// Where to serve /metrics and the probes. []:PORT is every address.
     #[arg(long, env = "BERTH_LISTEN", value_name = "ADDRESS:PORT", value_parser = metrics_address)]
     listen: Option<MetricsAddress>,
@@ -64,7 +68,8 @@ pub fn run(args: &Args) -> Result<()> {
         let identity = format!("{}_{:x}", host.trim(), jiff::Timestamp::now().as_nanosecond());
         let duration = Duration::from_secs(args.lease_seconds.into());
         let mut election = args.leader_elect.then(|| Election::new(api, &args.lease_namespace, identity, duration));
-        let options = Options { taints_full_nodes: args.taint_full_nodes, taints_down_agents: args.taint_down_agents };
+        let taints_down_agents = args.taint_down_agents && !args.prepare_rollback;
+        let options = Options { taints_full_nodes: args.taint_full_nodes, taints_down_agents };
         let controller = &Controller::new(options);
         let outcome = tokio::select! {
             outcome = serve(api, election.as_mut(), controller) => outcome,

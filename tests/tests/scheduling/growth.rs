@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use berth_tests::cluster::{Rig, claiming, pod_on};
-use berth_tests::lab::{Family, Pod, Status, condition, wait_for};
+use berth_tests::lab::{Capture, Family, Packet, Pod, Status, condition, wait_for};
 use serde_json::{Value, json};
 
 use crate::{
@@ -95,6 +95,26 @@ pub fn a_burst_of_pods_gets_blocks_and_gives_them_back(Rig { api, nodes: [fixed,
     }
     assert_linked(&client, &pods[8]);
     bare.node.del_pod(&pods[8]);
+    fixed.node.del_pod(&client);
+}
+
+/// Only in a pooled block can a pod have the first address, which probes borrow.
+pub fn a_pod_with_the_address_that_probes_borrow_sees_nothing_of_them(Rig { api, nodes: [fixed, bare], .. }: &Rig<2>) {
+    const PORT: u16 = 48711;
+    let first: Vec<_> = wait_blocks(bare, 2).iter().map(|block| block.network()).collect();
+    let (client, pod) = (fixed.add_pod(), bare.node.add_pod_with(|call| call.runtime_config("ips", json!(first))));
+    let (mut inside, mut wire) = (Capture::start(&pod, "eth0"), Capture::start(&bare.node, "eth0"));
+    // Only a Ready node is probed.
+    bare.object.heartbeat(api, 0);
+    for address in first {
+        wire.wait_packet("an answer from the pod's address", |it| it.source == (address, PORT).into());
+        wire.wait_packet("an answer to it", |it| it.source.port() == PORT && it.destination.ip() == address);
+    }
+    let is_stray = |it: &&Packet| it.source.port() == PORT || it.destination.port() == PORT;
+    assert_eq!(inside.packets().iter().filter(is_stray).count(), 0);
+    assert_linked(&client, &pod);
+    [fixed, bare].iter().for_each(|member| assert_eq!(member.agent().status().condition("PeersReachable").0, "True"));
+    bare.node.del_pod(&pod);
     fixed.node.del_pod(&client);
 }
 

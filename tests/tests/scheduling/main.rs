@@ -22,6 +22,8 @@ scenarios! {
             growth::a_node_says_why_it_has_no_block_until_a_pool_comes,
             growth::a_burst_of_pods_gets_blocks_and_gives_them_back
                 after [a_node_says_why_it_has_no_block_until_a_pool_comes],
+            growth::a_pod_with_the_address_that_probes_borrow_sees_nothing_of_them
+                after [a_node_says_why_it_has_no_block_until_a_pool_comes],
             growth::a_node_grows_for_pods_that_have_not_started
                 after [a_node_says_why_it_has_no_block_until_a_pool_comes],
             growth::no_pod_can_name_a_blocks_claim after [a_node_says_why_it_has_no_block_until_a_pool_comes],

@@ -22,7 +22,7 @@ const LONGEST: Duration = Duration::from_secs(3600);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// How many times the node's capacity rises while a pod waits for it.
+    /// How many times the node's capacity rises while pods wait for it.
     #[arg(default_value_t = 200, value_parser = clap::value_parser!(u16).range(1..=500))]
     growths: u16,
 }
@@ -51,23 +51,23 @@ pub fn run(args: &Args) -> Result<()> {
         "| Measure, over {} growths beside {spinners} busy threads | Target | Value |\n|---|---|---|",
         args.growths
     );
-    println!("| Pods that their kubelet failed | 0 | {failed} |");
+    println!("| Growths in which the kubelet failed a pod | 0 | {failed} |");
     println!(
-        "| From a new pool to the pod's admission, median | | {:.1?} |",
+        "| From a new pool to the pods' admission, median | | {:.1?} |",
         waits.get(waits.len() / 2).unwrap_or(&LONGEST)
     );
-    ensure!(failed == 0, "{failed} pods were failed");
+    ensure!(failed == 0, "the kubelet failed a pod in {failed} growths");
     Ok(())
 }
 
-/// One node whose blocks have one address each, and whose first block is in use.
+/// One node whose blocks have two addresses each, and whose first block is full.
 fn set_up() -> Cluster {
     let cluster = Cluster::start_without_pod_cidrs(&[Proxy::Nftables]);
     cluster.load_berth_image();
     cluster.apply_file(&manifest("berth.yaml"));
     cluster.kubectl("-n kube-system set env daemonset/berth BERTH_SPARE_ADDRESSES=1 BERTH_BLOCK_RETURN_DELAY=2s").run();
     cluster.apply_file(&manifest("scheduling.yaml"));
-    cluster.add_class("blocks", "10.244.100.0/32", json!({"prefixLength": 32}));
+    cluster.add_class("blocks", "10.244.100.0/31", json!({"prefixLength": 31}));
     cluster.mark_block_class("blocks");
     cluster.wait_rollout("berth");
     cluster.wait_nodes_ready();
@@ -77,21 +77,28 @@ fn set_up() -> Cluster {
             .to_string()
             .contains(RESOURCE)
     });
-    cluster.run_pod(&pod_on("resident", NODE));
+    cluster.run_pods([&pod_on("resident1", NODE), &pod_on("resident2", NODE)]);
     cluster
 }
 
-/// How long a waiting pod took to be admitted once there was a pool. None if it was failed.
+/// How long two waiting pods took to be admitted once there was a pool. None if either was failed.
 fn grow(cluster: &Cluster, number: u16) -> Option<Duration> {
-    let name = format!("growth{number}");
-    let path = cluster.create_pod(&pod_on(&name, NODE));
-    cluster.wait("the pod to be refused", &path, |pod| pod["status"].to_string().contains("Insufficient berth.dev/ip"));
-    let (start, [high, low]) = (Instant::now(), number.to_be_bytes());
-    let pool = json!({"cidr": format!("10.244.{}.{low}/32", 101 + high), "classNames": ["blocks"]});
-    cluster.add_object("ippools", "IPPool", &name, &pool);
+    let paths = ["a", "b"].map(|suffix| {
+        let mut pod = pod_on(&format!("growth{number}{suffix}"), NODE);
+        pod["metadata"]["labels"]["name"] = "growth".into();
+        cluster.create_pod(&pod)
+    });
+    for path in &paths {
+        cluster
+            .wait("the pod to be refused", path, |pod| pod["status"].to_string().contains("Insufficient berth.dev/ip"));
+    }
+    let (start, [high, low]) = (Instant::now(), (2 * number).to_be_bytes());
+    let pool = json!({"cidr": format!("10.244.{}.{low}/31", 101 + high), "classNames": ["blocks"]});
+    cluster.add_object("ippools", "IPPool", &format!("growth{number}"), &pool);
     // The kubelet sets this both when it admits a pod and when it fails one.
-    let pod = cluster.wait("the kubelet's answer", &path, |pod| pod["status"]["startTime"].is_string());
-    let outcome = (pod["status"]["phase"] != "Failed").then(|| start.elapsed());
+    let pods =
+        paths.map(|path| cluster.wait("the kubelet's answer", &path, |pod| pod["status"]["startTime"].is_string()));
+    let outcome = pods.iter().all(|pod| pod["status"]["phase"] != "Failed").then(|| start.elapsed());
     if number.is_multiple_of(BATCH) || outcome.is_none() {
         say(format!("{number} growths"));
         empty(cluster);
@@ -103,11 +110,11 @@ fn empty(cluster: &Cluster) {
     let pools = cluster.get("/apis/berth.dev/v1alpha1/ippools");
     let names: Vec<&str> =
         items(&pools).iter().filter_map(|it| it["metadata"]["name"].as_str()).filter(|it| *it != "blocks").collect();
-    cluster.kubectl("delete pod").args(&names).run();
+    cluster.kubectl("delete pod --selector name=growth").run();
     cluster.kubectl("delete ippool --wait=false").args(&names).run();
     cluster.kubectl("-n kube-system delete ipclaim --wait=false").args(later_blocks(cluster)).run();
     cluster.wait("the pools to go", "/apis/berth.dev/v1alpha1/ippools", |pools| items(pools).len() == 1);
-    cluster.wait("the first capacity", &node_path(NODE), |node| node["status"]["allocatable"][RESOURCE] == "1");
+    cluster.wait("the first capacity", &node_path(NODE), |node| node["status"]["allocatable"][RESOURCE] == "2");
 }
 
 fn later_blocks(cluster: &Cluster) -> Vec<String> {

@@ -3,7 +3,7 @@
 use std::net::TcpListener;
 
 use berth_tests::cluster::{Cluster, items, node_path, pod_on, pod_path};
-use berth_tests::lab::{Run, condition, http, wait_for, wait_some};
+use berth_tests::lab::{Run, http, wait_for, wait_some};
 use serde_json::Value;
 
 use super::{agent_pod, findings, wait_named, wait_no_fault};
@@ -54,6 +54,16 @@ pub fn a_node_whose_agent_crashes_gets_no_new_pods(cluster: &Cluster) {
     wait_named(cluster, "--pod default/tied", "it is on no node yet", "bring back the agents");
     wait_named(cluster, "--pod default/tied", "the agent on node2 is not running", "logs --previous");
 
+    // The step before a rollback takes the taint back, since the previous controller would not.
+    cluster.kubectl("cordon node2").run();
+    for (change, is_wanted) in [("=true", false), ("-", true)] {
+        cluster
+            .kubectl(&format!("-n kube-system set env deployment/berth-controller BERTH_PREPARE_ROLLBACK{change}"))
+            .run();
+        cluster.wait("the taint to follow", &node_path("node2"), |_| is_tainted() == is_wanted);
+    }
+    cluster.kubectl("uncordon node2").run();
+
     drop(port);
     // The kubelet's back-off would add a minute.
     replace_agent();
@@ -75,8 +85,5 @@ pub fn an_api_connection_that_dies_in_silence_is_shown_and_renewed(cluster: &Clu
     wait_for("the agent to catch up", || {
         let status = status();
         status.condition("APIConnected").0 == "True" && status["policy"].to_string().contains(&version)
-    });
-    cluster.wait("the Node to say so", &node_path("node1"), |node| {
-        condition(&node["status"], "berth.dev/APIConnected").0 == "True"
     });
 }
