@@ -73,7 +73,7 @@ impl Facts {
         };
         // The pod's conditions repeat those causes, and know less.
         if found.is_empty() || self.pod.conditions().iter().any(|it| it.says_cut_off()) {
-            found = self.of_conditions().into_iter().collect();
+            found = self.of_conditions(nodes).into_iter().collect();
         }
         let (namespace, name) = self.pod.full_name();
         let about_pod =
@@ -176,7 +176,7 @@ impl Facts {
         }
     }
 
-    fn of_conditions(&self) -> Option<Finding> {
+    fn of_conditions(&self, nodes: &[Node]) -> Option<Finding> {
         let mut failing = self.pod.conditions().iter().filter(|it| it.status == "False" && !self.pod.has_ended());
         if let Some(it) = failing.clone().find(|it| it.says_cut_off()) {
             return Some(fault(
@@ -191,14 +191,25 @@ impl Facts {
         }
         let message = &failing.find(|it| it.kind == "PodScheduled")?.message;
         let message = self.pod.metadata.annotation(WAITING_FOR).unwrap_or(message);
-        let cure = if [IP_RESOURCE, FULL_TAINT].iter().any(|it| message.contains(it)) {
+        let cure = if message.contains(IP_RESOURCE) || self.is_repelled_by(FULL_TAINT, nodes) {
             "the nodes that suit it have no free address: add a pool of node blocks, or another node"
-        } else if message.contains(AGENT_DOWN_TAINT) {
-            "bring back the agents of the nodes that suit it"
+        } else if self.is_repelled_by(AGENT_DOWN_TAINT, nodes) {
+            "bring back the agents of the nodes that suit it, which are down"
+        } else if self.pod.metadata.annotation(WAITING_FOR).is_some() {
+            "do as that says; the pod is then scheduled by itself"
         } else {
-            "see `kubectl describe pod`, and the nodes' findings for any taint of berth's"
+            "berth keeps it off no node; see `kubectl describe pod`"
         };
         Some(fault(format!("it is on no node yet: {message}"), cure))
+    }
+
+    /// Whether that taint keeps it off a node that it selects. The scheduler's message does not name taints.
+    fn is_repelled_by(&self, key: &str, nodes: &[Node]) -> bool {
+        let demands = self.pod.demands();
+        let selected =
+            nodes.iter().filter(|it| demands.selects(it.name(), &it.metadata.labels.clone().unwrap_or_default()));
+        let mut taints = selected.flat_map(Node::taints).filter(|taint| taint.key == key);
+        taints.any(|taint| taint.repelling().is_some_and(|taint| !demands.tolerates(&taint)))
     }
 }
 

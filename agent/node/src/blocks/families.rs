@@ -24,8 +24,9 @@ const GROWTH_TIMEOUT: Duration = Duration::from_secs(5);
 /// Of each block, in the status.
 const RELEASES_SHOWN: usize = 32;
 const NO_BLOCK: &str = "this node has no block: create a node-block IPClass with a pool, run kube-controller-manager \
-                        with --allocate-node-cidrs and --cluster-cidr, or set spec.podCIDRs on the Node, and check \
-                        that the API server is reachable";
+                        with --allocate-node-cidrs and --cluster-cidr, or set spec.podCIDRs on the Node";
+const UNREAD_NODE: &str =
+    "this node has no block until it has read its Node; if that lasts, check the way to the API server";
 
 fn of_family(ledger: &Ledger, family: Family) -> impl Iterator<Item = &Block> {
     ledger.blocks().iter().filter(move |block| block.family() == family)
@@ -87,7 +88,13 @@ impl Blocks {
     pub fn lacks_block(&self, ledger: &Ledger) -> Option<String> {
         let families = self.families(ledger);
         let Some(family) = families.iter().find(|family| !has_block(ledger, **family)) else {
-            return families.is_empty().then(|| NO_BLOCK.into());
+            return families.is_empty().then(|| match &self.node {
+                None => UNREAD_NODE.into(),
+                Some(node) if node.uid.is_empty() => {
+                    format!("this node has no block, as there is no Node {:?}; check --node-name", self.node_name)
+                }
+                Some(_) => NO_BLOCK.into(),
+            });
         };
         Some(format!("this node has no {family} block: {}", self.why_no_block(*family)))
     }
@@ -109,6 +116,7 @@ impl Blocks {
     pub fn show_status(&self, cx: &mut Context) {
         let lack = self.lacks_block(&cx.ledger);
         let allocated = match (&lack, cx.store.failure(), self.pick(&cx.ledger, &[])) {
+            (Some(why), ..) if why == UNREAD_NODE => State::no(Reason::Starting, why),
             (Some(why), ..) => State::no(Reason::NoBlock, why),
             (_, Some(failure), _) => State::no(Reason::StoreFailed, failure),
             (.., Err(full)) => State::no(Reason::BlockFull, full.message),

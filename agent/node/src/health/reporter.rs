@@ -231,9 +231,10 @@ impl Wanted {
             }
             Report::Pod { pod, addresses, conditions } => {
                 let name = (pod.namespace, pod.name);
-                if !addresses.is_empty() {
+                // Only a working attachment ends a failure. The removal of one that was cut off must not.
+                if conditions.get(PROGRAMMED).is_some_and(Condition::holds) {
                     self.forget(&name, (pod.uid.clone(), Vec::new()));
-                } else if !self.failures.contains(&(name.clone(), pod.uid.clone())) {
+                } else if addresses.is_empty() && !self.failures.contains(&(name.clone(), pod.uid.clone())) {
                     self.failures.push_back((name.clone(), pod.uid.clone()));
                 }
                 if conditions.0.is_empty() {

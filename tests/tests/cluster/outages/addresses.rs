@@ -65,9 +65,7 @@ pub fn one_command_moves_claims_off_a_draining_pool(cluster: &Cluster) {
     assert!(station.failure("move-claims --pool moving").contains("--yes"));
     assert_eq!(address("db-0.moving"), before);
 
-    let report = station.plugin("move-claims --pool moving --yes").attempt(b"");
-    eprintln!("{}{}", String::from_utf8_lossy(&report.stdout), String::from_utf8_lossy(&report.stderr));
-    assert!(report.status.success());
+    station.plugin("move-claims --pool moving --yes").run();
     assert!(["idle", "db-0.moving"].iter().all(|claim| address(claim).starts_with("10.244.202.")));
     assert!(cluster.get(&claim_path("idle"))["spec"]["reclaimPolicy"].is_null(), "the claim is as its author wrote it");
     cluster.wait("the new address", &pod_path("db-0"), |pod| pod["status"]["podIP"] == *address("db-0.moving"));

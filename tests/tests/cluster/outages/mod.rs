@@ -55,11 +55,7 @@ fn findings(cluster: &Cluster, arguments: &str) -> Vec<Value> {
 fn wait_named(cluster: &Cluster, arguments: &str, cause: &str, cure: &str) -> Value {
     let says = |finding: &Value, key: &str, words| finding[key].as_str().unwrap().contains(words);
     wait_some(&format!("the doctor to say {cause:?} and {cure:?}"), || {
-        let all = findings(cluster, arguments);
-        all.iter().find(|it| says(it, "cause", cause) && says(it, "cure", cure)).cloned().or_else(|| {
-            eprintln!("so far: {}", Value::from(all));
-            None
-        })
+        findings(cluster, arguments).into_iter().find(|it| says(it, "cause", cause) && says(it, "cure", cure))
     })
 }
 

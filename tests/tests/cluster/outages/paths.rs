@@ -27,7 +27,6 @@ fn wait_condition(cluster: &Cluster, node: &str, kind: &str, wanted: (&str, &str
 pub fn a_healthy_cluster_has_no_finding_and_every_path_works(cluster: &Cluster) {
     let server = Echo::start(cluster.outside(), Family::V4.masqueraded());
     let table = Workstation::new(cluster).plugin(&format!("connectivity --external {}", server.address)).run();
-    eprintln!("{table}");
     for (from, to) in [
         ("pod on node1", "pod on node2"),
         ("pod on node2", "Service"),
@@ -50,7 +49,6 @@ pub fn a_firewall_that_drops_is_named(cluster: &Cluster) {
     wait_condition(cluster, "node1", "PeersReachable", ("False", "LocalFirewall"));
     assert!(!String::from_utf8(station.plugin("").attempt(b"").stdout).unwrap().contains("2 healthy"));
     let table = station.failure("connectivity");
-    eprintln!("{table}");
     assert!(table.contains("FAILED") && table.contains("kubectl berth doctor"), "{table}");
     assert_test_objects_are_gone(cluster);
     cluster.workers[0].nft("delete table inet wall");
