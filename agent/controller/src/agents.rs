@@ -127,13 +127,14 @@ mod tests {
     use super::*;
 
     fn pod(node: &str, container: &Value) -> Option<AgentPod> {
+        container.as_object()?;
         let owner = json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "berth", "uid": "u"});
         let pod = json!({
             "metadata": {"ownerReferences": [owner]},
             "spec": {"nodeName": node, "tolerations": [{"operator": "Exists"}]},
             "status": {"containerStatuses": [container]},
         });
-        AgentPod::read(&serde_json::from_value(pod).unwrap()).filter(|_| !container.is_null())
+        AgentPod::read(&serde_json::from_value(pod).unwrap())
     }
 
     /// The seconds for which the node counts as down, when its agent's container goes through these states.

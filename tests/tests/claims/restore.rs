@@ -10,13 +10,13 @@ use crate::wait_carried;
 pub fn after_a_restore_of_etcd_all_recovers_and_no_address_in_use_is_given_out(rig: &mut Rig<2>) {
     let class = json!({"className": "restored"});
     rig.add_class("restored", "10.209.0.0/28", json!({}));
-    let early_address = rig.add_claim("early", &class).addr();
-    let early = rig.add(&rig.nodes[0], "early");
-    wait_carried(rig, "early", &early.name);
+    let early_address = rig.add_claim("before-snapshot", &class).addr();
+    let early = rig.add(&rig.nodes[0], "before-snapshot");
+    wait_carried(rig, "before-snapshot", &early.name);
     rig.save_etcd();
 
-    let late_address = rig.add_claim("late", &class).addr();
-    let late = rig.add(&rig.nodes[1], "late");
+    let late_address = rig.add_claim("after-snapshot", &class).addr();
+    let late = rig.add(&rig.nodes[1], "after-snapshot");
     assert_reached(rig, &late, late_address);
     let joiner = MadeUpNode::remote(300);
     joiner.create(rig);
@@ -26,7 +26,7 @@ pub fn after_a_restore_of_etcd_all_recovers_and_no_address_in_use_is_given_out(r
     let flow = Flow::start(rig.nodes[1].client(), Protocol::Udp, server.address);
 
     rig.api.restore_etcd();
-    assert!(rig.get(&claim_path("late")).is_null());
+    assert!(rig.get(&claim_path("after-snapshot")).is_null());
     // Without the lost allocation, this one would be next in line for its address.
     let newcomer = rig.add_claim("newcomer-after-restore", &class).addr();
     assert!(![early_address, late_address].contains(&newcomer), "{newcomer}");
@@ -47,8 +47,8 @@ pub fn after_a_restore_of_etcd_all_recovers_and_no_address_in_use_is_given_out(r
     // The restore took this pod's claim and its Pod object, so no other node routes to it.
     wait_cut_off(&rig.nodes[1].agent(), &late);
     rig.nodes[1].node.del_pod(&late);
-    assert_eq!(rig.add_claim("late", &class).addr(), late_address);
-    assert_reached(rig, &rig.add(&rig.nodes[1], "late"), late_address);
+    assert_eq!(rig.add_claim("after-snapshot", &class).addr(), late_address);
+    assert_reached(rig, &rig.add(&rig.nodes[1], "after-snapshot"), late_address);
     flow.advance(100);
     flow.stop().assert_unbroken();
 }

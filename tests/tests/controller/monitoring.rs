@@ -185,7 +185,7 @@ fn prometheus_scrapes_both_and_finds_the_full_pool(Served { rig, .. }: &Served) 
         let answer = http(&rig.host, 9090, "GET", &format!("/api/v1/{path}"), None).unwrap_or_default().1;
         serde_json::from_str::<Value>(&answer).unwrap_or_default()["data"].take()
     };
-    let value = |query: &str| ask(&format!("query?query={query}"))["result"][0]["value"][1].take();
+    let value = |query: &str| ask(&format!("query?query={query}"))["result"][0]["value"][1].clone();
     for (query, expected) in [
         ("sum(up)", "2"),
         ("berth_ready", "1"),
