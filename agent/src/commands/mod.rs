@@ -52,7 +52,10 @@ enum Command {
     #[cfg(target_os = "linux")]
     RetireChain(retire::Args),
     /// Runs in the pods of `kubectl berth connectivity`.
-    #[command(hide = true, after_help = "Examples:\n  berth echo\n  berth echo --echo 10.244.2.17:8080 --connect example.com:443")]
+    #[command(
+        hide = true,
+        after_help = "Examples:\n  berth echo\n  berth echo --echo 10.244.2.17:8080 --connect example.com:443"
+    )]
     Echo(echo::Args),
     /// Stands in for the commands that need Linux, so that they fail with the reason.
     #[cfg(not(target_os = "linux"))]

@@ -116,7 +116,11 @@ fn heartbeats_cost_no_kernel_write_and_no_api_write(rig: &Rig<2>) {
     for member in [own, peer] {
         let block = &member.agent().status()["blocks"][0];
         let [capacity, used] = ["capacity", "used"].map(|key| block[key].as_str().unwrap().parse::<u64>().unwrap());
-        member.agent().wait_status("the lower capacity", |status| status["advertised"] == capacity - used);
+        api.wait("all that the agent has to say", &member.object.path(), |node| {
+            node["status"]["capacity"]["berth.dev/ip"] == *(capacity - used).to_string()
+                && node["metadata"]["annotations"]["berth.dev/node-network"].is_string()
+                && condition(&node["status"], "berth.dev/PeersReachable").0 == "True"
+        });
     }
     // With a tunnelled peer that stays, no visitor pays for the tunnel itself.
     let resident = MadeUpNode::remote(4);

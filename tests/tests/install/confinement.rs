@@ -126,6 +126,7 @@ fn an_agent_changes_only_berths_fields_of_its_node(Accounts { own, .. }: &Accoun
     let write = |change: Value| patch(own, &status_of("own"), &change);
     allowed(write(json!({"status": {"capacity": {"berth.dev/ip": "8"}, "allocatable": {"berth.dev/ip": "8"}}})));
     allowed(write(json!({"metadata": {"annotations": {"berth.dev/retired-pod-cidrs": "10.128.1.0/24"}}})));
+    allowed(write(json!({"metadata": {"annotations": {"berth.dev/node-network": "gateway=192.0.2.1"}}})));
     allowed(write(with_condition("NetworkUnavailable")));
     for change in [
         json!({"metadata": {"labels": {"node-role.kubernetes.io/control-plane": ""}}}),
@@ -136,7 +137,7 @@ fn an_agent_changes_only_berths_fields_of_its_node(Accounts { own, .. }: &Accoun
         json!({"status": {"addresses": [{"type": "ExternalIP", "address": "192.0.2.99"}]}}),
         with_condition("Ready"),
     ] {
-        refused(write(change), "only berth's conditions, annotation and capacity");
+        refused(write(change), "only berth's conditions, annotations and capacity");
     }
 }
 

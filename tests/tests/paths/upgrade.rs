@@ -62,6 +62,12 @@ fn upgrade_and_roll_back(transport: Transport) {
     assert_every_path_works(&site);
     for member in &site.members {
         assert_eq!(member.agent.status()["repairs"], json!({}), "an upgrade is no repair");
+        // The old manifest refuses one annotation. Any other refusal would have a notice of its own.
+        member.agent.wait_status("word of the missing right, and of no other", |status| {
+            let notices = status["notices"].as_array().unwrap();
+            notices.len() == 1
+                && notices[0].as_str().unwrap().contains("cannot annotate the Node with berth.dev/node-network")
+        });
         let left = || {
             routing(&member.host).into_iter().filter(|line| line.contains("proto ripng") || line.contains("proto 190"))
         };
@@ -82,7 +88,12 @@ fn upgrade_and_roll_back(transport: Transport) {
     let pod = host.add_pod_with(|call| call.program(released("berth-cni")));
     targets.into_iter().for_each(|target| _ = wait_reached(&pod, target));
     host.del_pod(&site.client);
-    assert!(cluster.api.agent_requests().iter().all(|request| request.code != 403), "the old manifest lacks a right");
+    let refused = cluster.api.agent_requests().into_iter().filter(|request| request.code == 403);
+    assert_eq!(
+        refused.filter(|it| (&*it.verb, &*it.resource) != ("patch", "nodes")).count(),
+        0,
+        "the old manifest lacks a right"
+    );
 }
 
 #[test]
