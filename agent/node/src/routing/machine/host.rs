@@ -75,7 +75,10 @@ impl Routing {
         let routed = self.settings.tunnel_mode.map(|_| self.own_addresses()).unwrap_or_default();
         self.emit(RoutingEffect::Rules(rules::Command::OwnAddresses(routed)));
         self.show_overlaps();
-        self.show(Update::Network(self.network()));
+        // Until the Node's addresses are known, they would all count as unlisted.
+        if !self.local.addresses.is_empty() {
+            self.show(Update::Network(self.network()));
+        }
         self.keep_probe_device();
         self.keep_tunnel();
     }
