@@ -99,13 +99,11 @@ pub fn a_burst_of_pods_gets_blocks_and_gives_them_back(Rig { api, nodes: [fixed,
 }
 
 /// Only in a pooled block can a pod have the first address, which probes borrow.
-pub fn a_pod_with_the_address_that_probes_borrow_sees_nothing_of_them(Rig { api, nodes: [fixed, bare], .. }: &Rig<2>) {
+pub fn a_pod_with_the_address_that_probes_borrow_sees_nothing_of_them(Rig { nodes: [fixed, bare], .. }: &Rig<2>) {
     const PORT: u16 = 48711;
     let first: Vec<_> = wait_blocks(bare, 2).iter().map(|block| block.network()).collect();
     let (client, pod) = (fixed.add_pod(), bare.node.add_pod_with(|call| call.runtime_config("ips", json!(first))));
     let (mut inside, mut wire) = (Capture::start(&pod, "eth0"), Capture::start(&bare.node, "eth0"));
-    // Only a Ready node is probed.
-    bare.object.heartbeat(api, 0);
     for address in first {
         wire.wait_packet("an answer from the pod's address", |it| it.source == (address, PORT).into());
         wire.wait_packet("an answer to it", |it| it.source.port() == PORT && it.destination.ip() == address);
