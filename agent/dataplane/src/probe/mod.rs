@@ -8,7 +8,7 @@ mod packet;
 mod sockets;
 
 pub use packet::{Probe, Purpose, Sighting, Signal};
-pub use sockets::{Receiver, check_support, send, send_through_tunnel};
+pub use sockets::{Receiver, Sender, check_support, send_through_tunnel};
 
 pub(crate) const PORT: u16 = 48711;
 /// The answer acknowledges the probe's length, which the mask leaves room for.

@@ -2,7 +2,7 @@
 
 use std::{
     net::{IpAddr, UdpSocket},
-    os::fd::AsRawFd,
+    os::fd::{AsRawFd, OwnedFd},
 };
 
 use anyhow::{Context, Result};
@@ -25,22 +25,31 @@ pub fn check_support() -> Result<()> {
     Writer::open()?.check(&Transaction::replace(&table))
 }
 
-/// Sends the probe as a pod would.
-pub fn send(device: ProbeDevice, probe: &Probe) -> Result<()> {
-    let frame = probe.frame(ProbeDevice::INLET_MAC, ProbeDevice::MAC).context("the probe has two families")?;
-    let inlet = libc::sockaddr_ll {
-        sll_family: libc::AF_PACKET as u16,
-        sll_ifindex: device.inlet.cast_signed(),
-        sll_protocol: 0,
-        sll_hatype: 0,
-        sll_pkttype: 0,
-        sll_halen: 0,
-        sll_addr: [0; 8],
-    };
-    // SAFETY: the pointer is to a whole `sockaddr_ll`, which outlives the call.
-    let inlet = unsafe { LinkAddr::from_raw((&raw const inlet).cast(), None) }.context("no packet address")?;
-    let socket = socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None)?;
-    Ok(sendto(socket.as_raw_fd(), &frame, &inlet, MsgFlags::MSG_DONTWAIT).map(drop)?)
+/// It keeps its socket, since closing a packet socket blocks for an RCU grace period.
+#[derive(Default)]
+pub struct Sender(Option<OwnedFd>);
+
+impl Sender {
+    /// Sends the probe as a pod would.
+    pub fn send(&mut self, device: ProbeDevice, probe: &Probe) -> Result<()> {
+        let frame = probe.frame(ProbeDevice::INLET_MAC, ProbeDevice::MAC).context("the probe has two families")?;
+        let inlet = libc::sockaddr_ll {
+            sll_family: libc::AF_PACKET as u16,
+            sll_ifindex: device.inlet.cast_signed(),
+            sll_protocol: 0,
+            sll_hatype: 0,
+            sll_pkttype: 0,
+            sll_halen: 0,
+            sll_addr: [0; 8],
+        };
+        // SAFETY: the pointer is to a whole `sockaddr_ll`, which outlives the call.
+        let inlet = unsafe { LinkAddr::from_raw((&raw const inlet).cast(), None) }.context("no packet address")?;
+        let socket = match &mut self.0 {
+            Some(socket) => socket,
+            none => none.insert(socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None)?),
+        };
+        Ok(sendto(socket.as_raw_fd(), &frame, &inlet, MsgFlags::MSG_DONTWAIT).map(drop)?)
+    }
 }
 
 /// Sends the probe to the tunnel's end at `remote`, whatever the routes say.

@@ -51,11 +51,13 @@ pub struct RoutingLoop {
     sysctls: Sysctls,
     channels: Channels,
     runtime: Handle,
+    probes: probe::Sender,
 }
 
 impl RoutingLoop {
     pub fn new(settings: RoutingSettings, host: Netlink, channels: Channels, runtime: Handle) -> Self {
-        Self { routing: Routing::new(settings, Instant::now()), host, sysctls: Sysctls::default(), channels, runtime }
+        let (sysctls, probes) = Default::default();
+        Self { routing: Routing::new(settings, Instant::now()), host, sysctls, channels, runtime, probes }
     }
 
     pub fn run(mut self, inbox: &Receiver<RoutingInput>) -> Result<()> {
@@ -84,7 +86,7 @@ impl RoutingLoop {
     }
 
     fn perform(&mut self, effect: RoutingEffect) -> Option<RoutingEvent> {
-        let Self { host, channels, runtime, .. } = self;
+        let Self { host, channels, runtime, probes, .. } = self;
         match effect {
             RoutingEffect::Survey { blocks, interest } => {
                 return Some(RoutingEvent::Surveyed(survey(host, &blocks, interest.as_ref()).map(Box::new)));
@@ -110,7 +112,7 @@ impl RoutingLoop {
             }
             RoutingEffect::DeleteTunnel => delete_link(host, TUNNEL),
             RoutingEffect::DeleteProbeDevice => delete_link(host, PROBE_DEVICE),
-            RoutingEffect::Probe(device, probe) => note_unsent(probe::send(device, &probe)),
+            RoutingEffect::Probe(device, probe) => note_unsent(probes.send(device, &probe)),
             RoutingEffect::ProbeThroughTunnel(tunnel, remote, probe) => {
                 note_unsent(probe::send_through_tunnel(tunnel, remote, &probe));
             }
