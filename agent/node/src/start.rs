@@ -101,7 +101,10 @@ impl NodeHandle {
             state,
             Outlets { channels: channels.clone(), veths, store: to_store, api, started, runtime: runtime.clone() },
         );
-        let probes = follow_probes(&settings, channels.clone())?;
+        let (probes, sender) = match follow_probes(&settings, channels.clone())? {
+            Ok(sender) => (Ok(()), Some(sender)),
+            Err(state) => (Err(state), None),
+        };
         let has_probes = probes.is_ok();
         _ = channels
             .routing
@@ -115,7 +118,7 @@ impl NodeHandle {
         store.save(batches.try_iter(), &report);
         spawn("store", move || store.run(&batches, report))?;
         spawn("event-loop", move || event_loop.run(&loop_inbox))?;
-        let routing = RoutingLoop::new(settings.routing, host, channels.clone(), runtime);
+        let routing = RoutingLoop::new(settings.routing, host, channels.clone(), runtime, sender);
         spawn("routing", move || routing.run(&routing_inbox))?;
         follow_kernel(monitor, channels.clone())?;
 
@@ -224,12 +227,13 @@ fn follow_kernel(mut monitor: Monitor, channels: Channels) -> Result<()> {
 }
 
 /// The inner error is the condition of a node that does without probes.
-fn follow_probes(settings: &PodSettings, channels: Channels) -> Result<Result<(), State>> {
+fn follow_probes(settings: &PodSettings, channels: Channels) -> Result<Result<probe::Sender, State>> {
     if settings.routing.prepares_rollback {
         return Ok(Err(State::no(Reason::Disabled, "--prepare-rollback turns probes off")));
     }
-    let mut receiver = match probe::check_support().and_then(|()| probe::Receiver::open()) {
-        Ok(receiver) => receiver,
+    let sockets = probe::check_support().and_then(|()| Ok((probe::Sender::open()?, probe::Receiver::open()?)));
+    let (sender, mut receiver) = match sockets {
+        Ok(sockets) => sockets,
         Err(error) => {
             return Ok(Err(State::no(Reason::Unsupported, format!("this node cannot probe others: {error:#}"))));
         }
@@ -239,5 +243,5 @@ fn follow_probes(settings: &PodSettings, channels: Channels) -> Result<Result<()
             receiver.wait()?.into_iter().for_each(|it| _ = channels.routing.send(RoutingInput::Sighted(it)));
         }
     };
-    spawn("probes", follow).map(Ok)
+    spawn("probes", follow).map(|()| Ok(sender))
 }

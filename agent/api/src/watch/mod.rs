@@ -87,7 +87,7 @@ impl<K: Resource<DynamicType = ()> + DeserializeOwned> Watch<K> {
     /// Lists and watches until it is dropped, backing off while that fails. `keep` is as for [`list`](Self::list).
     pub async fn run<T>(self, mut keep: impl FnMut(K) -> Option<T>, each: impl FnMut(Event<T>)) {
         let mut subscriber = Subscriber::new(each);
-        let (mut position, mut backoff) = (None, self.timing.retry);
+        let (mut position, mut backoff) = (None::<String>, self.timing.retry);
         loop {
             let (start, was_listed) = (Instant::now(), position.is_some());
             let outcome = match &mut position {
@@ -116,15 +116,30 @@ impl<K: Resource<DynamicType = ()> + DeserializeOwned> Watch<K> {
                 }
             }
             sleep(backoff.jittered_pause()).await;
+            if let Some(version) = &position
+                && self.is_rewound(version).await.unwrap_or_else(|error| may_hide_a_restore(&error))
+            {
+                position = None;
+            }
         }
+    }
+
+    /// Whether the server is now behind `position`, as after a restore of etcd that fell wholly within a pause.
+    async fn is_rewound(&self, position: &str) -> Result<bool> {
+        let Page { metadata, .. } = serde_json::from_str(&self.page_text(&self.selectors.clone().limit(1)).await?)?;
+        Ok(position.parse().is_ok_and(|position| metadata.version() < position))
+    }
+
+    async fn page_text(&self, params: &ListParams) -> Result<String> {
+        let answer = timeout(PAGE_TIMEOUT, self.client.request_text(self.request.list(params)?));
+        Ok(answer.await.map_err(|_| silence())??)
     }
 
     /// Also returns the version from which to watch.
     async fn list_pages<T>(&self, keep: &mut impl FnMut(K) -> Option<T>) -> Result<(Listing<T>, String)> {
         let (mut listing, mut params) = (Listing::default(), self.selectors.clone().limit(PAGE_SIZE));
         loop {
-            let answer = timeout(PAGE_TIMEOUT, self.client.request_text(self.request.list(&params)?));
-            let text = answer.await.map_err(|_| silence())??;
+            let text = self.page_text(&params).await?;
             let Page { metadata, items } = serde_json::from_str(&text).context("the answer is not a list")?;
             for item in items.into_iter().flatten() {
                 match decode::<K>(item.get())? {

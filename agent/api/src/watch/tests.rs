@@ -23,6 +23,11 @@ type Answer = (u16, Vec<Value>, bool);
 
 /// The first `count` requests and events, in short.
 async fn play(script: Vec<Answer>, count: usize) -> Vec<String> {
+    play_at(u8::MAX, script, count).await
+}
+
+/// The same, where the server gives `latest` to a request for its version.
+async fn play_at(latest: u8, script: Vec<Answer>, count: usize) -> Vec<String> {
     let ((sender, mut log), mut script) = (mpsc::unbounded_channel(), VecDeque::from(script));
     let note = move |text: String| sender.send(text).unwrap();
     let note_request = note.clone();
@@ -30,8 +35,12 @@ async fn play(script: Vec<Answer>, count: usize) -> Vec<String> {
         let parts = request.uri().query().unwrap().split('&');
         let place: String =
             parts.filter(|it| it.starts_with("resourceVersion=") || it.starts_with("continue")).collect();
-        note_request(format!("GET {place}"));
-        let (code, lines, ends) = script.pop_front().unwrap_or((200, Vec::new(), false));
+        let (code, lines, ends) = if request.uri().query().unwrap().split('&').any(|it| it == "limit=1") {
+            (200, vec![json!({"metadata": {"resourceVersion": latest.to_string()}})], true)
+        } else {
+            note_request(format!("GET {place}"));
+            script.pop_front().unwrap_or((200, Vec::new(), false))
+        };
         let frames = stream::iter(lines).map(|line| Ok::<_, Infallible>(Frame::data(Bytes::from(format!("{line}\n")))));
         let body = StreamBody::new(frames.chain(stream::pending().take(usize::from(!ends))));
         async move { Response::builder().status(code).body(body) }
@@ -135,5 +144,12 @@ async fn a_watch_lists_again_after_an_outage_but_goes_on_after_a_throttle() {
     for (code, next) in [(503, "GET "), (429, "GET resourceVersion=5")] {
         let refusal = (code, vec![json!({"kind": "Status", "status": "Failure", "code": code})], true);
         assert_eq!(play(vec![page(&[], ""), refusal], 6).await[5], next);
+    }
+}
+
+#[tokio::test]
+async fn a_watch_lists_again_if_the_servers_version_has_gone_back_during_a_pause() {
+    for (latest, next) in [(4, "GET "), (5, "GET resourceVersion=5")] {
+        assert_eq!(play_at(latest, vec![page(&[], ""), (200, Vec::new(), true)], 4).await[3], next);
     }
 }

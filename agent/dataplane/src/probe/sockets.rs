@@ -26,12 +26,16 @@ pub fn check_support() -> Result<()> {
 }
 
 /// It keeps its socket, since closing a packet socket blocks for an RCU grace period.
-#[derive(Default)]
-pub struct Sender(Option<OwnedFd>);
+pub struct Sender(OwnedFd);
 
 impl Sender {
+    pub fn open() -> Result<Self> {
+        let socket = socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None);
+        socket.map(Self).context("cannot open a packet socket, which needs NET_RAW")
+    }
+
     /// Sends the probe as a pod would.
-    pub fn send(&mut self, device: ProbeDevice, probe: &Probe) -> Result<()> {
+    pub fn send(&self, device: ProbeDevice, probe: &Probe) -> Result<()> {
         let frame = probe.frame(ProbeDevice::INLET_MAC, ProbeDevice::MAC).context("the probe has two families")?;
         let inlet = libc::sockaddr_ll {
             sll_family: libc::AF_PACKET as u16,
@@ -44,11 +48,7 @@ impl Sender {
         };
         // SAFETY: the pointer is to a whole `sockaddr_ll`, which outlives the call.
         let inlet = unsafe { LinkAddr::from_raw((&raw const inlet).cast(), None) }.context("no packet address")?;
-        let socket = match &mut self.0 {
-            Some(socket) => socket,
-            none => none.insert(socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None)?),
-        };
-        Ok(sendto(socket.as_raw_fd(), &frame, &inlet, MsgFlags::MSG_DONTWAIT).map(drop)?)
+        Ok(sendto(self.0.as_raw_fd(), &frame, &inlet, MsgFlags::MSG_DONTWAIT).map(drop)?)
     }
 }
 

@@ -409,7 +409,10 @@ impl Inner {
         let (message, name) = (clip(message, 1000).to_owned(), pod.map(ToString::to_string));
         tracing::warn!(reason = reason.as_str(), pod = name, "{message}");
         self.record(reason, message.clone(), name.unwrap_or_default());
-        self.report(Report::Warning { pod: pod.cloned(), reason, message });
+        // It would reach the API only once it is over, and then from every node at once.
+        if reason != Reason::Disconnected {
+            self.report(Report::Warning { pod: pod.cloned(), reason, message });
+        }
     }
 
     fn record(&mut self, reason: Reason, message: String, pod: String) {

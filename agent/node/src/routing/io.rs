@@ -51,12 +51,18 @@ pub struct RoutingLoop {
     sysctls: Sysctls,
     channels: Channels,
     runtime: Handle,
-    probes: probe::Sender,
+    probes: Option<probe::Sender>,
 }
 
 impl RoutingLoop {
-    pub fn new(settings: RoutingSettings, host: Netlink, channels: Channels, runtime: Handle) -> Self {
-        let (sysctls, probes) = Default::default();
+    pub fn new(
+        settings: RoutingSettings,
+        host: Netlink,
+        channels: Channels,
+        runtime: Handle,
+        probes: Option<probe::Sender>,
+    ) -> Self {
+        let sysctls = Sysctls::default();
         Self { routing: Routing::new(settings, Instant::now()), host, sysctls, channels, runtime, probes }
     }
 
@@ -112,7 +118,7 @@ impl RoutingLoop {
             }
             RoutingEffect::DeleteTunnel => delete_link(host, TUNNEL),
             RoutingEffect::DeleteProbeDevice => delete_link(host, PROBE_DEVICE),
-            RoutingEffect::Probe(device, probe) => note_unsent(probes.send(device, &probe)),
+            RoutingEffect::Probe(device, probe) => probes.iter().for_each(|it| note_unsent(it.send(device, &probe))),
             RoutingEffect::ProbeThroughTunnel(tunnel, remote, probe) => {
                 note_unsent(probe::send_through_tunnel(tunnel, remote, &probe));
             }
