@@ -29,6 +29,8 @@ pub const TAINTS: [&str; 2] = [FULL_TAINT, AGENT_DOWN_TAINT];
 pub const NODE_NETWORK: &str = "berth.dev/node-network";
 /// On an IPAllocation: what becomes of it when its claim goes.
 pub const RECLAIM_POLICY: &str = "berth.dev/reclaim-policy";
+/// A label on a claim that the controller generated, with the kind of its owner as the value.
+pub const GENERATED_FOR: &str = "berth.dev/made-for";
 /// The label that names each of berth's workloads.
 pub const APP: &str = "app.kubernetes.io/name";
 pub const RESERVE_FIRST: &str = "berth.dev/reserve-first";

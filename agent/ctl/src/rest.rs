@@ -2,6 +2,7 @@
 //! fields that berth's own types do not know.
 
 use anyhow::Result;
+use berth_api::names::MIRROR;
 use kube::{
     Client,
     api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions},
@@ -42,6 +43,11 @@ pub fn full_name(object: &Value) -> String {
 
 pub fn is_controlled(object: &Value) -> bool {
     items(&object["metadata"]["ownerReferences"]).iter().any(|owner| owner["controller"] == true)
+}
+
+/// Whether something makes another pod when this one is deleted. A static pod's mirror has its Node as controller.
+pub fn would_be_replaced(pod: &Value) -> bool {
+    is_controlled(pod) && pod["metadata"]["annotations"][MIRROR].is_null()
 }
 
 /// The collection that holds `object`, given the one for every namespace.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use berth_api::{
     crd::{Address, IPClaim},
     demands::{Demands, Taint},
-    names::{self, FULL_TAINT, RESERVE_FIRST, WAITING_FOR},
+    names::{self, FULL_TAINT, GENERATED_FOR, RESERVE_FIRST, WAITING_FOR},
     node_network::NodeNetwork,
     objects::{MetadataExt, Node, NodeTaint, ObjectCondition, Pod, SchedulingGate},
     watch::Name,
@@ -24,9 +24,6 @@ use k8s_openapi::{
 };
 use kube::api::ObjectMeta;
 use serde::Deserialize;
-
-/// A label on a claim that the controller generated, with the kind of its owner as the value.
-pub const GENERATED_FOR: &str = "berth.dev/made-for";
 
 /// The Pod, StatefulSet or IPAMClaim that a claim was generated for.
 pub fn generated_for(claim: &IPClaim) -> Option<&OwnerReference> {

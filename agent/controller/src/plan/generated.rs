@@ -2,6 +2,7 @@
 
 use berth_api::{
     crd::{FINALIZER, IPClaim, IPClaimSpec, ReclaimPolicy},
+    names::GENERATED_FOR,
     objects::MetadataExt,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -10,7 +11,7 @@ use serde_json::json;
 
 use super::snapshot::Snapshot;
 use crate::{
-    cache::facts::{GENERATED_FOR, PodFacts, generated_for},
+    cache::facts::{PodFacts, generated_for},
     kind::Kind,
     write::{PlannedWrite, Precondition},
 };

@@ -198,7 +198,7 @@ impl Facts {
         } else if self.pod.metadata.annotation(WAITING_FOR).is_some() {
             "do as that says; the pod is then scheduled by itself"
         } else {
-            "berth keeps it off no node; see `kubectl describe pod`"
+            "berth is not the cause; see `kubectl describe pod`"
         };
         Some(fault(format!("it is on no node yet: {message}"), cure))
     }

@@ -10,11 +10,11 @@ use kube::{
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use super::survey::{Action, has_room, made_for};
+use super::survey::{Action, has_room, is_ready, made_for};
 use crate::{
     allocations::{Entry, release_retained},
     cluster::send,
-    rest::{CLAIMS, PODS, POOLS, Rest, full_name, home, items, name, text},
+    rest::{CLAIMS, PODS, POOLS, Rest, full_name, home, name, text},
     terminal::say,
 };
 
@@ -32,8 +32,7 @@ impl Mover<'_> {
     /// Waits until the pool gives out no more, and makes the claim again that an earlier run has deleted.
     pub async fn resume(&self, pool: &Value) -> Result<()> {
         self.until("the pool to drain; is berth-controller running?", async || {
-            let pool = self.rest.get(POOLS, self.pool).await?.unwrap_or_default();
-            Ok(!items(&pool["status"]["conditions"]).iter().any(|it| it["type"] == "Ready" && it["status"] == "True"))
+            Ok(!self.rest.get(POOLS, self.pool).await?.is_some_and(|pool| is_ready(&pool)))
         })
         .await?;
         let Ok(copy) = serde_json::from_str::<Value>(text(&pool["metadata"]["annotations"][MOVING])) else {

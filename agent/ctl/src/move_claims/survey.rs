@@ -2,12 +2,12 @@
 
 use std::fmt;
 
-use berth_api::names::MIRROR;
+use berth_api::names::GENERATED_FOR;
 use serde_json::Value;
 
 use crate::{
     allocations::{Entry, Use},
-    rest::{full_name, is_controlled, items, name, text},
+    rest::{full_name, items, name, text, would_be_replaced},
 };
 
 #[derive(Debug, PartialEq)]
@@ -36,7 +36,7 @@ impl fmt::Display for Action<'_> {
 
 /// The kind of the object that the controller made the claim for.
 pub fn made_for(claim: &Value) -> Option<&str> {
-    claim["metadata"]["labels"]["berth.dev/made-for"].as_str()
+    claim["metadata"]["labels"][GENERATED_FOR].as_str()
 }
 
 pub fn actions<'a>(
@@ -72,9 +72,13 @@ fn obstacle(entry: &Entry, claim: &Value, pod: Option<&Value>, pools: &[Value]) 
     } else if !pools.iter().any(|pool| name(pool) != entry.spec.pool && has_room(pool, class, entry)) {
         format!("no other pool of the class {class} has room for it; add an IPPool")
     } else {
-        let pod = pod.filter(|pod| !is_controlled(pod) || !pod["metadata"]["annotations"][MIRROR].is_null())?;
+        let pod = pod.filter(|pod| !would_be_replaced(pod))?;
         format!("nothing would replace the pod {}; delete the pod, and run this again", full_name(pod))
     })
+}
+
+pub fn is_ready(pool: &Value) -> bool {
+    items(&pool["status"]["conditions"]).iter().any(|it| it["type"] == "Ready" && it["status"] == "True")
 }
 
 /// Whether the pool is ready and not full, and is not for another scope than the allocation's.
@@ -83,7 +87,7 @@ pub fn has_room(pool: &Value, class: &str, entry: &Entry) -> bool {
     let mut roles = spec["scope"].as_object().into_iter().flatten();
     let [used, capacity] = ["used", "capacity"].map(|key| text(&status[key]).parse::<u128>().unwrap_or(0));
     items(&spec["classNames"]).iter().any(|name| name == class)
-        && items(&status["conditions"]).iter().any(|it| it["type"] == "Ready" && it["status"] == "True")
+        && is_ready(pool)
         && roles.all(|(role, value)| entry.spec.scope.get(role).is_none_or(|own| value == own))
         && used < capacity
 }

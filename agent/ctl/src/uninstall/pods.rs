@@ -2,11 +2,11 @@
 
 use std::{collections::BTreeMap, net::IpAddr};
 
-use berth_api::names::{IP_RESOURCE, MIRROR, RESERVE_FIRST, has_ended};
+use berth_api::names::{IP_RESOURCE, RESERVE_FIRST, has_ended};
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use crate::rest::{is_controlled, items, text};
+use crate::rest::{items, text, would_be_replaced};
 
 /// For each node where an agent has run: its podCIDRs, its blocks and the claims that it holds.
 pub type Served = BTreeMap<String, Vec<IpNet>>;
@@ -28,7 +28,7 @@ pub enum Fate {
 /// ignores a request for a resource that its Node does not list.
 pub fn fate(pod: &Value, served: &Served) -> Option<Fate> {
     let (metadata, spec, status) = (&pod["metadata"], &pod["spec"], &pod["status"]);
-    let has_controller = is_controlled(pod) && metadata["annotations"][MIRROR].is_null();
+    let has_controller = would_be_replaced(pod);
     let is_reported = items(&status["conditions"]).iter().any(|condition| {
         condition["type"] == "berth.dev/Allocated" && (condition["status"] == "True" || status["podIP"].is_string())
     });
@@ -89,6 +89,8 @@ pub fn copy_without_berth(pod: &Value) -> Value {
 
 #[cfg(test)]
 mod tests {
+    use berth_api::names::MIRROR;
+
     use super::*;
 
     fn pod(traits: &str) -> Value {

@@ -85,18 +85,22 @@ impl Blocks {
     }
 
     /// Says which block the node lacks, and the cure.
-    pub fn lacks_block(&self, ledger: &Ledger) -> Option<String> {
+    pub fn lacks_block(&self, ledger: &Ledger) -> Option<State> {
         let families = self.families(ledger);
         let Some(family) = families.iter().find(|family| !has_block(ledger, **family)) else {
             return families.is_empty().then(|| match &self.node {
-                None => UNREAD_NODE.into(),
+                None => State::no(Reason::Starting, UNREAD_NODE),
                 Some(node) if node.uid.is_empty() => {
-                    format!("this node has no block, as there is no Node {:?}; check --node-name", self.node_name)
+                    let name = &self.node_name;
+                    State::no(
+                        Reason::NoBlock,
+                        format!("this node has no block, as there is no Node {name:?}; check --node-name"),
+                    )
                 }
-                Some(_) => NO_BLOCK.into(),
+                Some(_) => State::no(Reason::NoBlock, NO_BLOCK),
             });
         };
-        Some(format!("this node has no {family} block: {}", self.why_no_block(*family)))
+        Some(State::no(Reason::NoBlock, format!("this node has no {family} block: {}", self.why_no_block(*family))))
     }
 
     /// Whether an ADD should wait for a block, and neither fail nor take an address from one that drains.
@@ -116,8 +120,7 @@ impl Blocks {
     pub fn show_status(&self, cx: &mut Context) {
         let lack = self.lacks_block(&cx.ledger);
         let allocated = match (&lack, cx.store.failure(), self.pick(&cx.ledger, &[])) {
-            (Some(why), ..) if why == UNREAD_NODE => State::no(Reason::Starting, why),
-            (Some(why), ..) => State::no(Reason::NoBlock, why),
+            (Some(lack), ..) => lack.clone(),
             (_, Some(failure), _) => State::no(Reason::StoreFailed, failure),
             (.., Err(full)) => State::no(Reason::BlockFull, full.message),
             _ => State::yes(Reason::AddressesFree, list(cx.block_cidrs())),
@@ -131,7 +134,7 @@ impl Blocks {
             draining: block.usage() != Usage::Open,
         });
         cx.show(Update::Blocks { allocated, blocks: blocks.collect() });
-        cx.show(Update::Pending("block", lack));
+        cx.show(Update::Pending("block", lack.map(|it| it.message)));
     }
 
     pub(super) fn show_families_without_class(&self, cx: &mut Context) {

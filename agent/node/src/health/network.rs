@@ -22,28 +22,31 @@ use crate::cluster::listener::{Listener, write};
 /// The first release's admission policy refuses the write until the manifests are applied, which may be days.
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(60));
 
-/// What the annotation should say, and what it says. Each is None until it is known.
+/// Each is None until it is known.
+#[derive(Clone, Default)]
+struct Annotation {
+    wanted: Option<String>,
+    seen: Option<String>,
+}
+
 #[derive(Default)]
-pub struct NetworkWriter(watch::Sender<[Option<String>; 2]>);
+pub struct NetworkWriter(watch::Sender<Annotation>);
 
 impl NetworkWriter {
     pub fn want(&self, network: &NodeNetwork) {
-        self.set(0, Some(network.to_string()));
+        self.0.send_if_modified(|it| it.wanted.replace(network.to_string()) != it.wanted);
     }
 
     pub fn see(&self, node: Option<&Node>) {
-        self.set(1, node.map(|node| node.metadata.annotation(NODE_NETWORK).unwrap_or_default().into()));
-    }
-
-    fn set(&self, which: usize, text: Option<String>) {
-        self.0.send_if_modified(|texts| std::mem::replace(&mut texts[which], text) != texts[which]);
+        let text = node.map(|node| node.metadata.annotation(NODE_NETWORK).unwrap_or_default().into());
+        self.0.send_if_modified(|it| std::mem::replace(&mut it.seen, text) != it.seen);
     }
 
     /// Runs for ever.
     pub async fn run(&self, client: Client, node_name: &str, listener: &impl Listener) {
         let (nodes, mut texts, mut backoff) = (Api::<Node>::all(client), self.0.subscribe(), BACKOFF);
         loop {
-            let [wanted, seen] = texts.borrow_and_update().clone();
+            let Annotation { wanted, seen } = texts.borrow_and_update().clone();
             let Some((wanted, _)) = wanted.zip(seen).filter(|(wanted, seen)| wanted != seen) else {
                 listener.notify(Topic::NetworkWrites, None);
                 _ = texts.changed().await;

@@ -44,8 +44,8 @@ impl Admission<'_> {
         if !add.names_claims && add.requested.is_empty() && self.blocks.expects_block(cx) {
             return Err(Wait::Block.into());
         }
-        if let Some(why) = self.blocks.lacks_block(&cx.ledger).filter(|_| !add.names_claims) {
-            return Err(Code::TRY_LATER.because(why).into());
+        if let Some(lack) = self.blocks.lacks_block(&cx.ledger).filter(|_| !add.names_claims) {
+            return Err(Code::TRY_LATER.because(lack.message).into());
         }
         if !self.are_rules_in_force {
             return Err(Wait::Rules.into());

@@ -118,7 +118,7 @@ impl NodeState {
             // CNI's STATUS. The server answers the other requests itself.
             _ => {
                 let lack = self.blocks.lacks_block(&cx.ledger);
-                cx.emit(Effect::Answer(call, lack.map_or(Ok(None), |why| Err(Code::UNAVAILABLE.because(why)))));
+                cx.emit(Effect::Answer(call, lack.map_or(Ok(None), |it| Err(Code::UNAVAILABLE.because(it.message)))));
             }
         }
     }
