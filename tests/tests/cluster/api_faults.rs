@@ -92,7 +92,10 @@ pub fn a_throttled_agent_serves_pods_says_so_and_removes_nothing(rig: &mut Rig<2
             _ = write!(stream, "{head}\r\n\r\n{body}");
         }
         let status = rig.nodes[0].agent().status();
-        status.condition("APIConnected").0 == "False" && status.message("APIConnected").contains("TooManyRequests")
+        let message = status.message("APIConnected");
+        status.condition("APIConnected").0 == "False"
+            && message.contains("Nodes")
+            && message.contains("TooManyRequests")
     });
     start_and_stop_a_pod(rig);
     assert_eq!(rig.nodes[0].routes(), before);

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use berth_tests::cluster::Rig;
-use berth_tests::lab::{Family, Run, Scratch, http, wait_for, wait_some};
+use berth_tests::lab::{Family, Node, Run, Scratch, http, wait_for, wait_some};
 use berth_tests::scenarios;
 use serde_json::{Value, json};
 
@@ -64,7 +64,14 @@ fn scrape() -> Served {
     rig.nodes[0].agent().wait_condition("APIConnected", "True", "Connected");
     let texts = [rig.nodes[0].agent().get("/metrics").unwrap().1, of_controller];
     let mut served = Served { rig, texts, series: BTreeMap::new() };
-    for line in served.texts.iter().flat_map(|text| text.lines()).filter(|line| !line.starts_with('#')) {
+    // The rules leave out one more reason, which this agent serves.
+    let other = Node::new();
+    let without_bpffs = other.agent().args(["--bpffs", &other.config().join("bpf").to_string_lossy()]).start();
+    without_bpffs.wait_condition("FastPath", "False", "Unsupported");
+    let of_other = without_bpffs.get("/metrics").unwrap().1;
+    for line in
+        served.texts.iter().chain([&of_other]).flat_map(|text| text.lines()).filter(|line| !line.starts_with('#'))
+    {
         let (name, rest) = line.split_at(line.find(['{', ' ']).unwrap());
         let labels = served.series.entry(name.into()).or_default();
         for (label, value) in matchers(rest) {
@@ -94,10 +101,8 @@ impl Served {
             let labels = self.series.get(name).unwrap_or_else(|| panic!("{name} is not served: {text}"));
             known.extend(labels.keys().map(String::as_str));
             for (label, value) in matchers(&text[at + name.len()..]) {
-                // No one node has every reason at once.
-                let is_reason = label == "reason" && read("docs/reference.md").contains(&format!("`{value}`"));
-                let is_served = TARGET_LABELS.contains(&label)
-                    || labels.get(label).is_some_and(|it| is_reason || it.contains(value));
+                let is_served =
+                    TARGET_LABELS.contains(&label) || labels.get(label).is_some_and(|it| it.contains(value));
                 assert!(is_served, "{name} has no {label}={value}: {text}");
             }
         }

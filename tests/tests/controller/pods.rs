@@ -32,6 +32,7 @@ pub fn the_examples_give_a_first_address_after_an_event_has_said_what_is_missing
     apply("ipam-claim");
     let app = pod_of(api, "/apis/apps/v1/namespaces/default/deployments/app", "app");
     warned(api, "app", "ErrorAllocatingPod", "no default class");
+    says(api, &format!("{IPAM}/app"), "IPsAllocated", "NoDefaultClass", &["no default class"]);
 
     apply("default-class");
     assert!(address(api, "web").starts_with("10.200.0."));

@@ -130,6 +130,12 @@ fn with_both_full_the_surplus_stays_unscheduled(cluster: &Cluster) {
         worker.wait_status("word of the empty pool", |status| {
             status["advertised"] == 4 && status["notices"].to_string().contains("cannot get another IPv4 block")
         });
+        worker.wait_status("a cure for a node that grows already", |status| {
+            let message = status.message("Allocated");
+            message.contains("gets no further block")
+                && message.contains("add an IPPool")
+                && !message.contains("let it grow")
+        });
     }
 }
 

@@ -153,3 +153,9 @@ async fn a_watch_lists_again_if_the_servers_version_has_gone_back_during_a_pause
         assert_eq!(play_at(latest, vec![page(&[], ""), (200, Vec::new(), true)], 4).await[3], next);
     }
 }
+
+#[tokio::test]
+async fn a_watch_goes_on_from_its_last_bookmark() {
+    let bookmark = line("BOOKMARK", json!({"metadata": {"resourceVersion": "8"}}));
+    assert_eq!(play(vec![page(&[], ""), (200, vec![bookmark], true)], 4).await[3], "GET resourceVersion=8");
+}

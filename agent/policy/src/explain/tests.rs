@@ -1,7 +1,7 @@
 use berth_proto::{
     attachment::Hooking,
     explain::{Flow, Offload, TCP},
-    kernel::{Set, UNHELD_METRIC},
+    kernel::{CLAIM_METRIC, Set, UNHELD_METRIC},
 };
 use proptest::prelude::*;
 
@@ -56,6 +56,17 @@ fn a_claimed_address_that_nobody_holds_is_named() {
     let route = Matched { to: "10.50.0.1/32".parse().unwrap(), table: 254, metric: UNHELD_METRIC, ours: true };
     let answer = explain(&Facts { way: Way::Refused(Some(route)), ..facts(route.to.addr(), &[Set::Claims]) }, None);
     assert_eq!(answer.summary, "shop/web to 10.50.0.1: unreachable: 10.50.0.1 is a claimed address that no pod holds");
+}
+
+#[test]
+fn a_node_block_is_not_called_a_claimed_address() {
+    let (to, destination) = ("10.50.0.0/29".parse().unwrap(), [10, 50, 0, 1].into());
+    let route = |metric| Some(Matched { to, table: 254, metric, ours: true });
+    let held = Hop { device: "eth0".into(), index: 2, via: Some([192, 0, 2, 12].into()), route: route(CLAIM_METRIC) };
+    for way in [Way::Out(held), Way::Refused(route(UNHELD_METRIC))] {
+        let text = format!("{:?}", explain(&Facts { way, ..facts(destination, &[Set::Claims]) }, None));
+        assert!(text.contains("a pooled block") && !text.contains("a claimed address"), "{text}");
+    }
 }
 
 #[test]
