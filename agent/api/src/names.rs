@@ -27,6 +27,8 @@ pub const AGENT_DOWN_TAINT: &str = "berth.dev/agent-down";
 pub const TAINTS: [&str; 2] = [FULL_TAINT, AGENT_DOWN_TAINT];
 /// The agent's annotation on its Node: a [`NodeNetwork`](crate::node_network::NodeNetwork).
 pub const NODE_NETWORK: &str = "berth.dev/node-network";
+/// A condition of a Pod. While it is True, its message lists the pod's addresses, for other nodes' network policies.
+pub const ADDRESSES_CONDITION: &str = "berth.dev/Addresses";
 /// On an IPAllocation: what becomes of it when its claim goes.
 pub const RECLAIM_POLICY: &str = "berth.dev/reclaim-policy";
 /// A label on a claim that the controller generated, with the kind of its owner as the value.

@@ -15,14 +15,15 @@ use crate::{
 #[command(after_help = "Examples:
   berth explain shop/web-0 203.0.113.7        # is it masqueraded, and by which rule?
   berth explain shop/web-0 10.96.0.10:53      # which endpoint do its flows to a Service reach?
-  berth explain shop/web-0 shop/db-0          # to another pod on this node
+  berth explain shop/web-0 shop/db-0:5432     # to another pod: which network policy decides?
   berth explain 10.244.1.17 10.0.0.9 -o json  # by address, as --masquerade-only needs")]
 pub struct Args {
     /// NAMESPACE/POD, a container ID, or the source address.
     #[arg(value_name = "NAMESPACE/POD")]
     pub pod: String,
 
-    /// An address, perhaps with a port, or another pod. No name is resolved, and no packet is sent.
+    /// An address or another pod, perhaps with a port, as in 10.0.0.9:443 or shop/dns-0:53/udp. No name is resolved,
+    /// and no packet is sent.
     pub destination: String,
 
     #[command(flatten)]

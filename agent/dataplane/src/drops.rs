@@ -2,12 +2,12 @@
 
 use std::io;
 
-use berth_proto::status::Dropped;
+use berth_proto::{network_policy::Direction, status::Dropped};
 
 use crate::{
     netfilter,
     nfnetlink::{Request, terminated},
-    nft::{SNAT_COUNTERS, TABLE, drop_cause},
+    nft::{DENIED_CHAINS, SNAT_COUNTERS, TABLE, drop_cause},
     nft_attributes as nfta,
 };
 
@@ -19,14 +19,18 @@ pub struct Counter {
 }
 
 pub fn read() -> io::Result<Vec<Counter>> {
-    counters(|chain, handle, packets| Some(Counter { handle, cause: drop_cause(chain)?, packets }))
+    counters(None, |chain, handle, packets| Some(Counter { handle, cause: drop_cause(chain)?, packets }))
+}
+
+/// The handle of the rule that counts what network policy denies, and its count. None while there are no policies.
+pub fn read_denied(direction: Direction) -> io::Result<Option<(u64, u64)>> {
+    Ok(counters(Some(DENIED_CHAINS[direction as usize]), |_, handle, packets| Some((handle, packets)))?.pop())
 }
 
 /// For each of `snatAddresses`: how many connections have left under it, and how many packets have come to it.
 pub fn read_snat() -> io::Result<Vec<[u64; 2]>> {
-    let all = counters(|chain, _, packets| Some((SNAT_COUNTERS.iter().position(|it| *it == chain)?, packets)))?;
-    let of = |chain: usize| all.iter().filter(move |(at, _)| *at == chain).map(|(_, packets)| *packets);
-    Ok(of(0).zip(of(1)).map(Into::into).collect())
+    let [connections, replies] = SNAT_COUNTERS.map(|chain| counters(Some(chain), |_, _, packets| Some(packets)));
+    Ok(connections?.into_iter().zip(replies?).map(Into::into).collect())
 }
 
 /// How many first packets conntrack has dropped because their connection would have had another's addresses and ports.
@@ -39,9 +43,12 @@ pub fn read_nat_failures() -> crate::socket::Result<u64> {
     Ok(counts.into_iter().map(u64::from).sum())
 }
 
-/// `pick` gets each counting rule's chain, handle and packets.
-fn counters<T>(pick: impl Fn(&str, u64, u64) -> Option<T>) -> io::Result<Vec<T>> {
-    Request::new(libc::NFT_MSG_GETRULE, libc::NFPROTO_INET, &[(nfta::TABLE, &terminated(TABLE))]).dump(|_, rule| {
+/// `pick` gets each counting rule's chain, handle and packets, in one chain or in all.
+fn counters<T>(chain: Option<&str>, pick: impl Fn(&str, u64, u64) -> Option<T>) -> io::Result<Vec<T>> {
+    let (table, chain) = (terminated(TABLE), chain.map(terminated));
+    let names: Vec<_> =
+        [(nfta::TABLE, &table[..])].into_iter().chain(chain.as_deref().map(|it| (nfta::RULE_CHAIN, it))).collect();
+    Request::new(libc::NFT_MSG_GETRULE, libc::NFPROTO_INET, &names).dump(|_, rule| {
         let counter =
             rule.get(nfta::RULE_EXPRESSIONS).each().find(|it| it.get(nfta::EXPRESSION_NAME).text() == "counter")?;
         let packets = counter.get(nfta::EXPRESSION_DATA).get(nfta::COUNTER_PACKETS).long()?;

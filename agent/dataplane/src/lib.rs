@@ -4,6 +4,7 @@ pub mod announce;
 pub mod cleanup;
 pub mod config_watch;
 pub mod conntrack;
+pub mod denied;
 pub mod drops;
 pub mod fastpath;
 pub mod host_firewall;

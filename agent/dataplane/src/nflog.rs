@@ -2,12 +2,14 @@
 
 use crate::{
     netfilter,
-    socket::{Result, Socket},
+    socket::{Result, Socket, text},
 };
 
 pub struct LoggedPacket<'a> {
     /// The device that it came in by. None for one that the node made.
     pub device: Option<u32>,
+    /// The text that the rule gave, if any.
+    pub prefix: String,
     /// From its IP header on.
     pub bytes: &'a [u8],
 }
@@ -31,7 +33,8 @@ impl PacketLog {
     pub fn wait(&mut self) -> Result<impl Iterator<Item = LoggedPacket<'_>>> {
         Ok(self.0.receive()?.filter_map(|message| {
             let device = netfilter::number(message, libc::NFULA_IFINDEX_INDEV as u16);
-            Some(LoggedPacket { device, bytes: netfilter::value(message, libc::NFULA_PAYLOAD as u16)? })
+            let prefix = netfilter::value(message, libc::NFULA_PREFIX as u16).map(text).unwrap_or_default();
+            Some(LoggedPacket { device, prefix, bytes: netfilter::value(message, libc::NFULA_PAYLOAD as u16)? })
         }))
     }
 }

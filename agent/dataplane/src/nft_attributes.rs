@@ -27,17 +27,22 @@ pub const SET_NAME: u16 = 2;
 pub const SET_FLAGS: u16 = 3;
 pub const SET_KEY_TYPE: u16 = 4;
 pub const SET_KEY_LEN: u16 = 5;
+pub const SET_DATA_TYPE: u16 = 6;
 pub const SET_DESCRIPTION: u16 = 9;
 pub const SET_TIMEOUT: u16 = 11;
 pub const SET_EXPRESSION: u16 = 17;
+pub const SET_IS_CONCATENATED: i32 = 0x80;
 pub const DESCRIPTION_SIZE: u16 = 1;
+pub const FIELD_LEN: u16 = 1;
 /// In a message about elements.
 pub const SET_ELEMENTS: u16 = 3;
 pub const LIST_ELEMENT: u16 = 1;
 pub const ELEMENT_KEY: u16 = 1;
+pub const ELEMENT_DATA: u16 = 2;
 pub const ELEMENT_FLAGS: u16 = 3;
 pub const ELEMENT_USERDATA: u16 = 6;
 pub const ELEMENT_EXPRESSION: u16 = 7;
+pub const ELEMENT_KEY_END: u16 = 10;
 
 pub const DATA_VALUE: u16 = 1;
 pub const DATA_VERDICT: u16 = 2;
@@ -107,6 +112,7 @@ pub const DYNSET_OPERATION: u16 = 3;
 pub const DYNSET_SREG: u16 = 4;
 pub const LOOKUP_SET: u16 = 1;
 pub const LOOKUP_SREG: u16 = 2;
+pub const LOOKUP_DREG: u16 = 3;
 pub const LOOKUP_FLAGS: u16 = 5;
 
 pub const COUNTER_BYTES: u16 = 1;
@@ -117,6 +123,7 @@ pub const LIMIT_BURST: u16 = 3;
 pub const LIMIT_TYPE: u16 = 4;
 
 pub const LOG_GROUP: u16 = 1;
+pub const LOG_PREFIX: u16 = 2;
 pub const REJECT_TYPE: u16 = 1;
 pub const REJECT_CODE: u16 = 2;
 

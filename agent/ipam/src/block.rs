@@ -92,8 +92,9 @@ impl Block {
         self.order
     }
 
-    pub(super) fn next(&self) -> Option<IpAddr> {
-        self.bands.iter().find_map(Band::next).map(|address| self.family().address(address))
+    /// The next address of each band, the better first.
+    pub(super) fn candidates(&self) -> impl Iterator<Item = IpAddr> {
+        self.bands.iter().filter_map(Band::next).map(|address| self.family().address(address))
     }
 
     fn band(&mut self, address: IpAddr) -> Option<&mut Band> {
@@ -143,7 +144,7 @@ mod tests {
             [("10.0.0.8/29", 8, "10.0.0.8"), ("10.0.0.0/24", 256, "10.0.0.17"), ("fd00::/125", 8, "fd00::")]
         {
             let block = Block::pooled(cidr.parse().unwrap(), 0);
-            assert_eq!((block.capacity(), block.next()), (capacity, first.parse().ok()), "{cidr}");
+            assert_eq!((block.capacity(), block.candidates().next()), (capacity, first.parse().ok()), "{cidr}");
         }
     }
 
@@ -162,7 +163,7 @@ mod tests {
         ] {
             let block = Block::new(cidr.parse().unwrap(), 0);
             assert_eq!(
-                (block.capacity(), block.next()),
+                (block.capacity(), block.candidates().next()),
                 (capacity, first.map(|first| first.parse().unwrap())),
                 "{cidr}"
             );

@@ -1,6 +1,9 @@
 //! The node's blocks and attachments. No address has two holders here.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use berth_proto::{
     attachment::{Attachment, Key},
@@ -24,6 +27,8 @@ pub struct Ledger {
     /// Addresses that something else on the node uses, with a description of it.
     foreign: BTreeMap<IpAddr, String>,
     releases: u64,
+    /// Free addresses that cannot be used just yet. They are picked last.
+    pub cooling: BTreeSet<IpAddr>,
     /// Changes that are not in the store yet. The caller clears it after a commit.
     pub journal: Journal,
 }
@@ -193,7 +198,10 @@ impl Ledger {
 
     fn next(&self, family: Family) -> Result<Option<IpAddr>, Failure> {
         let blocks = || self.blocks.iter().filter(|block| block.family() == family);
-        let from = |usage| blocks().filter(|block| block.usage == usage).find_map(Block::next);
+        let from = |usage| {
+            let candidates = || blocks().filter(move |block| block.usage == usage).flat_map(Block::candidates);
+            candidates().find(|address| !self.cooling.contains(address)).or_else(|| candidates().next())
+        };
         match from(Usage::Open).or_else(|| from(Usage::Draining)) {
             None if blocks().next().is_some() => Err(Code::FULL.because(format!(
                 "no free {family} address in {}: all {} are in use; remove pods from this node, or let it grow with a \

@@ -11,6 +11,7 @@ use berth_proto::{
     notice::{Notice, Topic},
     status::Settings,
 };
+use futures::future::OptionFuture;
 use tokio::{
     net::TcpListener,
     runtime::Handle,
@@ -25,6 +26,7 @@ use crate::{
         connections::{Reprieve, accept_all},
         listeners,
     },
+    network_policy::messages::Seen,
     routing::messages::PeerTraits,
     rules, server,
     settings::{MetricsAddress, PodSettings},
@@ -86,7 +88,9 @@ impl Agent {
         }
         status.set_pending("start-up", None);
         if let Some(cluster) = self.cluster {
-            cluster.run(&NodeListener { node, node_address }, commands, reports).await;
+            let (listener, client) = (NodeListener { node, node_address }, cluster.client());
+            let policies = OptionFuture::from(listener.node.policy_api.as_ref().map(|api| api.run(client, &listener)));
+            tokio::join!(cluster.run(&listener, commands, reports), policies);
         }
         std::future::pending().await
     }
@@ -156,6 +160,12 @@ impl Listener for NodeListener {
 
     fn see_traits(&self, name: &str, traits: Option<PeerTraits>) {
         self.node.see_traits(name.into(), traits);
+    }
+
+    fn see_own_pods(&self, seen: Seen) {
+        if let Some(api) = &self.node.policy_api {
+            api.see_own_pods(seen);
+        }
     }
 
     fn configure(&self, files: Vec<(String, Vec<u8>)>, version: String) {

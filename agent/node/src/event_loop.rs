@@ -28,6 +28,7 @@ use crate::{
     },
     channels::{Channels, LoopInput, RoutingInput},
     cluster::command::ApiCommand,
+    network_policy,
     state::{Effect, Event, NodeState},
     store::messages::Batch,
     thread::receive_until,
@@ -50,6 +51,7 @@ pub struct Outlets {
     pub store: mpsc::Sender<Batch>,
     /// None without a cluster.
     pub api: Option<UnboundedSender<ApiCommand>>,
+    pub network_policy: network_policy::Handle,
     pub started: mpsc::Sender<()>,
     /// Lends a thread for each conntrack flush, and for each question to nftables.
     pub runtime: Handle,
@@ -121,6 +123,7 @@ impl EventLoop {
             }
             Effect::Routing(command) => _ = channels.routing.send(RoutingInput::Command(command)),
             Effect::FastPath(command) => _ = channels.fast_path.send(command),
+            Effect::NetworkPolicy(event) => self.outlets.network_policy.send(network_policy::Input::Pod(event)),
             Effect::RevokeLeases => channels.leases.revoke(),
             Effect::Status(update) => channels.status.apply(update),
             Effect::Started => _ = started.send(()),

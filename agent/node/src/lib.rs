@@ -17,6 +17,7 @@ mod event_loop;
 mod fast_path;
 pub mod health;
 pub mod http;
+pub mod network_policy;
 pub mod repair;
 pub mod routing;
 pub mod rules;

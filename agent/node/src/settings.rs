@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf};
 use berth_dataplane::fastpath;
 use berth_ipam::supply;
 
-use crate::routing::{messages::RoutingSettings, peers::NodeFacts};
+use crate::{
+    network_policy,
+    routing::{messages::RoutingSettings, peers::NodeFacts},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FastPathMode {
@@ -24,6 +27,8 @@ pub struct PodSettings {
     pub routing: RoutingSettings,
     pub route_protocol: u8,
     pub growth: supply::Settings,
+    /// None without a cluster.
+    pub network_policy: Option<network_policy::Settings>,
 }
 
 /// What the flags say in place of the Nodes.

@@ -9,13 +9,14 @@ use std::{
 use anyhow::{Context, Result};
 use berth_dataplane::{
     fastpath::Hook,
+    host_firewall,
     netlink::{Netlink, monitor::Monitor, veth::Veth},
     nft::{Scope, TunnelRules},
     probe, process,
 };
 use berth_ipam::Ledger;
 use berth_proto::{
-    condition::State,
+    condition::{NETWORK_POLICY, State},
     notice::{Notice, Topic},
     reason::Reason,
     wire::{Code, Request},
@@ -27,6 +28,7 @@ use tokio::{
 
 use crate::{
     attachments::{
+        isolation::PolicyAtBoot,
         messages::Answer,
         recovery,
         veths::{self, Veths},
@@ -37,11 +39,12 @@ use crate::{
     event_loop::{EventLoop, Outlets},
     fast_path::{FastPath, leases::Leases},
     health::StatusRegistry,
+    network_policy::{self, Mode, PolicyApi},
     routing::{
         io::{RoutingLoop, node_in_kernel},
         messages::{PeerTraits, RoutingCommand},
     },
-    rules,
+    rules::{self, PolicyUpdate},
     settings::PodSettings,
     state::{Boot, Effect, Event, NodeState},
     store::{Store, writer::StoreWriter},
@@ -55,6 +58,8 @@ pub struct NodeHandle {
     /// None if the agent only masquerades.
     channels: Option<Channels>,
     rules: rules::Handle,
+    /// None unless the agent enforces or audits network policy.
+    pub(crate) policy_api: Option<PolicyApi>,
 }
 
 impl NodeHandle {
@@ -71,7 +76,7 @@ impl NodeHandle {
         let Some(settings) = pods else {
             let scope = Scope::Everything { ipv6: masquerade.options.ipv6 };
             rules::start(status.clone(), Leases::default(), masquerade, scope, None, rules_inbox, |_| {})?;
-            return Ok(Self { status, channels: None, rules });
+            return Ok(Self { status, channels: None, rules, policy_api: None });
         };
         let (event_loop, loop_inbox) = mpsc::channel();
         let (routing, routing_inbox) = mpsc::channel();
@@ -93,13 +98,24 @@ impl NodeHandle {
         };
         let (stored_policy, boot) = (store.read_policy(), recover(&settings, ledger, &store, &mut host, &status)?);
 
+        let coverage = boot.policy.as_ref().and_then(|policy| policy.coverage.clone());
+        let (to_policy, policy_inbox) = network_policy::channel();
+
         let (state, effects) = NodeState::start(boot, Instant::now());
         let ((to_store, batches), (started, has_started)) = (mpsc::channel(), mpsc::channel());
         let uses_clsact = fast_path.hook() == Some(Hook::Clsact);
         let veths = Veths::start(&channels, &settings.socket, settings.route_protocol, uses_clsact)?;
         let mut event_loop = EventLoop::new(
             state,
-            Outlets { channels: channels.clone(), veths, store: to_store, api, started, runtime: runtime.clone() },
+            Outlets {
+                channels: channels.clone(),
+                veths,
+                store: to_store,
+                api,
+                network_policy: to_policy.clone(),
+                started,
+                runtime: runtime.clone(),
+            },
         );
         let (probes, sender) = match follow_probes(&settings, channels.clone())? {
             Ok(sender) => (Ok(()), Some(sender)),
@@ -127,11 +143,25 @@ impl NodeHandle {
         let routing = settings.routing;
         let tunnel = routing.tunnel_mode.map(|_| TunnelRules { port: routing.tunnel_port, mark: routing.mark });
         let scope = Scope::Pods { offload: fast_path.mark(), tunnel, probes: has_probes };
-        let on_event = tell(&channels, event_of_rules);
+        let policy_api = match settings.network_policy.filter(|it| it.mode != Mode::Off) {
+            Some(settings) => {
+                let has_lost_rules = host_firewall::own_families()?.is_none();
+                let start = network_policy::Start { settings, has_probes, coverage, has_lost_rules };
+                Some(network_policy::start(start, policy_inbox, channels.clone())?)
+            }
+            None => {
+                drop(policy_inbox);
+                rules.send(rules::Command::NetworkPolicy(0, PolicyUpdate::Off));
+                let off = State::no(Reason::Disabled, "--network-policy off leaves it to another engine");
+                settings.network_policy.inspect(|_| status.set_condition(NETWORK_POLICY, &off));
+                None
+            }
+        };
+        let on_event = hear_rules(channels.clone(), to_policy);
         rules::start(status.clone(), fast_path.leases(), masquerade, scope, stored_policy, rules_inbox, on_event)?;
         spawn("fast-path", move || fast_path.run(&fast_path_inbox))?;
         process::release_memory();
-        Ok(Self { status, channels: Some(channels), rules })
+        Ok(Self { status, channels: Some(channels), rules, policy_api })
     }
 
     pub fn see(&self, event: ClusterEvent) {
@@ -165,11 +195,13 @@ fn tell<T>(channels: &Channels, wrap: fn(T) -> Event) -> impl Fn(T) + Send + use
     move |outcome| channels.tell_state(wrap(outcome))
 }
 
-fn event_of_rules(event: rules::Event) -> Event {
-    match event {
-        rules::Event::InForce(is_in_force) => Event::RulesInForce(is_in_force),
-        rules::Event::BarrierPassed(ticket) => Event::BarrierPassed(ticket),
-        rules::Event::PolicyAccepted(policy) => Event::PolicyAccepted(policy),
+fn hear_rules(channels: Channels, policy: network_policy::Handle) -> impl Fn(rules::Event) + Send {
+    move |event| match event {
+        rules::Event::InForce(is_in_force) => channels.tell_state(Event::RulesInForce(is_in_force)),
+        rules::Event::BarrierPassed(ticket) => channels.tell_state(Event::BarrierPassed(ticket)),
+        rules::Event::PolicyAccepted(accepted) => channels.tell_state(Event::PolicyAccepted(accepted)),
+        rules::Event::Judged(state) => policy.send(network_policy::Input::Rules(state)),
+        rules::Event::PolicyWritten(ticket) => policy.send(network_policy::Input::Written(ticket)),
     }
 }
 
@@ -191,6 +223,7 @@ fn recover(
     host: &mut Netlink,
     status: &StatusRegistry,
 ) -> Result<Boot> {
+    let mut lost: Vec<_> = ledger.attachments().cloned().collect();
     let recovery = recovery::recover(&mut ledger, veths::list(host).context("cannot read the node's links")?);
     recovery.updates.into_iter().for_each(|update| status.apply(update));
     recovery
@@ -213,7 +246,10 @@ fn recover(
         Some(standalone) => BlocksAtBoot::Standalone(standalone.node.clone()),
         None => node_in_kernel(host).map(|(node, pooled)| BlocksAtBoot::InKernel { node, pooled })?,
     };
-    Ok(Boot { ledger, notes: store.read_notes(), blocks, growth: settings.growth })
+    lost.retain(|old| old.addresses.iter().all(|address| ledger.holder(*address).is_none()));
+    let policy = settings.network_policy.filter(|it| it.mode != Mode::Off);
+    let policy = policy.map(|_| PolicyAtBoot { coverage: store.read_coverage().map(Arc::new), lost });
+    Ok(Boot { ledger, notes: store.read_notes(), blocks, growth: settings.growth, policy })
 }
 
 fn follow_kernel(mut monitor: Monitor, channels: Channels) -> Result<()> {

@@ -2,3 +2,4 @@
 
 pub mod explain;
 pub mod masquerade;
+pub mod network;

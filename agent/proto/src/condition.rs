@@ -12,6 +12,7 @@ pub const POLICY_VALID: &str = "PolicyValid";
 pub const FAST_PATH: &str = "FastPath";
 pub const API_CONNECTED: &str = "APIConnected";
 pub const PEERS_REACHABLE: &str = "PeersReachable";
+pub const NETWORK_POLICY: &str = "NetworkPolicy";
 /// A node has this one only while it is True.
 pub const TUNNEL_FALLBACK: &str = "TunnelFallback";
 /// Of a pool or a class.
@@ -106,6 +107,7 @@ impl Conditions {
             FAST_PATH,
             API_CONNECTED,
             PEERS_REACHABLE,
+            NETWORK_POLICY,
             TUNNEL_FALLBACK,
             NEARLY_FULL,
         ];

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 pub struct Question {
     /// `namespace/name`, a container ID or one of the pod's addresses.
     pub pod: String,
-    /// An address, perhaps with a port, or another pod on the node.
+    /// An address or another pod on the node, perhaps with a port and a protocol, as in `shop/dns-0:53/udp`.
     pub destination: String,
 }
 
@@ -20,6 +20,42 @@ pub fn parse_destination(text: &str) -> Option<(IpAddr, Option<u16>)> {
     let (address, port) = bare.parse().ok().map(|address| (address, None)).or_else(with_port)?;
     Some((IpAddr::to_canonical(&address), port))
 }
+
+/// A destination, split into its parts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Target<'a> {
+    /// An address or a pod, as it was written.
+    pub host: &'a str,
+    pub address: Option<IpAddr>,
+    pub port: Option<u16>,
+    /// `tcp`, `udp` or `sctp`, in any letter case.
+    pub protocol: Option<&'a str>,
+}
+
+impl<'a> Target<'a> {
+    /// Also reads `shop/db-0:5432` and `10.0.0.1:53/udp`.
+    pub fn parse(text: &'a str) -> Self {
+        let is_protocol = |name: &str| ["tcp", "udp", "sctp"].iter().any(|it| it.eq_ignore_ascii_case(name));
+        // A pod may be named `udp`, and then no port comes before it.
+        let split = text.rsplit_once('/').filter(|(rest, name)| is_protocol(name) && rest.contains(':'));
+        let (host, protocol) = split.map_or((text, None), |(rest, name)| (rest, Some(name)));
+        if let Some((address, port)) = parse_destination(host) {
+            return Self { host, address: Some(address), port, protocol };
+        }
+        let split = host.rsplit_once(':').and_then(|(name, port)| Some((name, Some(port.parse().ok()?))));
+        let (host, port) = split.unwrap_or((host, None));
+        Self { host, address: None, port, protocol }
+    }
+
+    /// The same destination, with this address for its host.
+    pub fn at(&self, address: IpAddr) -> String {
+        let end = self.port.map_or_else(|| address.to_string(), |port| SocketAddr::new(address, port).to_string());
+        [end.as_str()].into_iter().chain(self.protocol.filter(|_| self.port.is_some())).collect::<Vec<_>>().join("/")
+    }
+}
+
+/// The topic of the step which says that only the receiver's node can judge its ingress.
+pub const POLICY_ELSEWHERE: &str = "network policy";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

@@ -12,6 +12,7 @@ pub mod findings;
 pub mod kernel;
 pub mod names;
 pub mod net;
+pub mod network_policy;
 pub mod notice;
 pub mod reason;
 pub mod status;

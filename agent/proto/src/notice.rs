@@ -55,6 +55,7 @@ pub enum Topic {
     BlockWrites,
     CapacityWrites,
     NetworkWrites,
+    AddressWrites,
     /// The node is refused another block.
     Blocks,
     Classes,
@@ -82,6 +83,7 @@ pub enum Topic {
     OtherNetwork,
     Conflist,
     Metrics,
+    FlowLog,
     /// From an agent of another release.
     #[serde(other)]
     Unknown,
@@ -95,6 +97,14 @@ pub enum Watched {
     Classes,
     Claims,
     Allocations,
+    NetworkPolicies,
+    ClusterNetworkPolicies,
+    Definitions,
+    Namespaces,
+    /// The Pods of every node.
+    PeerPods,
+    /// The Nodes again, for their labels.
+    PeerNodes,
 }
 
 /// What the node's `Programmed` is made of. The first that fails gives the reason.

@@ -48,6 +48,15 @@ pub enum Reason {
     SomePeers,
     TunnelBlocked,
 
+    // Of `NetworkPolicy`, and of `Programmed` on an attachment that it has closed.
+    Audited,
+    Bypassed,
+    Enforced,
+    Forbidden,
+    NoPolicies,
+    PodUnknown,
+    UnsupportedRule,
+
     // Of the agent's Events.
     AddFailed,
     AnnounceFailed,

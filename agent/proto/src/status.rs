@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     attachment::{Hooking, Key},
     condition::{Condition, Conditions},
+    network_policy::{Isolation, NetworkPolicyStatus},
     verdict::Verdict,
 };
 
@@ -27,6 +28,9 @@ pub struct Status {
     pub grows: bool,
     pub attachments: Vec<AttachmentStatus>,
     pub policy: PolicyStatus,
+    /// None where the agent does not deal with network policy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network_policy: Option<NetworkPolicyStatus>,
     pub fast_path: FastPathStatus,
     pub peers: PeerCounts,
     pub repairs: BTreeMap<String, u64>,
@@ -82,6 +86,9 @@ pub struct AttachmentStatus {
     pub fast_path: Hooking,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub traffic: Option<Traffic>,
+    /// None if no policy selects the pod.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network_policy: Option<Isolation>,
 }
 
 impl AttachmentStatus {

@@ -13,8 +13,10 @@ impl Condition {
     /// How bad it is on a node. None if it holds, or if the operator has turned the thing off.
     pub fn severity(&self) -> Option<Severity> {
         // Without the fast path traffic is only slower, and without probes only untested.
-        let is_harmless =
-            self.kind == FAST_PATH || (self.kind == PEERS_REACHABLE && self.reason == Reason::Unsupported);
+        let is_harmless = self.kind == FAST_PATH
+            || (self.kind == PEERS_REACHABLE && self.reason == Reason::Unsupported)
+            // No node can mend these two, and the first is the state of every upgrade until its manifests are applied.
+            || matches!(self.reason(), Some(Reason::Forbidden | Reason::UnsupportedRule));
         (!self.holds() && self.reason != Reason::Disabled).then(|| Severity::fault_if(!is_harmless))
     }
 }

@@ -14,6 +14,7 @@ use berth_ctl::{
 use berth_dataplane::fastpath::{self, Hook};
 use berth_ipam::supply::Settings;
 use berth_node::{
+    network_policy::{self, Mode},
     routing::{
         messages::RoutingSettings,
         peers::{NodeFacts, TunnelMode},
@@ -67,6 +68,15 @@ pub struct Args {
     /// Stand in for ip-masq-agent beside another CNI plugin.
     #[arg(long, env = "BERTH_MASQUERADE_ONLY", default_value = "false", action = ArgAction::Set, go_switch())]
     pub masquerade_only: bool,
+
+    /// What to do about NetworkPolicy and ClusterNetworkPolicy. audit reports what it would drop, and off leaves both
+    /// to another engine.
+    #[arg(long, env = "BERTH_NETWORK_POLICY", default_value = "enforce")]
+    network_policy: NetworkPolicy,
+
+    /// Which flows to log. denied are those that network policy denies.
+    #[arg(long, env = "BERTH_FLOW_LOG", default_value = "denied")]
+    flow_log: FlowLog,
 
     /// Where the kernel cannot run it, auto carries on with nftables and on exits.
     #[arg(long, env = "BERTH_FAST_PATH", default_value = "auto")]
@@ -137,6 +147,19 @@ pub struct Args {
 
     #[command(flatten)]
     masq: MasqArgs,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum NetworkPolicy {
+    Enforce,
+    Audit,
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum FlowLog {
+    Off,
+    Denied,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -276,6 +299,14 @@ impl Args {
             },
             route_protocol: if self.prepare_rollback { FIRST_RELEASE_PROTOCOL } else { self.route_protocol },
             growth: Settings { spare: self.spare_addresses, return_delay: self.block_return_delay },
+            network_policy: self.in_cluster().then_some(network_policy::Settings {
+                mode: match self.network_policy {
+                    NetworkPolicy::Enforce => Mode::Enforce,
+                    NetworkPolicy::Audit => Mode::Audit,
+                    NetworkPolicy::Off => Mode::Off,
+                },
+                logs_denied: self.flow_log != FlowLog::Off,
+            }),
         }))
     }
 }

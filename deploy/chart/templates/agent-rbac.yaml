@@ -29,6 +29,21 @@ rules:
   - apiGroups: [k8s.cni.cncf.io]
     resources: [ipamclaims]
     verbs: [get]
+  # Network policy. Its selectors read the labels of namespaces.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [clusternetworkpolicies]
+    verbs: [list, watch]
+  # To notice when ClusterNetworkPolicy is installed.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [clusternetworkpolicies.policy.networking.k8s.io]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

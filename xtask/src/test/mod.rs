@@ -88,7 +88,7 @@ fn lint() -> Result<()> {
 fn stage_of(suite: &Suite) -> &'static str {
     match suite.name.as_str() {
         _ if !suite.black_box => "unit",
-        "cluster" | "claims" | "controller" | "paths" | "scheduling" | "install" => "cluster",
+        "cluster" | "claims" | "controller" | "network_policy" | "paths" | "scheduling" | "install" => "cluster",
         _ => "namespace",
     }
 }
@@ -182,7 +182,7 @@ fn black_box(suite: &Suite, binaries: &Path, filter: &str) -> Result<Command> {
         _ => None,
     };
     let path = extra.map(|folder| format!("{}:{}", folder.display(), root_path()));
-    let released = ["coexistence", "fastpath", "paths", "probes", "controller"]
+    let released = ["coexistence", "fastpath", "network_policy", "paths", "probes", "controller"]
         .contains(&&*suite.name)
         .then(released::binaries)
         .transpose()?;

@@ -4,9 +4,11 @@
 //! annotations, so whoever keeps many objects should keep only what it needs of each.
 
 mod common;
+mod network_policy;
 mod node;
 mod pod;
 
 pub use common::{MetadataExt, Namespace, ObjectCondition};
+pub use network_policy::{CLUSTER_POLICY_DEFINITION, ClusterNetworkPolicy, Definition, NetworkPolicy};
 pub use node::{Node, NodeTaint};
 pub use pod::{Pod, SchedulingGate};

@@ -1,8 +1,9 @@
 //! A Pod.
 
-use std::net::IpAddr;
+use std::{collections::BTreeSet, net::IpAddr};
 
 use berth_ipam::{PodName, PodNeed, scope::Scope};
+use berth_policy::network::{ContainerPort, KnownPod, Labels, Profile, Protocol};
 use berth_proto::annotations::{Annotations, PodIdentity, Wants};
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
@@ -10,7 +11,7 @@ use serde::{Deserialize, Serialize, de::IgnoredAny};
 use super::common::{MetadataExt, ObjectCondition};
 use crate::{
     demands::{Affinity, Demands, Taint},
-    names::{has_ended, pod_identity},
+    names::{ADDRESSES_CONDITION, has_ended, pod_identity},
     quantity::Amounts,
 };
 
@@ -45,6 +46,21 @@ struct Spec {
 struct Container {
     resources: Resources,
     restart_policy: String,
+    ports: Vec<Port>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Port {
+    name: String,
+    container_port: i64,
+    protocol: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct PodIp {
+    ip: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -63,6 +79,8 @@ pub struct SchedulingGate {
 struct Status {
     #[serde(rename = "podIP")]
     pod_ip: String,
+    #[serde(rename = "podIPs")]
+    pod_ips: Vec<PodIp>,
     phase: String,
     conditions: Vec<ObjectCondition>,
     #[serde(rename = "containerStatuses")]
@@ -122,6 +140,36 @@ impl Pod {
 
     pub fn address(&self) -> Option<IpAddr> {
         self.status.pod_ip.parse().ok()
+    }
+
+    /// What the agent on its node has said of its addresses, ahead of the kubelet.
+    pub fn addresses_condition(&self) -> Option<&ObjectCondition> {
+        self.status.conditions.iter().find(|it| it.kind == ADDRESSES_CONDITION)
+    }
+
+    /// The pod as network policy sees it. One that has ended has no addresses, whatever its status says. None for a pod
+    /// on the host's network.
+    pub fn for_policy(&self) -> Option<KnownPod> {
+        let Self { metadata, spec, status } = self;
+        let sidecars = spec.init_containers.iter().filter(|it| it.restart_policy == "Always");
+        let named = spec.containers.iter().chain(sidecars).flat_map(|it| &it.ports).filter(|it| !it.name.is_empty());
+        let ports = named.filter_map(|Port { name, container_port, protocol }| {
+            let (protocol, number) = (Protocol::named(protocol.as_deref())?, (*container_port).try_into().ok()?);
+            Some(ContainerPort { name: name.as_str().into(), protocol, number })
+        });
+        let texts: Vec<&str> = match self.addresses_condition() {
+            _ if self.has_ended() => Vec::new(),
+            Some(said) => said.message.split(", ").filter(|_| said.status == "True").collect(),
+            None => status.pod_ips.iter().map(|it| it.ip.as_str()).collect(),
+        };
+        let addresses: BTreeSet<IpAddr> = texts.into_iter().filter_map(|text| text.parse().ok()).collect();
+        let (namespace, labels) = (metadata.namespace().into(), Labels::new(metadata.labels.as_ref()));
+        (!spec.host_network).then(|| KnownPod {
+            name: format!("{namespace}/{}", metadata.name()).into(),
+            profile: Profile { namespace, labels, ports: ports.collect() }.into(),
+            addresses: addresses.into_iter().collect(),
+            since: metadata.creation_timestamp.as_ref().and_then(|it| it.0.as_second().try_into().ok()).unwrap_or(0),
+        })
     }
 
     pub fn conditions(&self) -> &[ObjectCondition] {

@@ -109,10 +109,14 @@ impl<K: Resource<DynamicType = ()> + DeserializeOwned> Watch<K> {
                     position.take_if(|_| may_hide_a_restore(&error));
                     let is_installed = status_of(&error).is_none_or(|status| status.code != 404);
                     let (kind, cause) = (K::kind(&()), describe(&error));
-                    let plural = format!("{kind}{}", if kind.ends_with('s') { "es" } else { "s" });
-                    subscriber.failed(is_installed.then(|| {
+                    let plural = match kind.strip_suffix('y') {
+                        Some(stem) => format!("{stem}ies"),
+                        None => format!("{kind}{}", if kind.ends_with('s') { "es" } else { "s" }),
+                    };
+                    let interruption = is_installed.then(|| {
                         format!("the watch of {plural} was interrupted, and berth works from what it last saw: {cause}")
-                    }));
+                    });
+                    subscriber.failed(interruption, status_of(&error).is_some_and(|status| status.code == 403));
                 }
             }
             sleep(backoff.jittered_pause()).await;

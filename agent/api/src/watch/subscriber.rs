@@ -49,18 +49,19 @@ impl<T, F: FnMut(Event<T>)> Subscriber<T, F> {
     }
 
     /// `interruption` is None if the kind is not installed.
-    pub fn failed(&mut self, interruption: Option<String>) {
+    pub fn failed(&mut self, interruption: Option<String>, is_forbidden: bool) {
         let is_installed = interruption.is_some();
-        self.notify(interruption);
+        self.notify(interruption.map(|why| (why, is_forbidden)));
         (self.each)(Event::Failed { is_installed });
     }
 
-    fn notify(&mut self, interruption: Option<String>) {
+    fn notify(&mut self, interruption: Option<(String, bool)>) {
         let unreadable = self.unreadable.values().next().map(|first| match self.unreadable.len() - 1 {
             0 => first.to_string(),
             others => format!("{first}; {others} more of its kind cannot be read either"),
         });
-        let notices = Notices { interruption, unreadable };
+        let (interruption, is_forbidden) = interruption.unzip();
+        let notices = Notices { interruption, is_forbidden: is_forbidden == Some(true), unreadable };
         if notices != self.notices {
             self.notices = notices.clone();
             (self.each)(Event::Notices(notices));

@@ -34,6 +34,11 @@ pub fn may_read() -> bool {
     !nft::generation().is_err_and(|error| error.errno == Errno::EPERM)
 }
 
+/// Whether the node has the device on which kube-proxy, in IPVS mode, puts the Services' addresses.
+pub fn has_ipvs_device() -> bool {
+    nix::net::if_::if_nametoindex("kube-ipvs0").is_ok()
+}
+
 /// berth's table as text.
 pub fn own_table() -> Result<String> {
     Ok(nft::read()?.context("there is no table inet berth")?.to_string())

@@ -3,8 +3,6 @@
 //! An instruction is built with the attributes that the kernel reports for it, so that one that was compiled equals
 //! one that was read back.
 
-use std::collections::BTreeMap;
-
 use berth_proto::net::Family;
 
 use crate::{
@@ -17,21 +15,27 @@ use crate::{
 pub(super) const VALUE: u32 = 1;
 const VERDICT: u32 = 0;
 
+/// The register that starts so many bytes into [`VALUE`], by the number that the kernel reports for it.
+pub(super) fn register_at(offset: usize) -> u32 {
+    let words = offset as u32 / 4;
+    if words.is_multiple_of(4) { VALUE + words / 4 } else { libc::NFT_REG32_00 as u32 + words }
+}
+
 #[derive(Clone, Debug)]
 pub(super) struct Instruction {
     pub name: String,
-    pub attributes: BTreeMap<u16, Vec<u8>>,
+    /// As netlink has them, since a table may have a hundred thousand instructions.
+    attributes: Box<[u8]>,
 }
 
 impl Instruction {
     pub fn new(name: &str, numbers: &[(u16, u32)]) -> Self {
-        let attributes = numbers.iter().map(|(kind, number)| (*kind, number.to_be_bytes().into())).collect();
+        let attributes = numbers.iter().flat_map(|(kind, number)| nest(&[(*kind, &number.to_be_bytes())])).collect();
         Self { name: name.into(), attributes }
     }
 
-    pub fn with(mut self, kind: u16, bytes: &[u8]) -> Self {
-        self.attributes.insert(kind, bytes.into());
-        self
+    pub fn with(self, kind: u16, bytes: &[u8]) -> Self {
+        Self { attributes: [&self.attributes[..], &nest(&[(kind, bytes)])].concat().into(), ..self }
     }
 
     fn with_value(self, kind: u16, value: &[u8]) -> Self {
@@ -39,15 +43,19 @@ impl Instruction {
     }
 
     pub fn parse(expression: Attributes<'_>) -> Self {
-        let attributes = crate::socket::attributes(expression.get(nfta::EXPRESSION_DATA).bytes());
-        Self {
-            name: expression.get(nfta::EXPRESSION_NAME).text(),
-            attributes: attributes.map(|(kind, bytes)| (kind, bytes.into())).collect(),
-        }
+        let attributes = expression.get(nfta::EXPRESSION_DATA).bytes().into();
+        Self { name: expression.get(nfta::EXPRESSION_NAME).text(), attributes }
+    }
+
+    /// In the order of their kinds.
+    pub fn attributes(&self) -> Vec<(u16, &[u8])> {
+        let mut all: Vec<_> = crate::socket::attributes(&self.attributes).collect();
+        all.sort_unstable();
+        all
     }
 
     pub fn get(&self, kind: u16) -> Attributes<'_> {
-        Attributes::new(self.attributes.get(&kind).map_or(&[], Vec::as_slice))
+        Attributes::new(&self.attributes).get(kind)
     }
 
     pub fn number(&self, kind: u16) -> u32 {
@@ -60,11 +68,10 @@ impl Instruction {
 
     /// The attributes that decide what the instruction does. The kernel leaves out some zeros and adds others, and a
     /// later kernel may report attributes that berth does not know.
-    fn settings(&self) -> impl Iterator<Item = (&u16, &Vec<u8>)> {
+    fn settings(&self) -> impl Iterator<Item = (u16, &[u8])> {
         let last_known = match self.name.as_str() {
             "counter" | "notrack" => 0,
-            "log" => 1,
-            "immediate" | "reject" | "rt" => 2,
+            "immediate" | "log" | "reject" | "rt" => 2,
             "cmp" | "fib" | "masq" | "meta" => 3,
             "ct" | "dynset" | "numgen" => 4,
             "byteorder" | "limit" | "lookup" => 5,
@@ -72,7 +79,7 @@ impl Instruction {
             "bitwise" | "payload" => 8,
             _ => u16::MAX,
         };
-        self.attributes.range(..=last_known).filter(|(_, bytes)| **bytes != [0; 4])
+        self.attributes().into_iter().filter(move |(kind, bytes)| *kind <= last_known && *bytes != [0; 4])
     }
 
     pub fn constant(register: u32, value: &[u8]) -> Self {
@@ -94,6 +101,11 @@ impl Instruction {
     pub fn lookup(set: &str, is_inverted: bool) -> Self {
         Self::new("lookup", &[(nfta::LOOKUP_SREG, VALUE), (nfta::LOOKUP_FLAGS, is_inverted.into())])
             .with(nfta::LOOKUP_SET, &terminated(set))
+    }
+
+    /// Takes the verdict that a map has for the value, if it has one.
+    pub fn lookup_verdict(map: &str) -> Self {
+        Self::lookup(map, false).with(nfta::LOOKUP_DREG, &VERDICT.to_be_bytes())
     }
 
     pub fn update(set: &str) -> Self {
@@ -127,8 +139,9 @@ impl Instruction {
             .with(nfta::LIMIT_SECONDS, &1u64.to_be_bytes())
     }
 
-    pub fn log(group: u16) -> Self {
-        Self::new("log", &[]).with(nfta::LOG_GROUP, &group.to_be_bytes())
+    pub fn log(group: u16, prefix: Option<&str>) -> Self {
+        let log = Self::new("log", &[]).with(nfta::LOG_GROUP, &group.to_be_bytes());
+        prefix.into_iter().fold(log, |log, prefix| log.with(nfta::LOG_PREFIX, &terminated(prefix)))
     }
 
     pub fn reject_with_reset() -> Self {

@@ -39,6 +39,8 @@ type Names = &'static [(&'static str, u32)];
 pub(super) enum DataType {
     Address(Family),
     Interface,
+    /// An address, a protocol and a port, each padded to four bytes.
+    Endpoint(Family),
     /// A number of so many bytes in network order, with names for some values.
     Network(usize, Names),
     /// A number of four bytes in the host's order.
@@ -56,6 +58,7 @@ const IPV6: DataType = DataType::Address(Family::V6);
 const ADDRESS_TYPE: DataType = DataType::Host(&[("local", libc::RTN_LOCAL as u32)]);
 const TCP: u8 = libc::IPPROTO_TCP as u8;
 const UDP: u8 = libc::IPPROTO_UDP as u8;
+const SCTP: u8 = libc::IPPROTO_SCTP as u8;
 const ICMPV6: u8 = libc::IPPROTO_ICMPV6 as u8;
 
 pub(super) const FAMILY: Key =
@@ -79,7 +82,7 @@ pub(super) const KEYS: &[Key] = &[
     key(
         "ct state",
         Source::Conntrack(libc::NFT_CT_STATE),
-        DataType::Host(&[("invalid", 1), ("established", 2), ("new", 8)]),
+        DataType::Host(&[("invalid", 1), ("established", 2), ("related", 4), ("new", 8)]),
     ),
     key("ct status", Source::Conntrack(libc::NFT_CT_STATUS), DataType::Host(&[("snat", 0x10), ("dnat", 0x20)])),
     key(
@@ -109,7 +112,12 @@ pub(super) const KEYS: &[Key] = &[
     transport("tcp dport", TCP, 2, PORT),
     transport("tcp sequence", TCP, 4, DataType::Network(4, &[])),
     transport("tcp ackseq", TCP, 8, DataType::Network(4, &[])),
+    transport("udp sport", UDP, 0, PORT),
     transport("udp dport", UDP, 2, PORT),
+    transport("sctp sport", SCTP, 0, PORT),
+    transport("sctp dport", SCTP, 2, PORT),
+    key("th sport", Source::Payload { base: libc::NFT_PAYLOAD_TRANSPORT_HEADER, offset: 0 }, PORT),
+    key("th dport", Source::Payload { base: libc::NFT_PAYLOAD_TRANSPORT_HEADER, offset: 2 }, PORT),
     Key {
         family: Some(Family::V6),
         ..transport(
@@ -137,22 +145,22 @@ const fn transport(name: &'static str, protocol: u8, offset: u32, data: DataType
 }
 
 impl Key {
-    /// Reads the key into [`VALUE`].
-    pub fn load(&self) -> Instruction {
+    pub fn load(&self, register: u32) -> Instruction {
         let len = self.data.len() as u32;
-        let by_key = |name, key: i32| Instruction::new(name, &[(nfta::DREG, VALUE), (nfta::KEY, key.cast_unsigned())]);
+        let by_key =
+            |name, key: i32| Instruction::new(name, &[(nfta::DREG, register), (nfta::KEY, key.cast_unsigned())]);
         match self.source {
             Source::Meta(key) => by_key("meta", key),
             Source::Conntrack(key) => by_key("ct", key),
             Source::ConntrackReply(key) => by_key("ct", key).with(nfta::CT_DIRECTION, &[1]),
             Source::Route(key) => by_key("rt", key),
             Source::Fib { result, flags } => {
-                Instruction::new("fib", &[(nfta::DREG, VALUE), (nfta::FIB_RESULT, result), (nfta::FIB_FLAGS, flags)])
+                Instruction::new("fib", &[(nfta::DREG, register), (nfta::FIB_RESULT, result), (nfta::FIB_FLAGS, flags)])
             }
             Source::Payload { base, offset } => Instruction::new(
                 "payload",
                 &[
-                    (nfta::DREG, VALUE),
+                    (nfta::DREG, register),
                     (nfta::PAYLOAD_BASE, base.cast_unsigned()),
                     (nfta::PAYLOAD_OFFSET, offset),
                     (nfta::PAYLOAD_LEN, len),
@@ -161,7 +169,11 @@ impl Key {
             Source::TcpOption { kind, offset } => tcp_option(nfta::DREG, kind, offset, len),
             Source::Random { below } => Instruction::new(
                 "numgen",
-                &[(nfta::DREG, VALUE), (nfta::NUMGEN_MODULUS, below), (nfta::NUMGEN_TYPE, libc::NFT_NG_RANDOM as u32)],
+                &[
+                    (nfta::DREG, register),
+                    (nfta::NUMGEN_MODULUS, below),
+                    (nfta::NUMGEN_TYPE, libc::NFT_NG_RANDOM as u32),
+                ],
             ),
         }
     }
@@ -195,6 +207,7 @@ impl DataType {
         match self {
             Self::Address(family) => family.pick(4, 16),
             Self::Interface => libc::IFNAMSIZ,
+            Self::Endpoint(family) => family.pick(12, 24),
             Self::Network(len, _) => len,
             Self::Host(_) | Self::Time => 4,
         }
@@ -247,6 +260,7 @@ impl DataType {
             Self::Interface => Some(format!("\"{}{}\"", text(bytes), if bytes.contains(&0) { "" } else { "*" })),
             _ if bytes.len() != self.len() => None,
             Self::Address(_) => from_bytes(bytes).map(|address| address.to_string()),
+            Self::Endpoint(_) => None,
             Self::Network(len, names) => {
                 (len <= 4).then(|| named(names, bytes.iter().fold(0, |sum, byte| sum << 8 | u32::from(*byte))))
             }

@@ -1,6 +1,10 @@
 //! A table in the kernel's terms, whether it was read from the kernel or compiled from the model.
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::IpAddr,
+    sync::Arc,
+};
 
 use berth_proto::{
     kernel::{self, Element},
@@ -12,6 +16,7 @@ use super::{
     keys::DataType,
     layout::{Layout, PrefixSet},
     model::{TRANSLATE, set_name},
+    set_elements::SetElement,
 };
 use crate::nft_attributes as nfta;
 
@@ -19,6 +24,8 @@ use crate::nft_attributes as nfta;
 pub struct Listing {
     pub(super) chains: Vec<Chain>,
     pub(super) sets: Vec<Set>,
+    /// Where each name is in `chains` and in `sets`.
+    places: [HashMap<String, usize>; 2],
     /// It has flags, such as `dormant`, or kinds of object that berth never makes.
     pub(super) is_odd: bool,
     /// The fixed source addresses in its rules.
@@ -31,7 +38,7 @@ pub(super) struct Chain {
     pub hook: Option<Hook>,
     /// Whether its policy is `drop`.
     pub drops: bool,
-    pub rules: Vec<Rule>,
+    pub rules: Arc<[Rule]>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -60,7 +67,7 @@ pub(super) struct Set {
     pub name: String,
     pub kind: SetKind,
     /// In order.
-    pub elements: Vec<Element>,
+    pub elements: Arc<Vec<SetElement>>,
     /// It also has elements that berth never makes, such as a catch-all or half a range.
     pub has_odd_elements: bool,
 }
@@ -77,31 +84,49 @@ pub(super) enum SetKind {
         seconds: u32,
         size: u32,
     },
-    /// A map, or a set with a type, flags or limits that berth never uses.
+    /// A map from the names of interfaces to the chains that their packets jump to.
+    Jumps,
+    /// One with a type, flags or limits that berth never uses.
     Other,
 }
 
 /// The numbers and names by which `nft` knows the types of keys. The kernel only stores the number.
-pub(super) const KEY_TYPES: [(DataType, u32, &str); 3] = [
+pub(super) const KEY_TYPES: [(DataType, u32, &str); 5] = [
     (DataType::Address(Family::V4), 7, "ipv4_addr"),
     (DataType::Address(Family::V6), 8, "ipv6_addr"),
     (DataType::Interface, 41, "ifname"),
+    (DataType::Endpoint(Family::V4), 7 << 12 | 12 << 6 | 13, "ipv4_addr . inet_proto . inet_service"),
+    (DataType::Endpoint(Family::V6), 8 << 12 | 12 << 6 | 13, "ipv6_addr . inet_proto . inet_service"),
 ];
+
+impl Set {
+    pub fn new(name: &str, kind: SetKind, elements: Vec<SetElement>) -> Self {
+        Self { name: name.into(), kind, elements: elements.into(), has_odd_elements: false }
+    }
+
+    fn plain_elements(&self) -> impl Iterator<Item = &Element> {
+        self.elements.iter().filter_map(SetElement::plain)
+    }
+}
 
 impl Listing {
     pub(super) fn new(chains: Vec<Chain>, sets: Vec<Set>, is_odd: bool) -> Self {
-        let rules = chains.iter().filter(|chain| chain.name == TRANSLATE).flat_map(|chain| &chain.rules);
+        let rules = chains.iter().filter(|chain| chain.name == TRANSLATE).flat_map(|chain| &*chain.rules);
         let mut snat: Vec<_> = rules.filter_map(Rule::snat_address).collect();
         snat.dedup();
-        Self { chains, sets, is_odd, snat }
+        let places = [
+            chains.iter().map(|chain| chain.name.clone()).zip(0..).collect(),
+            sets.iter().map(|set| set.name.clone()).zip(0..).collect(),
+        ];
+        Self { chains, sets, places, is_odd, snat }
     }
 
     pub(super) fn chain(&self, name: &str) -> Option<&Chain> {
-        self.chains.iter().find(|chain| chain.name == name)
+        self.chains.get(*self.places[0].get(name)?)
     }
 
     pub(super) fn set(&self, name: &str) -> Option<&Set> {
-        self.sets.iter().find(|set| set.name == name)
+        self.sets.get(*self.places[1].get(name)?)
     }
 
     /// None if the table lacks the set, or has one of that name that berth did not write.
@@ -110,10 +135,10 @@ impl Listing {
         for family in Family::BOTH {
             let key = if set == kernel::Set::Uplinks { DataType::Interface } else { DataType::Address(family) };
             let is_berths = |found: &&Set| matches!(found.kind, SetKind::Plain { key: it, .. } if it == key);
-            members.extend(self.set(&set_name(set, family)).filter(is_berths)?.elements.iter().cloned());
+            members.extend(self.set(&set_name(set, family)).filter(is_berths)?.plain_elements().cloned());
         }
         for (prefixes, found) in self.prefix_sets().filter(|(prefixes, _)| prefixes.set == set) {
-            members.extend(found.elements.iter().filter_map(|element| prefixes.member(element)));
+            members.extend(found.plain_elements().filter_map(|element| prefixes.member(element)));
         }
         Some(members)
     }

@@ -2,17 +2,22 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use berth_policy::network::{Region, SetShape};
 use berth_proto::{
     kernel::{Element, Set},
     net::Family,
 };
 use nftables::{
-    expr::{Expression, Range},
+    expr::{Expression, NamedExpression, Range, Verdict},
     schema::{self, NfCmd, NfListObject, NfObject, Nftables, SetFlag, SetType, SetTypeValue},
+    stmt::JumpTarget,
     types::{NfChainPolicy, NfChainType, NfFamily, NfHook},
 };
 
-use super::layout::{Layout, PrefixSet};
+use super::{
+    layout::{Layout, PrefixSet},
+    set_elements::SetElement,
+};
 
 /// In the `inet` family.
 pub const TABLE: &str = "berth";
@@ -28,9 +33,11 @@ pub type Members = BTreeMap<Set, BTreeSet<Element>>;
 
 pub(super) type Rule = schema::Rule<'static>;
 
-/// A chain's name and, for a base chain, its type, hook and priority.
+/// A base chain's type, hook and priority.
+type Hook = (NfChainType, NfHook, i32);
+
 #[derive(Clone, Copy)]
-pub(super) struct Chain(pub &'static str, pub Option<(NfChainType, NfHook, i32)>);
+pub(super) struct Chain(pub &'static str, pub Option<Hook>);
 
 /// Which of the [`Members`] a set holds. As expressions, 65,536 ranges would take tens of megabytes.
 #[derive(Clone, Copy, Debug)]
@@ -40,10 +47,18 @@ pub(super) struct Share {
     prefixes: Option<PrefixSet>,
 }
 
+#[derive(Debug)]
+pub(super) enum Filling {
+    Share(Share),
+    /// In order.
+    Own(Vec<SetElement>),
+}
+
 #[derive(Debug, Default)]
 pub struct Table {
-    /// A learning set has no share of the members.
-    pub(super) sets: Vec<(schema::Set<'static>, Option<Share>)>,
+    pub(super) sets: Vec<(schema::Set<'static>, Filling)>,
+    /// Each is from the names of interfaces to chains.
+    pub(super) maps: Vec<(schema::Map<'static>, Vec<SetElement>)>,
     pub(super) layout: Layout,
     pub(super) chains: Vec<(schema::Chain<'static>, Vec<Rule>)>,
 }
@@ -57,21 +72,47 @@ impl Table {
             if set == Set::Uplinks {
                 head.set_type = SetTypeValue::Single(SetType::Ifname);
             }
-            self.sets.push((head, Some(Share { set, family, prefixes: None })));
+            self.sets.push((head, Filling::Share(Share { set, family, prefixes: None })));
         }
     }
 
     pub(super) fn add_prefix_set(&mut self, prefixes @ PrefixSet { set, family, .. }: PrefixSet) {
         self.layout.0.insert(prefixes);
-        self.sets.push((address_set(prefixes.name(), family), Some(Share { set, family, prefixes: Some(prefixes) })));
+        let share = Share { set, family, prefixes: Some(prefixes) };
+        self.sets.push((address_set(prefixes.name(), family), Filling::Share(share)));
+    }
+
+    pub(super) fn add_region_set(&mut self, name: String, shape: SetShape, regions: &[Region]) {
+        let flags = shape.has_ranges.then(|| [SetFlag::Interval].into());
+        let mut head = schema::Set { flags, ..address_set(name, shape.family) };
+        if shape.has_ports {
+            head.set_type = SetTypeValue::Concatenated(endpoint_type(shape.family).to_vec().into());
+        }
+        self.sets.push((head, Filling::Own(regions.iter().copied().map(SetElement::from).collect())));
+    }
+
+    pub(super) fn add_map(&mut self, name: &'static str, jumps: Vec<SetElement>) {
+        let set_type = SetTypeValue::Single(SetType::Ifname);
+        // The crate has no type for verdicts, so `map` keeps its default.
+        let head = schema::Map {
+            family: NfFamily::INet,
+            table: TABLE.into(),
+            name: name.into(),
+            set_type,
+            ..Default::default()
+        };
+        self.maps.push((head, jumps));
     }
 
     /// A set's elements, in order.
-    pub(super) fn elements(&self, share: Option<Share>, members: &Members) -> Vec<Element> {
-        let Some(Share { set, family, prefixes }) = share else { return Vec::new() };
+    pub(super) fn elements(&self, filling: &Filling, members: &Members) -> Vec<SetElement> {
+        let Share { set, family, prefixes } = match filling {
+            Filling::Share(share) => *share,
+            Filling::Own(elements) => return elements.clone(),
+        };
         let of_family = members.get(&set).into_iter().flatten().filter(|member| family_of(member) == family);
         let located = of_family.map(|member| self.layout.locate(set, member));
-        located.filter(|(place, _)| *place == prefixes).map(|(_, element)| element).collect()
+        located.filter(|(place, _)| *place == prefixes).map(|(_, element)| SetElement::Plain(element)).collect()
     }
 
     /// Declares a set of addresses that rules fill. Its elements are the kernel's, and are never compared.
@@ -82,46 +123,56 @@ impl Table {
             size: Some(LEARNING_SIZE),
             ..address_set(name, family)
         };
-        self.sets.push((head, None));
+        self.sets.push((head, Filling::Own(Vec::new())));
     }
 
     /// Appends rules to a chain, which the first feature to name it declares.
     pub(super) fn append(&mut self, Chain(name, hook): Chain, rules: impl IntoIterator<Item = Rule>) {
-        let rules = rules.into_iter().map(|rule| Rule {
-            family: NfFamily::INet,
-            table: TABLE.into(),
-            chain: name.into(),
-            ..rule
-        });
-        if let Some((_, earlier)) = self.chains.iter_mut().find(|(head, _)| head.name == name) {
-            return earlier.extend(rules);
+        match self.chains.iter_mut().find(|(head, _)| head.name == name) {
+            Some((_, earlier)) => earlier.extend(rules.into_iter().map(|rule| in_chain(name, rule))),
+            None => self.add_chain(name, hook, rules),
         }
+    }
+
+    pub(super) fn add_chain(&mut self, name: &str, hook: Option<Hook>, rules: impl IntoIterator<Item = Rule>) {
         let head = schema::Chain {
             family: NfFamily::INet,
             table: TABLE.into(),
-            name: name.into(),
+            name: name.to_owned().into(),
             _type: hook.map(|(kind, ..)| kind),
             hook: hook.map(|(_, hook, _)| hook),
             prio: hook.map(|(.., priority)| priority),
             policy: hook.map(|_| NfChainPolicy::Accept),
             ..schema::Chain::default()
         };
-        self.chains.push((head, rules.collect()));
+        self.chains.push((head, rules.into_iter().map(|rule| in_chain(name, rule)).collect()));
     }
 
     /// The commands by which `nft` would make the table. Tests compare its work with berth's.
     pub fn to_nftables(&self, members: &Members) -> Nftables<'static> {
         let table = schema::Table { family: NfFamily::INet, name: TABLE.into(), handle: None };
-        let sets = self.sets.iter().map(|(head, share)| {
-            let elements: Vec<_> = self.elements(*share, members).iter().map(expression).collect();
-            let elem = (!elements.is_empty()).then(|| elements.into());
-            NfListObject::Set(Box::new(schema::Set { elem, ..head.clone() }))
+        let listed =
+            |elements: &[SetElement]| (!elements.is_empty()).then(|| elements.iter().map(expression).collect());
+        let sets = self.sets.iter().map(|(head, filling)| {
+            NfListObject::Set(Box::new(schema::Set { elem: listed(&self.elements(filling, members)), ..head.clone() }))
         });
+        let maps = self
+            .maps
+            .iter()
+            .map(|(head, jumps)| NfListObject::Map(Box::new(schema::Map { elem: listed(jumps), ..head.clone() })));
         let chains = self.chains.iter().map(|(head, _)| NfListObject::Chain(head.clone()));
         let rules = self.chains.iter().flat_map(|(_, rules)| rules).cloned().map(NfListObject::Rule);
-        let objects = [NfListObject::Table(table)].into_iter().chain(sets).chain(chains).chain(rules);
+        let objects = [NfListObject::Table(table)].into_iter().chain(sets).chain(chains).chain(maps).chain(rules);
         Nftables { objects: objects.map(|object| NfObject::CmdObject(NfCmd::Add(object))).collect() }
     }
+}
+
+fn in_chain(name: &str, rule: Rule) -> Rule {
+    Rule { family: NfFamily::INet, table: TABLE.into(), chain: name.to_owned().into(), ..rule }
+}
+
+pub(super) fn endpoint_type(family: Family) -> [SetType; 3] {
+    [family.pick(SetType::Ipv4Addr, SetType::Ipv6Addr), SetType::InetProto, SetType::InetService]
 }
 
 fn address_set(name: String, family: Family) -> schema::Set<'static> {
@@ -134,12 +185,22 @@ fn address_set(name: String, family: Family) -> schema::Set<'static> {
     }
 }
 
-fn expression(element: &Element) -> Expression<'static> {
+fn expression(element: &SetElement) -> Expression<'static> {
     let text = |value: &dyn ToString| Expression::String(value.to_string().into());
+    let range =
+        |first, last| if first == last { first } else { Expression::Range(Box::new(Range { range: [first, last] })) };
     match element {
-        Element::Name(name) => text(name),
-        Element::Range(first, last) if first == last => text(first),
-        Element::Range(first, last) => Expression::Range(Box::new(Range { range: [text(first), text(last)] })),
+        SetElement::Plain(Element::Name(name)) => text(name),
+        SetElement::Plain(Element::Range(first, last)) => range(text(first), text(last)),
+        SetElement::Endpoints(first, last, ports) => {
+            let numbers = range(Expression::Number(ports.first.into()), Expression::Number(ports.last.into()));
+            let parts = vec![range(text(first), text(last)), text(&ports.protocol.name()), numbers];
+            Expression::Named(NamedExpression::Concat(parts))
+        }
+        SetElement::Jump(interface, chain) => {
+            let jump = Verdict::Jump(JumpTarget { target: chain.to_string().into() });
+            Expression::List(vec![text(interface), Expression::Verdict(jump)])
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Prints a listing for people, close to nft's syntax. An instruction that berth never uses appears in brackets.
 
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, net::IpAddr};
 
 use berth_proto::{hex, kernel::Element, net::from_bytes};
 use ipnet::IpNet;
@@ -10,6 +10,7 @@ use super::{
     keys::{self, DataType, KEYS},
     listing::{Chain, Hook, KEY_TYPES, Listing, Rule, Set, SetKind},
     model::TABLE,
+    set_elements::SetElement,
 };
 use crate::nft_attributes as nfta;
 
@@ -27,7 +28,7 @@ impl fmt::Display for Listing {
 
 impl fmt::Display for Set {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(out, "\tset {} {{", self.name)?;
+        writeln!(out, "\t{} {} {{", if self.kind == SetKind::Jumps { "map" } else { "set" }, self.name)?;
         let name = |key| KEY_TYPES.iter().find(|(it, ..)| *it == key).map_or("", |(.., name)| name);
         match self.kind {
             SetKind::Plain { key, has_intervals } => {
@@ -36,6 +37,7 @@ impl fmt::Display for Set {
             SetKind::Learning { key, seconds, size } => {
                 writeln!(out, "\t\ttype {}; size {size}; flags dynamic,timeout; timeout {seconds}s", name(key))?;
             }
+            SetKind::Jumps => writeln!(out, "\t\ttype ifname : verdict")?,
             SetKind::Other => {}
         }
         if self.kind == SetKind::Other || self.has_odd_elements {
@@ -50,16 +52,25 @@ impl fmt::Display for Set {
     }
 }
 
-fn element(element: &Element) -> String {
-    match *element {
-        Element::Name(ref name) => format!("{name:?}"),
-        Element::Range(first, last) if first == last => first.to_string(),
-        Element::Range(first, last) => {
-            let mut nets = std::iter::successors(Some(IpNet::from(first)), IpNet::supernet);
-            let net = nets.find(|net| Element::from(*net) == *element);
-            net.map_or_else(|| format!("{first}-{last}"), |net| net.to_string())
+fn element(element: &SetElement) -> String {
+    match element {
+        SetElement::Plain(Element::Name(name)) => format!("{name:?}"),
+        SetElement::Plain(Element::Range(first, last)) => addresses(*first, *last),
+        SetElement::Endpoints(first, last, ports) => {
+            let end = if ports.first == ports.last { String::new() } else { format!("-{}", ports.last) };
+            format!("{} . {} . {}{end}", addresses(*first, *last), ports.protocol.name(), ports.first)
         }
+        SetElement::Jump(interface, chain) => format!("{interface:?} : jump {chain}"),
     }
+}
+
+fn addresses(first: IpAddr, last: IpAddr) -> String {
+    if first == last {
+        return first.to_string();
+    }
+    let mut nets = std::iter::successors(Some(IpNet::from(first)), IpNet::supernet);
+    let net = nets.find(|net| Element::from(*net) == Element::Range(first, last));
+    net.map_or_else(|| format!("{first}-{last}"), |net| net.to_string())
 }
 
 impl fmt::Display for Chain {
@@ -104,8 +115,12 @@ impl Registers {
         if it.name == "cmp" && self.key == "meta l4proto" {
             self.protocol = it.value(nfta::CMP_DATA).first().copied();
         }
-        if let Some(key) = KEYS.iter().filter(|key| key.load() == *it).min_by_key(|key| key.protocol != self.protocol) {
-            return self.load(key.name.into(), Some(key.data));
+        let register = it.number(nfta::DREG);
+        let loaded = KEYS.iter().filter(|key| key.load(register) == *it);
+        if let Some(key) = loaded.min_by_key(|key| key.protocol != self.protocol) {
+            // A later register continues a concatenation.
+            let earlier = if register == VALUE { String::new() } else { format!("{} . ", self.key) };
+            return self.load(earlier + key.name, Some(key.data));
         }
         if let Some(key) = KEYS.iter().find(|key| key.store().as_ref() == Some(it)) {
             let value = self.constants.get(&VALUE).map_or_else(|| self.key.clone(), |it| show(Some(key.data), it));
@@ -135,7 +150,7 @@ impl Registers {
             }
             _ => Some(self.statement(it).unwrap_or_else(|| {
                 self.load(String::new(), None);
-                let attributes = it.attributes.iter().map(|(kind, bytes)| format!(" {kind}={}", hex(bytes)));
+                let attributes = it.attributes().into_iter().map(|(kind, bytes)| format!(" {kind}={}", hex(bytes)));
                 format!("[{}{}]", it.name, attributes.collect::<String>())
             })),
         }
@@ -158,6 +173,9 @@ impl Registers {
                 }
                 format!("{} {operator}{}", self.key, show(self.data, &value))
             }
+            "lookup" if it.get(nfta::LOOKUP_DREG).int() == Some(0) => {
+                format!("{} vmap @{}", self.key, it.get(nfta::LOOKUP_SET).text())
+            }
             "lookup" => {
                 let operator = if it.number(nfta::LOOKUP_FLAGS) == 0 { "" } else { "!= " };
                 format!("{} {operator}@{}", self.key, it.get(nfta::LOOKUP_SET).text())
@@ -179,7 +197,11 @@ impl Registers {
             }
             "counter" => format!("counter packets {} bytes {}", long(nfta::COUNTER_PACKETS), long(nfta::COUNTER_BYTES)),
             "notrack" => "notrack".into(),
-            "log" => format!("log group {}", u16::from_be_bytes(it.get(nfta::LOG_GROUP).bytes().try_into().ok()?)),
+            "log" => {
+                let prefix = Some(it.get(nfta::LOG_PREFIX).text()).filter(|text| !text.is_empty());
+                let prefix = prefix.map(|text| format!(" prefix {text:?}")).unwrap_or_default();
+                format!("log{prefix} group {}", u16::from_be_bytes(it.get(nfta::LOG_GROUP).bytes().try_into().ok()?))
+            }
             "reject" if *it == Instruction::reject_with_reset() => "reject with tcp reset".into(),
             "reject" if *it == Instruction::reject_as_unreachable() => "reject with icmpx host-unreachable".into(),
             "limit" => {

@@ -3,7 +3,7 @@
 //! Replies are read in place. netlink-packet-netfilter's parser formats a whole message for each item of a list,
 //! which would take minutes for a large set.
 
-use std::{thread, time::Duration};
+use std::{collections::HashMap, thread, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use berth_proto::{
@@ -17,7 +17,7 @@ use super::{
     layout::PrefixSet,
     listing::{Chain, Hook, KEY_TYPES, Listing, Rule, Set, SetKind},
     model::{TABLE, has_intervals, set_name},
-    set_elements::{Entry, from_entries},
+    set_elements::{Entry, SetElement, from_entries},
 };
 use crate::{
     nfnetlink::{Attributes, Request, terminated},
@@ -65,19 +65,18 @@ fn chains() -> Result<Vec<Chain>> {
             name: chain.get(nfta::CHAIN_NAME).text(),
             hook: hook.map(|(number, priority)| Hook { kind: chain.get(nfta::CHAIN_TYPE).text(), number, priority }),
             drops: chain.get(nfta::CHAIN_POLICY).int() == Some(libc::NF_DROP),
-            rules: Vec::new(),
+            rules: [].into(),
         })
     })?;
+    let mut rules = HashMap::<_, Vec<_>>::new();
     about_table(libc::NFT_MSG_GETRULE).for_each(|rule| {
-        let name = rule.get(nfta::RULE_CHAIN).text();
-        if let Some(chain) = chains.iter_mut().find(|chain| chain.name == name) {
-            chain.rules.push(Rule {
-                handle: rule.get(nfta::RULE_HANDLE).long().unwrap_or(0),
-                comment: comment(rule.get(nfta::RULE_USERDATA).bytes()),
-                instructions: rule.get(nfta::RULE_EXPRESSIONS).each().map(Instruction::parse).collect(),
-            });
-        }
+        rules.entry(rule.get(nfta::RULE_CHAIN).text()).or_default().push(Rule {
+            handle: rule.get(nfta::RULE_HANDLE).long().unwrap_or(0),
+            comment: comment(rule.get(nfta::RULE_USERDATA).bytes()),
+            instructions: rule.get(nfta::RULE_EXPRESSIONS).each().map(Instruction::parse).collect(),
+        });
     })?;
+    chains.iter_mut().for_each(|chain| chain.rules = rules.remove(&chain.name).unwrap_or_default().into());
     Ok(chains)
 }
 
@@ -91,14 +90,20 @@ fn sets() -> Result<Vec<Set>> {
         let flags = set.get(nfta::SET_FLAGS).int().unwrap_or(0);
         // An anonymous set is part of a rule, and goes with it.
         if flags & libc::NFT_SET_ANONYMOUS == 0 {
-            let (name, kind) = (set.get(nfta::SET_NAME).text(), set_kind(set, flags));
-            sets.push(Set { name, kind, elements: Vec::new(), has_odd_elements: false });
+            sets.push(Set::new(&set.get(nfta::SET_NAME).text(), set_kind(set, flags), Vec::new()));
         }
     })?;
     for set in &mut sets {
-        if let SetKind::Plain { key, has_intervals } = set.kind {
-            (set.elements, set.has_odd_elements) = read_elements(&set.name, key, has_intervals)?;
-        }
+        let (elements, has_odd) = match set.kind {
+            SetKind::Plain { key: DataType::Endpoint(_), .. } => read_entries(&set.name, endpoints)?,
+            SetKind::Plain { key, has_intervals } => {
+                let (elements, has_odd) = read_elements(&set.name, key, has_intervals)?;
+                (elements.into_iter().map(SetElement::Plain).collect(), has_odd)
+            }
+            SetKind::Jumps => read_entries(&set.name, jump)?,
+            SetKind::Learning { .. } | SetKind::Other => continue,
+        };
+        (set.elements, set.has_odd_elements) = (elements.into(), has_odd);
     }
     Ok(sets)
 }
@@ -111,8 +116,13 @@ fn set_kind(set: Attributes<'_>, flags: i32) -> SetKind {
         .iter()
         .find(|(key, id, _)| *id == number(nfta::SET_KEY_TYPE) && key.len() as u32 == number(nfta::SET_KEY_LEN));
     match (key.filter(|_| set.get(nfta::SET_EXPRESSION).bytes().is_empty()), size, seconds) {
-        (Some(&(key, ..)), None, _) if flags & !libc::NFT_SET_INTERVAL == 0 => {
-            SetKind::Plain { key, has_intervals: flags != 0 }
+        (Some(&(key, ..)), None, _) if flags & !(libc::NFT_SET_INTERVAL | nfta::SET_IS_CONCATENATED) == 0 => {
+            SetKind::Plain { key, has_intervals: flags & libc::NFT_SET_INTERVAL != 0 }
+        }
+        (Some((DataType::Interface, ..)), None, _)
+            if flags == libc::NFT_SET_MAP && number(nfta::SET_DATA_TYPE) == libc::NFT_DATA_VERDICT =>
+        {
+            SetKind::Jumps
         }
         (Some(&(key, ..)), Some(size), Some(seconds)) if flags == libc::NFT_SET_EVAL | libc::NFT_SET_TIMEOUT => {
             SetKind::Learning { key, seconds, size }
@@ -140,34 +150,52 @@ pub(crate) fn elements(set: kernel::Set, family: Family) -> Result<Vec<Element>>
 }
 
 fn read_elements(set: &str, key: DataType, has_intervals: bool) -> Result<(Vec<Element>, bool)> {
+    let (entries, has_odd) = read_entries(set, |entry| {
+        let is_end = entry.get(nfta::ELEMENT_FLAGS).int().unwrap_or(0) & libc::NFT_SET_ELEM_INTERVAL_END != 0;
+        // A catch-all has no key.
+        (key_of(entry).len() == key.len()).then(|| Entry::new(key_of(entry), !is_end))
+    })?;
+    let (elements, has_strays) = from_entries(&entries, key, has_intervals);
+    Ok((elements, has_odd || has_strays))
+}
+
+fn key_of(entry: Attributes<'_>) -> &[u8] {
+    entry.get(nfta::ELEMENT_KEY).get(nfta::DATA_VALUE).bytes()
+}
+
+fn endpoints(entry: Attributes<'_>) -> Option<SetElement> {
+    let last = entry.get(nfta::ELEMENT_KEY_END).get(nfta::DATA_VALUE).bytes();
+    SetElement::endpoints(key_of(entry), if last.is_empty() { key_of(entry) } else { last })
+}
+
+fn jump(entry: Attributes<'_>) -> Option<SetElement> {
+    let verdict = entry.get(nfta::ELEMENT_DATA).get(nfta::DATA_VERDICT);
+    let is_jump = !key_of(entry).is_empty() && verdict.get(nfta::VERDICT_CODE).int() == Some(libc::NFT_JUMP);
+    is_jump
+        .then(|| SetElement::Jump(socket::text(key_of(entry)).into(), verdict.get(nfta::VERDICT_CHAIN).text().into()))
+}
+
+/// What `parse` makes of the entries, in order, and whether any is of a kind that berth never makes.
+fn read_entries<T: Ord>(set: &str, parse: impl Fn(Attributes<'_>) -> Option<T>) -> Result<(Vec<T>, bool)> {
+    let names = [(nfta::TABLE, &terminated(TABLE)[..]), (nfta::SET_NAME, &terminated(set))];
     // The kernel resizes a hash table soon after a large write. A dump meanwhile repeats some entries for each that it
     // misses.
     for _ in 0..DUMP_TRIES {
-        let (entries, has_odd) = dump_entries(set, key)?;
+        let (mut entries, mut has_odd) = (Vec::new(), false);
+        Request::new(libc::NFT_MSG_GETSETELEM, libc::NFPROTO_INET, &names).for_each(|page| {
+            for entry in page.get(nfta::SET_ELEMENTS).each() {
+                let parsed = parse(entry);
+                has_odd |= parsed.is_none()
+                    || !entry.get(nfta::ELEMENT_EXPRESSION).bytes().is_empty()
+                    || !comment(entry.get(nfta::ELEMENT_USERDATA).bytes()).is_empty();
+                entries.extend(parsed);
+            }
+        })?;
+        entries.sort_unstable();
         if entries.is_sorted_by(|a, b| a < b) {
-            let (elements, has_strays) = from_entries(&entries, key, has_intervals);
-            return Ok((elements, has_odd || has_strays));
+            return Ok((entries, has_odd));
         }
         thread::sleep(Duration::from_millis(5));
     }
     bail!("the set {set} kept changing while it was read")
-}
-
-/// The entries in order, and whether any is of a kind that berth never makes.
-fn dump_entries(set: &str, key: DataType) -> Result<(Vec<Entry>, bool)> {
-    let names = [(nfta::TABLE, &terminated(TABLE)[..]), (nfta::SET_NAME, &terminated(set))];
-    let (mut entries, mut has_odd) = (Vec::new(), false);
-    Request::new(libc::NFT_MSG_GETSETELEM, libc::NFPROTO_INET, &names).for_each(|page| {
-        for entry in page.get(nfta::SET_ELEMENTS).each() {
-            let bytes = entry.get(nfta::ELEMENT_KEY).get(nfta::DATA_VALUE).bytes();
-            let is_end = entry.get(nfta::ELEMENT_FLAGS).int().unwrap_or(0) & libc::NFT_SET_ELEM_INTERVAL_END != 0;
-            let has_extras = !entry.get(nfta::ELEMENT_EXPRESSION).bytes().is_empty()
-                || !comment(entry.get(nfta::ELEMENT_USERDATA).bytes()).is_empty();
-            // A catch-all has no key.
-            has_odd |= has_extras || bytes.len() != key.len();
-            entries.extend((bytes.len() == key.len()).then(|| Entry::new(bytes, !is_end)));
-        }
-    })?;
-    entries.sort_unstable();
-    Ok((entries, has_odd))
 }

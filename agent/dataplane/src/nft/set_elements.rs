@@ -3,6 +3,9 @@
 //! The kernel keeps a range as two entries: its first address, and the address after its last. A range that ends at
 //! the top address has only the first.
 
+use std::net::IpAddr;
+
+use berth_policy::network::{PortRange, Protocol, Region};
 use berth_proto::{
     kernel::Element,
     net::{Family, from_bytes, number, octets},
@@ -10,6 +13,41 @@ use berth_proto::{
 
 use super::keys::DataType;
 use crate::socket::text;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum SetElement {
+    Plain(Element),
+    /// A first and a last address, and ports. The kernel keeps it as one entry, with a key for each end.
+    Endpoints(IpAddr, IpAddr, PortRange),
+    /// An interface's name, and a chain's.
+    Jump(Box<str>, Box<str>),
+}
+
+impl From<Region> for SetElement {
+    fn from(Region { first, last, ports }: Region) -> Self {
+        ports.map_or(Self::Plain(Element::Range(first, last)), |ports| Self::Endpoints(first, last, ports))
+    }
+}
+
+impl SetElement {
+    pub fn plain(&self) -> Option<&Element> {
+        if let Self::Plain(element) = self { Some(element) } else { None }
+    }
+
+    /// From the keys that [`endpoint_key`] makes.
+    pub fn endpoints(first: &[u8], last: &[u8]) -> Option<Self> {
+        let read = |key: &[u8]| {
+            let (address, [protocol, _, _, _, high, low, _, _]) = key.split_last_chunk()?;
+            Some((from_bytes(address)?, Protocol::numbered(*protocol)?, u16::from_be_bytes([*high, *low])))
+        };
+        let ((from, protocol, first), (to, same, last)) = (read(first)?, read(last)?);
+        (protocol == same).then_some(Self::Endpoints(from, to, PortRange { protocol, first, last }))
+    }
+}
+
+pub(super) fn endpoint_key(address: IpAddr, protocol: Protocol, port: u16) -> Vec<u8> {
+    [&octets(address)[..], &[protocol as u8, 0, 0, 0], &port.to_be_bytes(), &[0, 0]].concat()
+}
 
 /// Ordered so that one range's end comes before the start of a range that touches it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

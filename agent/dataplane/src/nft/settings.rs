@@ -31,3 +31,12 @@ pub struct TunnelRules {
     /// The packet mark that keeps a packet for another node out of the tunnel.
     pub mark: u32,
 }
+
+/// What decides the rules that lead to and from the chains of network policies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PolicyRules {
+    /// Whether what policy denies passes all the same.
+    pub audits: bool,
+    pub logs: bool,
+    pub probes: bool,
+}

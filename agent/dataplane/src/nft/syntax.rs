@@ -11,6 +11,7 @@ use nftables::{
     },
     stmt::{
         self, Counter, JumpTarget, Limit, Log, Mangle, Match, NAT, NATFamily, NATFlag, Operator, Reject, RejectType,
+        VerdictMap,
     },
     types::{NfChainType, NfHook, RejectCode},
 };
@@ -120,6 +121,11 @@ pub(super) fn address(family: Family, end: &'static str) -> Expression {
 /// Counts from the start of the transport header.
 pub(super) fn transport_bits(offset: u32, len: u32) -> Expression {
     Expression::Named(NamedExpression::Payload(Payload::PayloadRaw(PayloadRaw { base: PayloadBase::TH, offset, len })))
+}
+
+/// `port` is `sport` or `dport`.
+pub(super) fn endpoint(address: Expression, port: &'static str) -> Expression {
+    Expression::Named(NamedExpression::Concat(vec![address, meta(MetaKey::L4proto), field("th", port)]))
 }
 
 pub(super) fn segment_size() -> Expression {
@@ -248,7 +254,20 @@ pub(super) fn jump(Chain(name, _): Chain) -> Statement {
 }
 
 pub(super) fn goto(Chain(name, _): Chain) -> Statement {
-    Statement::Goto(JumpTarget { target: name.into() })
+    goto_named(name.into())
+}
+
+pub(super) fn goto_named(chain: String) -> Statement {
+    Statement::Goto(JumpTarget { target: chain.into() })
+}
+
+/// Jumps to the chain that the map has for the value, if it has one.
+pub(super) fn dispatch(key: Expression, map: &str) -> Statement {
+    Statement::VerdictMap(VerdictMap { key, data: format!("@{map}").expression() })
+}
+
+pub(super) fn accept() -> Statement {
+    Statement::Accept(None)
 }
 
 pub(super) fn stop() -> Statement {
@@ -260,8 +279,8 @@ pub(super) fn discard() -> Statement {
 }
 
 /// Sends a copy of the packet to whoever listens to this netlink log group.
-pub(super) fn log(group: u32) -> Statement {
-    Statement::Log(Some(Log::new(Some(group))))
+pub(super) fn log(group: u32, prefix: Option<&str>) -> Statement {
+    Statement::Log(Some(Log { prefix: prefix.map(|it| it.to_owned().into()), ..Log::new(Some(group)) }))
 }
 
 pub(super) fn reject_with_reset() -> Statement {

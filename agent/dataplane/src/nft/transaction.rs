@@ -2,12 +2,13 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use berth_proto::kernel::{Element, Member};
+use berth_proto::kernel::Member;
 
 use super::{
     layout::{Layout, PrefixSet},
     listing::{Chain, Hook, Listing, Rule, Set, SetKind},
     model::{family_of, has_intervals, set_name},
+    set_elements::SetElement,
 };
 
 #[derive(Debug, Default, PartialEq)]
@@ -34,6 +35,7 @@ pub(super) enum Change {
         chain: String,
         handle: u64,
     },
+    DeleteRulesOf(String),
     DeleteAllRules,
     AddSet(String, SetKind),
     DeleteSet(String),
@@ -47,7 +49,7 @@ pub(super) struct Elements {
     pub set: String,
     pub has_intervals: bool,
     /// In order: the kernel wants a range that has no end to come last.
-    pub elements: Vec<Element>,
+    pub elements: Vec<SetElement>,
 }
 
 impl Transaction {
@@ -80,13 +82,23 @@ impl Transaction {
         for ((set, member), add) in members {
             let (prefixes, element) = layout.locate(set, &member);
             let name = prefixes.map_or_else(|| set_name(set, family_of(&element)), PrefixSet::name);
-            lists.entry((add, name, prefixes.is_none() && has_intervals(set))).or_default().push(element);
+            let list = lists.entry((add, name, prefixes.is_none() && has_intervals(set))).or_default();
+            list.push(SetElement::Plain(element));
         }
         let changes = lists.into_iter().map(|((add, set, has_intervals), elements)| {
             let elements = Elements { set, has_intervals, elements };
             if add { Change::AddElements(elements) } else { Change::DeleteElements(elements) }
         });
         Self(changes.collect())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Puts later changes in the same transaction.
+    pub fn append(&mut self, later: Self) {
+        self.0.extend(later.0);
     }
 
     fn update(present: &Listing, wanted: &Listing, refills: bool) -> Self {
@@ -101,7 +113,7 @@ impl Transaction {
         if refills {
             changes.push(Change::DeleteAllRules);
         }
-        let old_rules = |name: &str| present.chain(name).filter(|_| !refills).map_or(&[][..], |chain| &chain.rules);
+        let old_rules = |name: &str| present.chain(name).filter(|_| !refills).map_or(&[][..], |chain| &*chain.rules);
         for chain in &wanted.chains {
             diff_rules(&chain.name, old_rules(&chain.name), &chain.rules, &mut changes, &mut new_rules);
         }
@@ -109,8 +121,24 @@ impl Transaction {
         for chain in stale_chains() {
             diff_rules(&chain.name, old_rules(&chain.name), &[], &mut changes, &mut new_rules);
         }
-        let stale_sets = present.sets.iter().filter(|set| !same_set(set, wanted));
-        changes.extend(stale_sets.map(|set| Change::DeleteSet(set.name.clone())));
+        let mut new_elements = Vec::new();
+        for set in &wanted.sets {
+            let mut old_elements = &[][..];
+            match present.set(&set.name).filter(|old| old.kind == set.kind) {
+                None => new_elements.push(Change::AddSet(set.name.clone(), set.kind)),
+                Some(old) if refills || old.has_odd_elements => {
+                    changes.push(Change::DeleteAllElements(set.name.clone()))
+                }
+                Some(old) => old_elements = &old.elements,
+            }
+            changes.extend(only_in(set, old_elements, &set.elements).map(Change::DeleteElements));
+            new_elements.extend(only_in(set, &set.elements, old_elements).map(Change::AddElements));
+        }
+        for set in present.sets.iter().filter(|set| !same_set(set, wanted)) {
+            // Before 6.4, a deleted map holds its chains until the transaction ends.
+            changes.extend((set.kind == SetKind::Jumps).then(|| Change::DeleteAllElements(set.name.clone())));
+            changes.push(Change::DeleteSet(set.name.clone()));
+        }
         changes.extend(stale_chains().map(|chain| Change::DeleteChain(chain.name.clone())));
 
         for Chain { name, hook, drops, .. } in &wanted.chains {
@@ -118,18 +146,7 @@ impl Transaction {
                 changes.push(Change::AddChain { name: name.clone(), hook: hook.clone(), drops: *drops });
             }
         }
-        for set in &wanted.sets {
-            let mut old_elements = &[][..];
-            match present.set(&set.name).filter(|old| old.kind == set.kind) {
-                None => changes.push(Change::AddSet(set.name.clone(), set.kind)),
-                Some(old) if refills || old.has_odd_elements => {
-                    changes.push(Change::DeleteAllElements(set.name.clone()))
-                }
-                Some(old) => old_elements = &old.elements,
-            }
-            changes.extend(only_in(set, old_elements, &set.elements).map(Change::DeleteElements));
-            changes.extend(only_in(set, &set.elements, old_elements).map(Change::AddElements));
-        }
+        changes.extend(new_elements);
         changes.extend(new_rules);
         Self(changes)
     }
@@ -154,7 +171,7 @@ fn diff_rules(chain: &str, mut old: &[Rule], new: &[Rule], deletions: &mut Vec<C
 }
 
 /// Those of `these` that `those` lacks, if there are any.
-fn only_in(set: &Set, these: &[Element], those: &[Element]) -> Option<Elements> {
+pub(super) fn only_in(set: &Set, these: &[SetElement], those: &[SetElement]) -> Option<Elements> {
     let elements: Vec<_> = these.iter().filter(|element| those.binary_search(element).is_err()).cloned().collect();
     let has_intervals = matches!(set.kind, SetKind::Plain { has_intervals: true, .. });
     (!elements.is_empty()).then(|| Elements { set: set.name.clone(), has_intervals, elements })
@@ -170,6 +187,7 @@ impl fmt::Display for Change {
             Self::DeleteChain(name) => write!(out, "delete the chain {name}"),
             Self::AddRule { chain, rule, .. } => write!(out, "add the rule \"{}\" to {chain}", rule.comment),
             Self::DeleteRule { chain, handle } => write!(out, "delete rule {handle} from {chain}"),
+            Self::DeleteRulesOf(chain) => write!(out, "empty the chain {chain}"),
             Self::DeleteAllRules => write!(out, "delete all rules"),
             Self::AddSet(name, _) => write!(out, "add the set {name}"),
             Self::DeleteSet(name) => write!(out, "delete the set {name}"),

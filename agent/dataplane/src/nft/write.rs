@@ -1,31 +1,34 @@
 //! Sends transactions to the kernel.
 
 use anyhow::{Context, Result, anyhow, bail};
+use berth_proto::kernel::Element;
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterProtoFamily,
     nftables::{
         self as nl, ChainAttribute, ChainMessage, DataAttribute, ExpressionAttribute, Expressions, HookNumber,
         ListAttribute, NfTablesMessage, RuleAttribute, RuleMessage, SetAttribute, SetDescription, SetElementAttribute,
         SetElementFlags, SetElementList, SetElementMessage, SetFlags, SetMessage, TableAttribute, TableMessage,
+        Verdict, VerdictAttribute,
     },
 };
 use nix::errno::Errno;
-use rtnetlink::packet_core::{DefaultNla, Emitable, NLM_F_APPEND, NLM_F_CREATE, NetlinkSerializable};
+use rtnetlink::packet_core::{DefaultNla, Emitable, NLA_F_NESTED, NLM_F_APPEND, NLM_F_CREATE, NetlinkSerializable};
 
 use super::{
     instruction::Instruction,
     keys::DataType,
     listing::{Hook, KEY_TYPES, Rule, SetKind},
     model::TABLE,
-    set_elements::{Entry, to_entries},
+    set_elements::{Entry, SetElement, endpoint_key, to_entries},
     transaction::{Change, Elements, Transaction},
 };
 use crate::{
+    netfilter::nest,
     nfnetlink::{Batch, BatchSocket, Refusal},
     nft_attributes as nfta,
 };
 
-/// An attribute holds at most 64 KiB, and an IPv6 range takes 64 bytes.
+/// An attribute holds at most 64 KiB, and a range of IPv6 addresses and ports takes 68 bytes.
 const ELEMENTS_PER_MESSAGE: usize = 512;
 
 pub struct Writer(BatchSocket);
@@ -91,6 +94,9 @@ fn encode(change: &Change, send: &mut dyn FnMut(NfTablesMessage, u16)) -> Result
             let rule = [RuleAttribute::Chain(chain.clone()), RuleAttribute::Handle(*handle)];
             send(NfTablesMessage::DeleteRule(rules(rule)), 0);
         }
+        Change::DeleteRulesOf(chain) => {
+            send(NfTablesMessage::DeleteRule(rules([RuleAttribute::Chain(chain.clone())])), 0)
+        }
         Change::DeleteAllRules => send(NfTablesMessage::DeleteRule(rules([])), 0),
         Change::AddSet(name, kind) => send(NfTablesMessage::NewSet(set(name, set_settings(*kind)?)), NLM_F_CREATE),
         Change::DeleteSet(name) => send(NfTablesMessage::DeleteSet(set(name, [])), 0),
@@ -120,8 +126,8 @@ fn rules(attributes: impl IntoIterator<Item = RuleAttribute>) -> RuleMessage {
 }
 
 fn rule_content(rule: &Rule) -> impl Iterator<Item = RuleAttribute> {
-    let expression = |Instruction { name, attributes }: &Instruction| {
-        let attributes = attributes.iter().map(|(kind, bytes)| DefaultNla::new(*kind, bytes.clone())).collect();
+    let expression = |it @ Instruction { name, .. }: &Instruction| {
+        let attributes = it.attributes().into_iter().map(|(kind, bytes)| DefaultNla::new(kind, bytes.into())).collect();
         let data = Expressions::Other { expression_type: name.clone(), attributes };
         ListAttribute::Element(vec![ExpressionAttribute::Name(name.clone()), ExpressionAttribute::Data(data)])
     };
@@ -136,7 +142,15 @@ fn set(name: &str, settings: impl IntoIterator<Item = SetAttribute>) -> SetMessa
 }
 
 fn set_settings(kind: SetKind) -> Result<Vec<SetAttribute>> {
-    let (key, flags, limits) = match kind {
+    let (key, flags, more) = match kind {
+        SetKind::Plain { key: key @ DataType::Endpoint(family), has_intervals: true } => {
+            let field = |len: u32| {
+                DefaultNla::new(nfta::LIST_ELEMENT | NLA_F_NESTED, nest(&[(nfta::FIELD_LEN, &len.to_be_bytes())]))
+            };
+            let fields = SetDescription::Concat([family.pick(4, 16), 1, 2].map(field).into());
+            (key, SetFlags::Interval | SetFlags::Concat, vec![SetAttribute::Description(vec![fields])])
+        }
+        SetKind::Jumps => (DataType::Interface, SetFlags::Map, vec![SetAttribute::DataType(libc::NFT_DATA_VERDICT)]),
         SetKind::Plain { key, has_intervals: true } => (key, SetFlags::Interval, Vec::new()),
         SetKind::Plain { key, .. } => (key, SetFlags::empty(), Vec::new()),
         SetKind::Learning { key, seconds, size } => {
@@ -157,7 +171,7 @@ fn set_settings(kind: SetKind) -> Result<Vec<SetAttribute>> {
         SetAttribute::Id(1),
         SetAttribute::UserData(userdata(nfta::USERDATA_KEY_ORDER, &order.to_ne_bytes())),
     ];
-    Ok(settings.into_iter().chain(limits).collect())
+    Ok(settings.into_iter().chain(more).collect())
 }
 
 fn elements(set: &str, entries: Option<Vec<ListAttribute<SetElementAttribute>>>) -> SetElementMessage {
@@ -166,20 +180,37 @@ fn elements(set: &str, entries: Option<Vec<ListAttribute<SetElementAttribute>>>)
 }
 
 fn pages(list: &Elements) -> impl Iterator<Item = SetElementMessage> {
-    let entry = |entry: Entry, more: Option<SetElementAttribute>| {
-        let key = SetElementAttribute::Key(DataAttribute::Value(entry.key().into()));
-        ListAttribute::Element([key].into_iter().chain(more).collect())
-    };
     list.elements.chunks(ELEMENTS_PER_MESSAGE).map(move |page| {
-        let mut entries = Vec::new();
-        for (start, end) in page.iter().map(|element| to_entries(element, list.has_intervals)) {
-            let is_open = list.has_intervals && end.is_none();
-            let note = || userdata(nfta::USERDATA_ELEMENT_FLAGS, &nfta::RANGE_IS_OPEN.to_ne_bytes());
-            entries.push(entry(start, is_open.then(note).map(SetElementAttribute::UserData)));
-            entries.extend(end.map(|end| entry(end, Some(SetElementAttribute::Flags(SetElementFlags::IntervalEnd)))));
-        }
-        elements(&list.set, Some(entries))
+        elements(&list.set, Some(page.iter().flat_map(|element| entries(element, list.has_intervals)).collect()))
     })
+}
+
+fn entries(element: &SetElement, has_intervals: bool) -> Vec<ListAttribute<SetElementAttribute>> {
+    let entry = |key: &[u8], more: Option<SetElementAttribute>| {
+        ListAttribute::Element(
+            [SetElementAttribute::Key(DataAttribute::Value(key.into()))].into_iter().chain(more).collect(),
+        )
+    };
+    match element {
+        SetElement::Plain(element) => {
+            let (start, end) = to_entries(element, has_intervals);
+            let note = || userdata(nfta::USERDATA_ELEMENT_FLAGS, &nfta::RANGE_IS_OPEN.to_ne_bytes());
+            let start =
+                entry(start.key(), (has_intervals && end.is_none()).then(note).map(SetElementAttribute::UserData));
+            let end_flag = || Some(SetElementAttribute::Flags(SetElementFlags::IntervalEnd));
+            [start].into_iter().chain(end.map(|end: Entry| entry(end.key(), end_flag()))).collect()
+        }
+        SetElement::Endpoints(first, last, ports) => {
+            let end = || vec![DefaultNla::new(nfta::DATA_VALUE, endpoint_key(*last, ports.protocol, ports.last))];
+            let end = has_intervals.then(end).map(SetElementAttribute::KeyEnd);
+            vec![entry(&endpoint_key(*first, ports.protocol, ports.first), end)]
+        }
+        SetElement::Jump(interface, chain) => {
+            let jump = vec![VerdictAttribute::Code(Verdict::Jump), VerdictAttribute::Chain(chain.to_string())];
+            let (key, _) = to_entries(&Element::Name(interface.clone()), false);
+            vec![entry(key.key(), Some(SetElementAttribute::Data(DataAttribute::Verdict(jump))))]
+        }
+    }
 }
 
 /// A note that the kernel stores for `nft`.

@@ -30,7 +30,18 @@ const SECOND_CHECK: Duration = Duration::from_millis(300);
 impl Attachments {
     pub fn add(&mut self, call: CallId, add: Add, cx: &mut Context) {
         let (key, deadline) = (add.key.clone(), cx.now + ADD_TIMEOUT);
-        self.adds.insert(call, PendingAdd { add, deadline, wait: Wait::EarlierCall, batch: None, synced: None });
+        self.adds.insert(
+            call,
+            PendingAdd {
+                add,
+                deadline,
+                wait: Wait::EarlierCall,
+                batch: None,
+                is_written: false,
+                lacks_rules: false,
+                synced: None,
+            },
+        );
         if let Err(why) = key.check() {
             return self.fail(call, Code::ENVIRONMENT.because(why), cx);
         }
@@ -112,6 +123,7 @@ impl Attachments {
         match admit(&mut pending.add, cx).and_then(|attachment| Ok(cx.ledger.attach(attachment)?)) {
             Ok(()) => {
                 pending.batch = Some(cx.store.sync());
+                pending.lacks_rules = cx.ledger.get(&key).cloned().is_some_and(|it| self.gate.attach(&it, true, cx));
                 self.set_phase(&key, Phase::Writing(call));
                 self.wait(call, Wait::Disk, cx);
             }
@@ -127,15 +139,14 @@ impl Attachments {
         let stored = self.adds.iter().filter(|(_, it)| it.synced.is_none() && it.batch.is_some_and(|it| it <= *batch));
         for (call, key) in stored.map(|(call, pending)| (*call, pending.add.key.clone())).collect::<Vec<_>>() {
             let is_writing = matches!(self.entries.get(&key).map(|entry| &entry.phase), Some(Phase::Writing(_)));
-            match (event, &outcome, cx.ledger.get(&key)) {
+            match (event, &outcome) {
                 // The record comes before the veth, so that the next agent knows whose ADD a half-built veth is.
                 // The disk can sync meanwhile, since a power cut would take the veth too.
-                (StoreEvent::Written(..), Ok(()), Some(attachment)) if is_writing => {
-                    cx.emit(Effect::Veth(VethJob::Build { call, attachment: attachment.clone(), resume: false }));
-                    self.set_phase(&key, Phase::Building(call));
-                    self.wait(call, Wait::Kernel, cx);
+                (StoreEvent::Written(..), Ok(())) if is_writing => {
+                    self.adds.entry(call).and_modify(|pending| pending.is_written = true);
+                    self.build_if_ready(call, cx);
                 }
-                (StoreEvent::Written(..), Err(failure), _) if is_writing => self.cancel(call, failure.clone(), cx),
+                (StoreEvent::Written(..), Err(failure)) if is_writing => self.cancel(call, failure.clone(), cx),
                 (StoreEvent::Written(..), ..) => {}
                 (StoreEvent::Synced(..), ..) => {
                     self.adds.entry(call).and_modify(|pending| pending.synced = Some(outcome.clone()));
@@ -143,6 +154,17 @@ impl Attachments {
                 }
             }
         }
+    }
+
+    pub(super) fn build_if_ready(&mut self, call: CallId, cx: &mut Context) {
+        let Some(pending) = self.adds.get(&call).filter(|pending| pending.is_written) else { return };
+        if pending.lacks_rules {
+            return self.wait(call, Wait::NetworkPolicy, cx);
+        }
+        let Some(attachment) = cx.ledger.get(&pending.add.key).cloned() else { return };
+        self.set_phase(&attachment.key, Phase::Building(call));
+        cx.emit(Effect::Veth(VethJob::Build { call, attachment, resume: false }));
+        self.wait(call, Wait::Kernel, cx);
     }
 
     pub(super) fn built(&mut self, key: &Key, outcome: Result<(Attached, u32), Failure>, cx: &mut Context) {
@@ -204,7 +226,7 @@ impl Attachments {
         let Some(key) = self.adds.get(&call).map(|pending| pending.add.key.clone()) else { return };
         let is_idle = match self.entries.get(&key).map(|entry| &entry.phase) {
             Some(Phase::Waiting(own) | Phase::Writing(own)) if *own == call => {
-                cx.ledger.detach(&key);
+                cx.ledger.detach(&key).inspect(|attachment| self.gate.detach(attachment, false, cx));
                 true
             }
             Some(phase @ (Phase::Building(own) | Phase::Syncing(own, ..))) if *own == call => {

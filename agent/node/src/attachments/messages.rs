@@ -41,6 +41,10 @@ pub enum Wait {
     Barrier,
     #[strum(to_string = "the address's old conntrack entries to be deleted")]
     Flush,
+    #[strum(to_string = "other nodes to hear that the address's last pod has gone, so that its rights do not pass on")]
+    Cooldown,
+    #[strum(to_string = "the API server to show the pod and its peers, since a network policy may select it")]
+    NetworkPolicy,
     #[strum(to_string = "the kernel")]
     Kernel,
     #[strum(to_string = "the disk")]

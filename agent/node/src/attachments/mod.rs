@@ -9,6 +9,7 @@
 mod add;
 mod check;
 pub mod flushes;
+pub mod isolation;
 pub mod messages;
 pub mod priority;
 pub mod recovery;
@@ -21,13 +22,16 @@ use std::{
 };
 
 use berth_proto::{
-    attachment::{Attachment, Key},
+    attachment::Key,
     condition::State,
     reason::Reason,
     wire::{Add, Attached, Failure},
 };
 
-use self::messages::{Answer, CallId, Stage, VethEvent, Wait};
+use self::{
+    isolation::{PolicyAtBoot, PolicyGate},
+    messages::{Answer, CallId, Stage, VethEvent, Wait},
+};
 use crate::{
     fast_path::command::FastPathCommand,
     health::update::Update,
@@ -45,7 +49,7 @@ enum Phase {
     Probing(CallId),
     /// The ADD waits for its addresses.
     Waiting(CallId),
-    /// The ledger has the addresses, and the store is being written.
+    /// The ledger has the addresses, and the store and the pod's network policy are being written.
     Writing(CallId),
     /// The veth is being built, while the disk syncs.
     Building(CallId),
@@ -83,6 +87,9 @@ struct PendingAdd {
     wait: Wait,
     /// The batch that stores its addresses.
     batch: Option<BatchId>,
+    is_written: bool,
+    /// Whether a network policy may select the pod, and the kernel does not have its rules yet.
+    lacks_rules: bool,
     /// Whether that batch is durable, once the disk has said.
     synced: Option<Result<(), Failure>>,
 }
@@ -104,12 +111,13 @@ pub struct Attachments {
     /// The attachments that are being removed, or will be as soon as their present job ends.
     doomed: BTreeSet<Key>,
     removals: Vec<PendingRemoval>,
+    gate: PolicyGate,
 }
 
 impl Attachments {
     /// Checks every attachment of the ledger.
-    pub fn start(cx: &mut Context) -> Self {
-        let mut attachments = Self::default();
+    pub fn start(policy: Option<PolicyAtBoot>, cx: &mut Context) -> Self {
+        let mut attachments = Self { gate: PolicyGate::start(policy, cx), ..Self::default() };
         for key in cx.ledger.attachments().map(|it| it.key.clone()).collect::<Vec<_>>() {
             attachments.entries.insert(key.clone(), Entry::default());
             attachments.check_now(&key, cx);
@@ -147,17 +155,23 @@ impl Attachments {
 
     /// Publishes every attachment's `Allocated` again, after a block has come or gone.
     pub fn show_all(&self, cx: &mut Context) {
-        for (key, entry) in &self.entries {
-            if let Some((attachment, programmed)) = cx.ledger.get(key).cloned().zip(entry.programmed.clone()) {
-                show(attachment, programmed, cx);
-            }
-        }
+        self.entries.keys().for_each(|key| self.show(key, cx));
+    }
+
+    fn show(&self, key: &Key, cx: &mut Context) {
+        let veth = self.entries.get(key).and_then(|entry| entry.programmed.clone());
+        let Some((attachment, veth)) = cx.ledger.get(key).cloned().zip(veth) else { return };
+        let allocated = cx.ledger.stranded(&attachment).map_or(State::yes(Reason::Stored, ""), |address| {
+            State::no(Reason::BlockWithdrawn, format!("{address} is outside this node's blocks now; replace the pod"))
+        });
+        let (programmed, isolation) = self.gate.describe(key, veth);
+        cx.show(Update::Attachment { attachment: attachment.into(), allocated, programmed, isolation });
     }
 
     fn set_programmed(&mut self, key: &Key, programmed: State, cx: &mut Context) {
-        let Some((entry, attachment)) = self.entries.get_mut(key).zip(cx.ledger.get(key)) else { return };
+        let Some(entry) = self.entries.get_mut(key).filter(|_| cx.ledger.get(key).is_some()) else { return };
         if entry.programmed.replace(programmed.clone()).as_ref() != Some(&programmed) {
-            show(attachment.clone(), programmed, cx);
+            self.show(key, cx);
         }
     }
 
@@ -189,11 +203,4 @@ impl Attachments {
             self.check_now(key, cx);
         }
     }
-}
-
-fn show(attachment: Attachment, programmed: State, cx: &mut Context) {
-    let allocated = cx.ledger.stranded(&attachment).map_or(State::yes(Reason::Stored, ""), |address| {
-        State::no(Reason::BlockWithdrawn, format!("{address} is outside this node's blocks now; replace the pod"))
-    });
-    cx.show(Update::Attachment { attachment: attachment.into(), allocated, programmed });
 }

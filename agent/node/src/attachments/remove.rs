@@ -118,6 +118,7 @@ impl Attachments {
     /// Frees the addresses of an attachment whose veth has gone.
     pub(super) fn forget(&mut self, key: &Key, cx: &mut Context) {
         let Some(attachment) = cx.ledger.detach(key) else { return };
+        self.gate.detach(&attachment, true, cx);
         if let Some(entry) = self.entries.get_mut(key) {
             entry.programmed = None;
             if let Some(index) = entry.index.take() {

@@ -11,7 +11,13 @@ mod take;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use berth_proto::{attachment::Key, condition::State, net::is_host, reason::Reason, wire::Failure};
+use berth_proto::{
+    attachment::Key,
+    condition::State,
+    net::{interface_address, is_host},
+    reason::Reason,
+    wire::Failure,
+};
 use ipnet::IpNet;
 
 use self::{
@@ -133,7 +139,12 @@ impl Claims {
         for (claim, facts) in held.into_iter().rev() {
             let carrier = cx.ledger.get(key).filter(|it| it.claimed.contains(&facts.net)).zip(programmed);
             let wanted = carrier.map(|(_, programmed)| programmed.holds);
-            if wanted == Some(facts.programmed) || self.requested.get(claim) == Some(&(facts.version, wanted)) {
+            // Another node could give the address to a pod that would inherit this one's rights under network policy.
+            let is_cooling = wanted.is_none() && cx.ledger.cooling.contains(&interface_address(&facts.net));
+            if is_cooling
+                || wanted == Some(facts.programmed)
+                || self.requested.get(claim) == Some(&(facts.version, wanted))
+            {
                 continue;
             }
             self.requested.insert(claim.clone(), (facts.version, wanted));

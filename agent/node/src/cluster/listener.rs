@@ -7,7 +7,7 @@ use berth_api::watch::Notices;
 use berth_proto::notice::{Notice, Topic, Watched};
 
 use super::event::ClusterEvent;
-use crate::routing::messages::PeerTraits;
+use crate::{network_policy::messages::Seen, routing::messages::PeerTraits};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -15,12 +15,14 @@ pub trait Listener {
     fn see(&self, event: ClusterEvent);
     /// Comes before the same Node's event. None for a Node that has gone.
     fn see_traits(&self, _name: &str, _traits: Option<PeerTraits>) {}
+    /// Comes before the same Pod's event.
+    fn see_own_pods(&self, _seen: Seen) {}
     /// The config's files, by name. There are none if the ConfigMap is missing.
     fn configure(&self, files: Vec<(String, Vec<u8>)>, version: String);
     /// What is wrong with one use of the API, or None once it works again.
     fn notify(&self, topic: Topic, notice: Option<Notice>);
 
-    fn notify_of_watch(&self, kind: Watched, Notices { interruption, unreadable }: Notices) {
+    fn notify_of_watch(&self, kind: Watched, Notices { interruption, unreadable, .. }: Notices) {
         self.notify(Topic::Watch(kind), interruption.map(Notice::new));
         self.notify(Topic::Unreadable(kind), unreadable.map(Notice::new));
     }

@@ -29,6 +29,10 @@ impl Cluster {
         Ok(Self { client, node_name, routes })
     }
 
+    pub(crate) fn client(&self) -> Client {
+        self.client.clone()
+    }
+
     /// Runs for ever.
     pub async fn run(
         self,

@@ -21,6 +21,7 @@ use crate::{
     },
     claims::messages::{ClaimEvent, NodeId},
     health::reporter::{Reporter, SeenObject},
+    network_policy::messages::{Object, OwnPod, Seen},
     routing::{messages::PeerTraits, peers::NodeFacts},
 };
 
@@ -77,9 +78,14 @@ pub async fn nodes(client: &Client, own_name: &str, listener: &impl Listener, re
 pub async fn pods(client: &Client, node_name: &str, listener: &impl Listener, reporter: &Reporter, blocks: &BlockApi) {
     let tell = |event| listener.see(ClusterEvent::Blocks(event));
     let rename = |Name { namespace, name }| (namespace, name);
-    let keep = |pod: Pod| Some((pod.need(), SeenObject::of_pod(&pod)));
+    let keep = |pod: Pod| {
+        listener.see_own_pods(Seen::Object(Name::of(&pod.metadata), Some(Object::OwnPod(OwnPod::of(&pod)))));
+        Some((pod.need(), SeenObject::of_pod(&pod)))
+    };
     let each = |event: Event<(Option<_>, SeenObject)>| match event {
         Event::Listed(listing) => {
+            listener
+                .see_own_pods(Seen::Listed(listing.objects.keys().chain(listing.unreadable.keys()).cloned().collect()));
             let Listed { objects, unreadable } = Listed::of(listing, rename);
             let needs: Pods =
                 objects.iter().filter_map(|(name, (need, _))| Some((name.clone(), need.clone()?))).collect();
@@ -88,6 +94,9 @@ pub async fn pods(client: &Client, node_name: &str, listener: &impl Listener, re
             reporter.see_pods(objects.into_iter().map(|(name, (_, seen))| (name, seen)));
         }
         Event::Changed { name, object, .. } => {
+            if object.is_none() {
+                listener.see_own_pods(Seen::Object(name.clone(), None));
+            }
             let (name, (need, seen)) = (rename(name), object.unzip());
             let need = need.flatten();
             blocks.capacity.see_pod(&name, need.as_ref());

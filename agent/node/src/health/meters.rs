@@ -24,6 +24,8 @@ pub struct Meters {
     pub dropped: BTreeMap<Dropped, u64>,
     /// Connections for which NAT found no free port.
     pub nat_failures: u64,
+    /// Packets that network policy has denied, for ingress and for egress.
+    pub denied: [u64; 2],
 }
 
 /// What is counted as it happens.

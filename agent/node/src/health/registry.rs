@@ -12,6 +12,7 @@ use berth_proto::{
     attachment::{Attachment, Hooking, Key, PodRef},
     clip,
     condition::{ALLOCATED, API_CONNECTED, Conditions, FAST_PATH, PROGRAMMED, State},
+    network_policy::Isolation,
     notice::{Details, Notice, Part, Topic},
     reason::Reason,
     status::{AttachmentStatus, Drift, Event, Status},
@@ -28,6 +29,7 @@ use super::{
     totals::Totals,
     update::Update,
 };
+use crate::network_policy;
 
 const MAX_EVENTS: usize = 64;
 /// Long enough for a slow disk or a large table, which a restart would not help.
@@ -51,6 +53,7 @@ struct Inner {
     events: VecDeque<Event>,
     maps: Option<Arc<Maps>>,
     policy: Option<Arc<Policy>>,
+    network_policy: Option<network_policy::Handle>,
     reports: Option<UnboundedSender<Report>>,
     tally: Tally,
     nat_failures: u64,
@@ -85,8 +88,8 @@ impl StatusRegistry {
 
     pub fn apply(&self, update: Update) {
         match update {
-            Update::Attachment { attachment, allocated, programmed } => {
-                self.set_attachment(&attachment, &allocated, programmed);
+            Update::Attachment { attachment, allocated, programmed, isolation } => {
+                self.set_attachment(&attachment, &allocated, programmed, isolation);
             }
             Update::AttachmentGone(key) => self.remove_attachment(&key),
             Update::PodFailed { pod, reason, message } => self.pod_failed(pod.as_ref(), reason, &message),
@@ -99,6 +102,7 @@ impl StatusRegistry {
             Update::Capacity { advertised, grows } => self.edit(|it| (it.advertised, it.grows) = (advertised, grows)),
             Update::Network(network) => self.lock().report(Report::Network(network)),
             Update::Peers(counts) => self.edit(|status| status.peers = counts),
+            Update::NetworkPolicy(policy) => self.edit(|status| status.network_policy = Some(policy)),
             Update::Condition(kind, Some(state)) => self.set_condition(kind, &state),
             Update::Condition(kind, None) => self.lock().remove_condition(kind),
             Update::FastPath(state) => self.set_fast_path(&state),
@@ -119,6 +123,7 @@ impl StatusRegistry {
     /// Makes a system call for each pod.
     pub fn meters(&self) -> Meters {
         let (traffic, dropped) = self.totals().read(self.maps().as_deref());
+        let denied = self.totals().denied;
         let inner = self.lock();
         let rows = || inner.rows.values().map(|row| &row.status);
         Meters {
@@ -131,6 +136,7 @@ impl StatusRegistry {
             traffic,
             dropped,
             nat_failures: inner.nat_failures,
+            denied,
         }
     }
 
@@ -223,6 +229,15 @@ impl StatusRegistry {
         self.lock().policy = Some(policy);
     }
 
+    /// The way to ask for verdicts.
+    pub(crate) fn network_policy(&self) -> Option<network_policy::Handle> {
+        self.lock().network_policy.clone()
+    }
+
+    pub(crate) fn set_network_policy(&self, handle: network_policy::Handle) {
+        self.lock().network_policy = Some(handle);
+    }
+
     pub fn set_condition(&self, kind: &str, state: &State) {
         self.lock().set_condition(kind, state);
     }
@@ -274,7 +289,13 @@ impl StatusRegistry {
         inner.warn(pod, Reason::Repaired, &format!("put right {}", drift.what));
     }
 
-    fn set_attachment(&self, attachment: &Attachment, allocated: &State, programmed: State) {
+    fn set_attachment(
+        &self,
+        attachment: &Attachment,
+        allocated: &State,
+        programmed: State,
+        isolation: Option<Isolation>,
+    ) {
         let (mut inner, now) = (self.lock(), Timestamp::now());
         let Attachment { key, addresses, sandbox, .. } = attachment;
         let hooking = if inner.maps.is_some() { Hooking::Pending } else { Hooking::Off };
@@ -288,10 +309,12 @@ impl StatusRegistry {
                 conditions: Conditions::default(),
                 fast_path: sandbox.barred().unwrap_or(hooking),
                 traffic: None,
+                network_policy: None,
             },
             pod: sandbox.pod.clone(),
             ifindex: 0,
         });
+        row.status.network_policy = isolation;
         let conditions = &mut row.status.conditions;
         let reallocated = conditions.set(ALLOCATED, allocated, now);
         let reprogrammed = conditions.set(PROGRAMMED, &programmed, now);
@@ -355,9 +378,10 @@ impl Inner {
 
     /// Without the failed writes while `APIConnected` gives their cause.
     fn notices(&self) -> impl Iterator<Item = (Topic, &Notice)> {
-        use Topic::{BlockWrites, CapacityWrites, ClaimWrites, StatusWrites};
+        use Topic::{AddressWrites, BlockWrites, CapacityWrites, ClaimWrites, StatusWrites};
         let is_told = |topic: &Topic| {
-            self.api.is_lost() && matches!(topic, StatusWrites | ClaimWrites | BlockWrites | CapacityWrites)
+            self.api.is_lost()
+                && matches!(topic, StatusWrites | ClaimWrites | BlockWrites | CapacityWrites | AddressWrites)
         };
         let shown = self.notices.iter().filter(move |(topic, _)| !is_told(topic));
         shown.flat_map(|(topic, all)| all.iter().map(|notice| (*topic, notice)))

@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 
 use berth_dataplane::{drops, fastpath::Maps};
-use berth_proto::status::{Dropped, Traffic};
+use berth_proto::{
+    network_policy::Direction,
+    status::{Dropped, Traffic},
+};
 
 /// It has a lock of its own, which no ADD takes.
 #[derive(Default)]
@@ -12,6 +15,8 @@ pub struct Totals {
     /// Each pod's last reading, by interface index.
     pods: BTreeMap<u32, Traffic>,
     dropped: BTreeMap<Dropped, u64>,
+    /// By direction.
+    pub denied: [u64; 2],
     earlier_fast_path_drops: u64,
     /// Each rule's last reading, by handle. None before the first.
     rules: Option<BTreeMap<u64, u64>>,
@@ -57,12 +62,15 @@ impl Totals {
 
     pub fn read_rules(&mut self) {
         // Without the right to read the table, `Programmed` says so.
-        let Ok(counters) = drops::read() else { return };
-        if let Some(before) = self.rules.replace(counters.iter().map(|it| (it.handle, it.packets)).collect()) {
-            for counter in counters {
-                let before = before.get(&counter.handle).copied().unwrap_or(0);
-                *self.dropped.entry(counter.cause).or_default() += growth(counter.packets, before);
-            }
+        let (Ok(counters), [Ok(ingress), Ok(egress)]) = (drops::read(), Direction::BOTH.map(drops::read_denied)) else {
+            return;
+        };
+        let readings = counters.iter().map(|it| (it.handle, it.packets)).chain(ingress).chain(egress).collect();
+        let Some(before) = self.rules.replace(readings) else { return };
+        let grown = |(handle, packets)| growth(packets, before.get(&handle).copied().unwrap_or(0));
+        for counter in counters {
+            *self.dropped.entry(counter.cause).or_default() += grown((counter.handle, counter.packets));
         }
+        self.denied.iter_mut().zip([ingress, egress]).for_each(|(total, reading)| *total += reading.map_or(0, grown));
     }
 }

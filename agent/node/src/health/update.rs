@@ -4,6 +4,7 @@ use berth_api::node_network::NodeNetwork;
 use berth_proto::{
     attachment::{Attachment, Hooking, Key, PodRef},
     condition::State,
+    network_policy::{Isolation, NetworkPolicyStatus},
     notice::{Notice, Part, Topic},
     reason::Reason,
     status::{BlockStatus, Drift, PeerCounts},
@@ -15,6 +16,8 @@ pub enum Update {
         attachment: Box<Attachment>,
         allocated: State,
         programmed: State,
+        /// None if no network policy selects the pod.
+        isolation: Option<Isolation>,
     },
     AttachmentGone(Key),
     /// A pod was left with no attachment.
@@ -43,6 +46,7 @@ pub enum Update {
         grows: bool,
     },
     Peers(PeerCounts),
+    NetworkPolicy(NetworkPolicyStatus),
     Network(NodeNetwork),
     /// One of the node's conditions, or None if it no longer has it.
     Condition(&'static str, Option<State>),

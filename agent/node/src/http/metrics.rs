@@ -8,6 +8,7 @@ use axum::{
 };
 use berth_proto::{
     net::Family,
+    network_policy::Direction,
     status::{BlockStatus, Counts, Dropped},
     wire::Code,
 };
@@ -63,6 +64,7 @@ impl Collector for Scrape {
         addresses(&mut out, &self.0)?;
         calls(&mut out, &self.0)?;
         policy(&mut out, &self.0)?;
+        network_policy(&mut out, &self.0)?;
         traffic(&mut out, &self.0)
     }
 }
@@ -156,6 +158,17 @@ fn policy(out: &mut Writer, Meters { status, tally, .. }: &Meters) -> Result {
     )?;
     out.gauge("policy_ranges", "Ranges in the policy in force.", Some(status.policy.ranges))?;
     out.family(("rule_writes", []), "nftables transactions.", [([], ConstCounter::new(status.policy.writes))])
+}
+
+fn network_policy(out: &mut Writer, Meters { status, denied, .. }: &Meters) -> Result {
+    let Some(policy) = &status.network_policy else { return Ok(()) };
+    out.gauge("network_policies", "NetworkPolicies and ClusterNetworkPolicies.", Some(policy.policies))?;
+    let action = if policy.audit { "audited" } else { "dropped" };
+    out.family(
+        ("network_policy_denied_packets", ["direction", "action"]),
+        "Packets that network policy denied.",
+        Direction::BOTH.map(|it| ([it.into(), action], ConstCounter::new(denied[it as usize]))),
+    )
 }
 
 fn traffic(out: &mut Writer, Meters { traffic, dropped, nat_failures, .. }: &Meters) -> Result {

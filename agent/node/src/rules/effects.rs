@@ -49,6 +49,7 @@ pub enum Effect {
     /// Reads the counters of rules that may be about to go.
     SaveCounters,
     Write(Transaction),
+    RevokeLeases,
     CheckHostFirewall,
     CheckEgress,
     /// Deletes the conntrack entries of flows that began while the rules were away, and are not `exempt`.

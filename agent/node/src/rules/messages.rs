@@ -8,8 +8,15 @@ use std::{
     time::Duration,
 };
 
-use berth_policy::masquerade::{Options, Policy, Translation};
-use berth_proto::kernel::{Element, Member, Set};
+use berth_dataplane::nft::PolicyRules;
+use berth_policy::{
+    masquerade::{Options, Policy, Translation},
+    network::Delta,
+};
+use berth_proto::{
+    condition::State,
+    kernel::{Element, Member, Set},
+};
 
 /// The name and content of each config file.
 pub type Files = Vec<(String, Vec<u8>)>;
@@ -39,13 +46,28 @@ pub enum Command {
     OwnAddresses(Vec<IpAddr>),
     /// Asks for [`Event::BarrierPassed`] once all earlier commands are in force.
     Barrier(u64),
+    /// Until the first comes, the table keeps the policy rules that the kernel had. [`Event::PolicyWritten`] answers.
+    NetworkPolicy(u64, PolicyUpdate),
+}
+
+#[derive(Debug)]
+pub enum PolicyUpdate {
+    /// No rules at all.
+    Off,
+    /// These rules, in place of all earlier ones.
+    Whole(PolicyRules, Delta),
+    /// With whether it may forbid open connections, so that the fast path's leases should end at once.
+    Change(Delta, bool),
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Event {
     /// Whether the kernel has berth's rules, so that pods may start.
     InForce(bool),
+    /// Whether the table is as it should be, and if not, why.
+    Judged(State),
     BarrierPassed(u64),
+    PolicyWritten(u64),
     /// The policy to fall back on after a restart.
     PolicyAccepted(Arc<Policy>),
 }

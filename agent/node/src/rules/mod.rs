@@ -15,6 +15,6 @@ mod table_sync;
 #[cfg(test)]
 mod tests;
 
-pub use messages::{Command, Config, Event};
+pub use messages::{Command, Config, Event, PolicyUpdate};
 pub use policy_source::policy_in;
 pub use shell::{Handle, Inbox, channel, start};

@@ -36,7 +36,8 @@ pub struct Reconciler {
     source: PolicySource,
     table: TableSync,
     resync_interval: Option<Duration>,
-    barriers: Vec<u64>,
+    /// What to say once the kernel has every change so far.
+    barriers: Vec<Event>,
 }
 
 impl Reconciler {
@@ -102,7 +103,7 @@ impl Reconciler {
             self.on_synced(synced, &mut out);
         }
         if self.table.is_written() {
-            out.extend(self.barriers.drain(..).map(|ticket| Effect::Emit(Event::BarrierPassed(ticket))));
+            out.extend(self.barriers.drain(..).map(Effect::Emit));
         }
         out
     }
@@ -118,7 +119,11 @@ impl Reconciler {
                 let reading = self.source.judge(&files, Some(version), out);
                 return self.on_reading(reading, now, out);
             }
-            Command::Barrier(ticket) => return self.barriers.push(ticket),
+            Command::Barrier(ticket) => return self.barriers.push(Event::BarrierPassed(ticket)),
+            Command::NetworkPolicy(ticket, update) => {
+                self.table.update_policy(update);
+                self.barriers.push(Event::PolicyWritten(ticket));
+            }
             Command::Replace(set, elements) => self.table.replace(set, elements),
             Command::Change(changes) => self.table.change(changes),
             Command::OwnAddresses(addresses) => self.table.edit_rules(|rules| rules.own_addresses = addresses),

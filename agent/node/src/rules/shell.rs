@@ -89,6 +89,7 @@ pub fn start(
         reconciler: Reconciler::new(&config, scope, stored_policy, present.as_ref()),
         timers: DelayQueue::default(),
         writer,
+        leases: leases.clone(),
         file: config.file,
         watch,
         old_chain: config.old_chain,
@@ -101,7 +102,9 @@ pub fn start(
         loop {
             for commit in monitor.wait()? {
                 // A new firewall rule then holds at once, and not only when the leases end.
-                leases.revoke();
+                if !commit.is_own {
+                    leases.revoke();
+                }
                 if commit.touched_ours || commit.touched_host_firewall {
                     sender.send(Input::Commit(commit)).ok().context("the rules thread has stopped")?;
                 }
@@ -114,6 +117,7 @@ struct Shell {
     reconciler: Reconciler,
     timers: DelayQueue<Timer>,
     writer: Writer,
+    leases: Leases,
     file: Option<PathBuf>,
     watch: Option<ConfigWatch>,
     old_chain: String,
@@ -172,6 +176,7 @@ impl Shell {
                 }
                 return Some(Input::Written(result.map_err(why)));
             }
+            Effect::RevokeLeases => self.leases.revoke(),
             Effect::CheckHostFirewall => {
                 let started = Instant::now();
                 host_firewall::report(&self.status, &self.old_chain, || self.reconciler.exempt());
@@ -201,6 +206,7 @@ impl Shell {
             }
             Effect::ShowRules { state, in_force } => {
                 (self.on_event)(Event::InForce(in_force));
+                (self.on_event)(Event::Judged(state.clone()));
                 let why = (!in_force).then(|| state.message.clone());
                 self.status.set_part(Part::Rules, state);
                 self.status.set_pending("rules", why);

@@ -10,14 +10,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use berth_dataplane::nft::{Layout, Listing, Members, PrefixCounts, Rules, Scope, Transaction};
+use berth_dataplane::nft::{Layout, Listing, Members, PolicyPart, PrefixCounts, Rules, Scope, Transaction};
 use berth_proto::{
     condition::State,
     kernel::{Element, Member, Set, note},
     reason::Reason,
 };
 
-use super::effects::{Effect, Snapshot, Timer};
+use super::{
+    effects::{Effect, Snapshot, Timer},
+    messages::PolicyUpdate,
+};
 use crate::repair::{RateLimiter, contested};
 
 /// After the kernel has refused a change.
@@ -30,6 +33,12 @@ pub struct TableSync {
     prefix_counts: Option<PrefixCounts>,
     /// The changes to `members` that the kernel lacks. Empty while `is_stale`.
     changes: BTreeMap<Member, bool>,
+    /// An error if it could not be compiled.
+    policy: Result<PolicyPart, String>,
+    /// Like `changes`, for `policy`.
+    policy_changes: Transaction,
+    /// Whether the changes that are waiting could stop a flow that the fast path carries.
+    revokes_leases: bool,
     /// Whether berth has changes of its own that need a full sync.
     is_stale: bool,
     /// Whether someone else may have touched the table.
@@ -74,11 +83,15 @@ impl TableSync {
     /// Other nodes' members stay as they are in the `present` table until they are known.
     pub fn new(rules: Rules, present: Option<&Listing>, prepares_rollback: bool) -> Self {
         let layout = present.filter(|_| !prepares_rollback).map_or_else(Layout::default, Listing::layout);
+        let serves_pods = matches!(rules.scope, Scope::Pods { .. });
         let mut sync = Self {
             rules: Rules { layout, ..rules },
             members: Members::new(),
             prefix_counts: (!prepares_rollback).then(PrefixCounts::default),
             changes: BTreeMap::new(),
+            policy: Ok(present.filter(|_| serves_pods).map(PolicyPart::within).unwrap_or_default()),
+            policy_changes: Transaction::default(),
+            revokes_leases: false,
             is_stale: true,
             is_suspect: true,
             verified_at: None,
@@ -93,7 +106,34 @@ impl TableSync {
 
     /// Whether the kernel has accepted every change so far.
     pub fn is_written(&self) -> bool {
-        !self.is_stale && self.changes.is_empty() && matches!(self.phase, Phase::Idle)
+        !self.is_stale && !self.has_changes() && matches!(self.phase, Phase::Idle)
+    }
+
+    fn has_changes(&self) -> bool {
+        !self.changes.is_empty() || !self.policy_changes.is_empty()
+    }
+
+    fn clear_changes(&mut self) {
+        (self.changes, self.policy_changes, self.revokes_leases) = Default::default();
+    }
+
+    pub fn update_policy(&mut self, update: PolicyUpdate) {
+        let whole = match (update, &mut self.policy) {
+            (PolicyUpdate::Off, Ok(part)) if part.is_empty() => return,
+            (PolicyUpdate::Off, _) => Ok(PolicyPart::default()),
+            (PolicyUpdate::Whole(rules, delta), _) => PolicyPart::new(rules, &delta),
+            (PolicyUpdate::Change(..), Err(_)) => return,
+            (PolicyUpdate::Change(delta, revokes_leases), Ok(part)) => match part.apply(&delta) {
+                Ok(_) if self.is_stale => return,
+                Ok(changes) => {
+                    self.revokes_leases |= revokes_leases;
+                    return self.policy_changes.append(changes);
+                }
+                Err(error) => Err(error),
+            },
+        };
+        (self.policy, self.is_stale) = (whole.map_err(|error| format!("{error:#}")), true);
+        self.clear_changes();
     }
 
     pub fn exempt(&self) -> Vec<(IpAddr, IpAddr)> {
@@ -106,7 +146,7 @@ impl TableSync {
         edit(&mut self.rules);
         if self.rules != before {
             self.is_stale = true;
-            self.changes.clear();
+            self.clear_changes();
         }
     }
 
@@ -160,11 +200,15 @@ impl TableSync {
         if self.is_stale || self.is_suspect {
             self.phase = Phase::Reading;
             out.push(Effect::ReadTable);
-        } else if self.changes.is_empty() {
+        } else if !self.has_changes() {
             return Some(Synced::Members);
         } else {
             self.phase = Phase::WritingMembers;
-            out.push(Effect::Write(Transaction::of_members(mem::take(&mut self.changes), &self.rules.layout)));
+            let revokes_leases = mem::take(&mut self.revokes_leases) || !self.changes.is_empty();
+            let mut transaction = Transaction::of_members(mem::take(&mut self.changes), &self.rules.layout);
+            transaction.append(mem::take(&mut self.policy_changes));
+            out.push(Effect::Write(transaction));
+            out.extend(revokes_leases.then_some(Effect::RevokeLeases));
         }
         None
     }
@@ -198,9 +242,10 @@ impl TableSync {
     }
 
     fn compare(&mut self, snapshot: Snapshot, now: Instant, out: &mut Vec<Effect>) -> Result<Option<Synced>, String> {
-        let wanted = self.rules.table().compile(&self.members).map_err(|error| format!("{error:#}"))?;
+        let rest = self.rules.table().compile(&self.members).map_err(|error| format!("{error:#}"))?;
+        let wanted = self.policy.as_ref()?.join(rest);
         let Some(difference) = difference(&snapshot, &wanted) else { return Ok(Some(self.settle(&snapshot))) };
-        let is_planned = self.is_stale || !self.changes.is_empty();
+        let is_planned = self.is_stale || self.has_changes();
         if !is_planned {
             if let Err(due) = self.repairs.admit(now) {
                 out.extend([Effect::Schedule(Timer::Sync, due), self.show(contested(&difference))]);
@@ -220,7 +265,7 @@ impl TableSync {
             (Some(present), Method::Refill) => (Transaction::refill(present, &sync.wanted), method),
             _ => (Transaction::replace(&sync.wanted), Method::Replace),
         };
-        out.push(Effect::Write(transaction));
+        out.extend([Effect::Write(transaction), Effect::RevokeLeases]);
         self.phase = Phase::Writing { sync, present, method };
     }
 
@@ -234,7 +279,7 @@ impl TableSync {
         if let Some(left) = difference(&snapshot, &sync.wanted) {
             // What is left is someone else's doing, so the next sync is a repair, and is paced as one.
             (self.is_suspect, self.is_stale, self.verified_at) = (true, false, None);
-            self.changes.clear();
+            self.clear_changes();
             out.push(Effect::Schedule(Timer::Sync, now));
             return Err(format!("the table was written, but {left}"));
         }
@@ -247,7 +292,7 @@ impl TableSync {
 
     fn settle(&mut self, snapshot: &Snapshot) -> Synced {
         (self.is_stale, self.is_suspect, self.verified_at) = (false, false, Some(snapshot.generation));
-        self.changes.clear();
+        self.clear_changes();
         Synced::Table
     }
 

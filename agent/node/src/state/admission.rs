@@ -60,6 +60,9 @@ impl Admission<'_> {
         if self.flushes.hasten(&addresses, cx) {
             return Err(Wait::Flush.into());
         }
+        if addresses.iter().any(|address| cx.ledger.cooling.contains(address)) {
+            return Err(Wait::Cooldown.into());
+        }
         let mtu = mtu.for_addresses(&addresses)?;
         let attachment = Attachment { key: add.key.clone(), addresses, claimed, mtu, sandbox: add.sandbox.clone() };
         if alias::encode(&attachment).len() > alias::MAX_ALIAS {

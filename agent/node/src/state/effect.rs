@@ -9,6 +9,7 @@ use crate::{
     cluster::command::ApiCommand,
     fast_path::command::FastPathCommand,
     health::update::Update,
+    network_policy::messages::PodEvent,
     routing::messages::RoutingCommand,
     store::messages::Batch,
 };
@@ -30,6 +31,7 @@ pub enum Effect {
     Api(ApiCommand),
     Routing(RoutingCommand),
     FastPath(FastPathCommand),
+    NetworkPolicy(PodEvent),
     /// Send every flow's next packet through the stack, and not by the fast path.
     RevokeLeases,
     Status(Update),

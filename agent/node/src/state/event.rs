@@ -9,6 +9,7 @@ use berth_proto::wire::Request;
 use crate::{
     attachments::messages::{CallId, VethEvent},
     cluster::event::ClusterEvent,
+    network_policy::messages::PolicyEvent,
     routing::messages::RoutingReport,
     store::messages::StoreEvent,
 };
@@ -32,6 +33,7 @@ pub enum Event {
     /// The kernel has all the routes and rules that were asked for before this barrier.
     BarrierPassed(u64),
     PolicyAccepted(Arc<Policy>),
+    NetworkPolicy(PolicyEvent),
     /// The time of [`NodeState::next_timer`](super::NodeState::next_timer) has come.
     Timer,
 }

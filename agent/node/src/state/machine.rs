@@ -16,6 +16,7 @@ use crate::{
     attachments::{
         Attachments,
         flushes::Flushes,
+        isolation::PolicyAtBoot,
         messages::{CallId, VethJob, Wait},
     },
     blocks::{Blocks, BlocksAtBoot, messages::BlockEvent, reserved::Reserved},
@@ -36,6 +37,8 @@ pub struct Boot {
     pub notes: Notes,
     pub blocks: BlocksAtBoot,
     pub growth: supply::Settings,
+    /// None if the agent does not deal with network policy.
+    pub policy: Option<PolicyAtBoot>,
 }
 
 pub struct NodeState {
@@ -56,11 +59,11 @@ pub struct NodeState {
 
 impl NodeState {
     pub fn start(boot: Boot, now: Instant) -> (Self, Vec<Effect>) {
-        let Boot { ledger, notes, blocks, growth } = boot;
+        let Boot { ledger, notes, blocks, growth, policy } = boot;
         let (mut cx, is_standalone) = (Context::new(ledger, now), matches!(blocks, BlocksAtBoot::Standalone(_)));
         let mut state = Self {
             blocks: Blocks::start(growth, blocks, notes.node, notes.blocks, &mut cx),
-            attachments: Attachments::start(&mut cx),
+            attachments: Attachments::start(policy, &mut cx),
             flushes: Flushes::default(),
             reserved: Reserved::new(notes.allocations),
             claims: Claims::new(is_standalone),
@@ -86,7 +89,7 @@ impl NodeState {
         let cx = &mut self.cx;
         cx.now = now;
         // These are frequent, and change the blocks' counts only by way of the ledger's journal.
-        let is_routine = matches!(event, Event::Call(..) | Event::Kernel(_) | Event::Veth(_));
+        let is_routine = matches!(event, Event::Call(..) | Event::Kernel(_) | Event::Veth(_) | Event::NetworkPolicy(_));
         match event {
             Event::Call(call, request) => self.accept(call, request),
             Event::Cluster(event) => self.see_cluster(event),
@@ -103,6 +106,7 @@ impl NodeState {
             }
             Event::BarrierPassed(ticket) => self.claims.pass_barrier(ticket, cx),
             Event::PolicyAccepted(policy) => _ = cx.store.note(Note::Policy(policy)),
+            Event::NetworkPolicy(event) => self.attachments.see_policy(event, cx),
             Event::Timer => self.run_timer(),
         }
         self.finish(!is_routine)

@@ -55,8 +55,13 @@ impl Rig {
     fn without_rules(block: &str) -> Self {
         let (now, blocks): (_, Vec<IpNet>) = (Instant::now(), vec![block.parse().unwrap()]);
         let node = BlocksAtBoot::Standalone(NodeFacts { addresses: Vec::new(), blocks: blocks.clone() });
-        let boot =
-            Boot { ledger: Ledger::restore(&[]), notes: Notes::default(), blocks: node, growth: Default::default() };
+        let boot = Boot {
+            ledger: Ledger::restore(&[]),
+            notes: Notes::default(),
+            blocks: node,
+            growth: Default::default(),
+            policy: None,
+        };
         let mut rig = Self { state: NodeState::start(boot, now).0, now };
         rig.handle(Event::Routing(RoutingReport::Mtu(PodMtu { without_ipv6: 1500, with_ipv6: Ok(1500) })));
         rig.handle(Event::Routing(RoutingReport::Surveyed { blocks, held: BTreeMap::new() }));

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use berth_ipam::Journal;
-use berth_policy::masquerade::Policy;
+use berth_policy::{masquerade::Policy, network::Coverage};
 
 use crate::{
     blocks::messages::SavedBlocks,
@@ -34,6 +34,8 @@ pub enum Note {
     Allocations(BTreeMap<String, Span>),
     Policy(Arc<Policy>),
     Fallback(Fallback),
+    /// None until the policies have been listed.
+    Coverage(Option<Arc<Coverage>>),
 }
 
 /// The notes as they are read at the start.

@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, sync::mpsc::Receiver};
 
 use anyhow::Result;
 use berth_ipam::Journal;
-use berth_policy::masquerade::Policy;
+use berth_policy::{masquerade::Policy, network::Coverage};
+use serde::de::IgnoredAny;
 
 use super::{
     database::Store,
@@ -16,6 +17,7 @@ const NODE: &str = "node";
 const BLOCKS: &str = "blocks";
 const ALLOCATIONS: &str = "allocations";
 const POLICY: &str = "policy";
+const COVERAGE: &str = "network-policy";
 const FALLBACK: &str = "tunnel-fallback";
 
 pub struct StoreWriter {
@@ -42,6 +44,12 @@ impl StoreWriter {
     /// The last good policy.
     pub fn read_policy(&self) -> Option<Policy> {
         self.store.recall(POLICY)
+    }
+
+    /// None if it is not known which pods a network policy could select. A store that has no such note, and has served
+    /// a node, is from a release that let every pod start open.
+    pub fn read_coverage(&self) -> Option<Coverage> {
+        self.store.recall(COVERAGE).unwrap_or_else(|| self.store.recall(NODE).map(|IgnoredAny| Coverage::default()))
     }
 
     pub fn read_fallback(&self) -> Fallback {
@@ -86,6 +94,7 @@ fn name_of(note: &Note) -> &'static str {
         Note::Allocations(_) => ALLOCATIONS,
         Note::Policy(_) => POLICY,
         Note::Fallback(_) => FALLBACK,
+        Note::Coverage(_) => COVERAGE,
     }
 }
 
@@ -96,5 +105,6 @@ fn encode(note: &Note) -> serde_json::Result<String> {
         Note::Allocations(allocations) => serde_json::to_string(allocations),
         Note::Policy(policy) => serde_json::to_string(policy),
         Note::Fallback(fallback) => serde_json::to_string(fallback),
+        Note::Coverage(coverage) => serde_json::to_string(coverage),
     }
 }

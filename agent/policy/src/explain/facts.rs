@@ -10,6 +10,8 @@ use berth_proto::{
 use ipnet::IpNet;
 use serde::Serialize;
 
+use crate::network::{Decision, Protocol};
+
 /// A pod on this node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LocalPod {
@@ -110,6 +112,16 @@ pub enum Service {
     LacksEndpoints,
 }
 
+/// What network policy says of the flow.
+#[derive(Clone, Debug)]
+pub struct PolicyVerdicts {
+    /// Whether what it denies passes all the same.
+    pub audits: bool,
+    pub port: Option<(Protocol, u16)>,
+    /// The receiver's ingress and the sender's egress. None for an end that is no pod that this node knows.
+    pub sides: [Option<Decision>; 2],
+}
+
 /// All that decides what happens to the packets from one address to another.
 #[derive(Clone, Debug)]
 pub struct Facts {
@@ -137,6 +149,8 @@ pub struct Facts {
     pub device_address: Option<IpAddr>,
     pub firewall: Option<Obstacle>,
     pub reply_firewall: Option<Obstacle>,
+    /// None if there are no policies.
+    pub network_policy: Option<PolicyVerdicts>,
     pub rival: Option<Obstacle>,
     pub service: Option<Service>,
     pub flows: Vec<Flow>,

@@ -3,6 +3,7 @@
 pub mod facts;
 mod flows;
 mod inside;
+mod network_policy;
 mod route;
 mod source;
 #[cfg(test)]
@@ -73,6 +74,10 @@ fn follow(facts: &Facts, policy: Option<&Policy>, answer: &mut Explanation) -> S
         (Way::Here, _) => {
             (answer.outcome, answer.source) = (Outcome::Local, Some(*source));
             answer.say("route", format!("{target} is this node's own address; its input firewall is not judged here"));
+            if let Some(verdict) = network_policy::judge(facts, answer) {
+                answer.source = None;
+                return verdict;
+            }
             answer.say("source", format!("{source}: traffic to the node itself is never masqueraded"));
             return format!("delivered to this node, which sees {source}");
         }
@@ -89,6 +94,9 @@ fn follow(facts: &Facts, policy: Option<&Policy>, answer: &mut Explanation) -> S
     (answer.outcome, answer.device, answer.gateway) = (Outcome::Forwarded, Some(hop.device.clone()), hop.via);
     answer.say("route", route::describe(facts, hop));
 
+    if let Some(verdict) = network_policy::judge(facts, answer) {
+        return verdict;
+    }
     if let Some(obstacle) = facts.firewall.as_ref().filter(|it| it.certain) {
         return answer.stop(Outcome::Dropped, "firewall", &drops(obstacle, "it"), &obstacle.cure);
     }

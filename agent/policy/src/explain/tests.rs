@@ -43,6 +43,7 @@ fn facts(destination: IpAddr, sets: &[Set]) -> Facts {
         device_address: Some(NODE.into()),
         firewall: None,
         reply_firewall: None,
+        network_policy: None,
         rival: None,
         service: None,
         flows: Vec::new(),

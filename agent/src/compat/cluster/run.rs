@@ -73,6 +73,7 @@ fn source(topic: Topic) -> &'static str {
         Watched::Classes => ("IPClasses", "unreadable IPClasses"),
         Watched::Claims => ("IPClaims", "unreadable IPClaims"),
         Watched::Allocations => ("IPAllocations", "unreadable IPAllocations"),
+        _ => ("cluster", "cluster"),
     };
     match topic {
         Topic::Watch(kind) => names(kind).0,

@@ -36,7 +36,7 @@ old_struct! {
         events: Vec<Event> => untag_events,
         settings: Settings,
     }
-    added { faults: Vec::new(), verdict: None }
+    added { faults: Vec::new(), verdict: None, network_policy: None }
 }
 serde_as!(Status = today::Status);
 
@@ -59,6 +59,7 @@ old_struct! {
         fast_path: Hooking,
         traffic: Option<Traffic>,
     }
+    added { network_policy: None }
 }
 serde_as!(AttachmentStatus = today::AttachmentStatus);
 
@@ -80,7 +81,7 @@ old_struct! {
         traffic: Traffic,
         dropped: BTreeMap<Dropped, u64>,
     }
-    added { nat_failures: 0 }
+    added { nat_failures: 0, denied: [0; 2] }
 }
 
 #[deprecated = "kept only for older programs"]

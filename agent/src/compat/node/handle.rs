@@ -45,7 +45,17 @@ impl Pods {
         let routing = RoutingSettings { tunnel_mode, tunnel_port, mark: fast_path.mark, prepares_rollback: true, mtu };
         let route_protocol = FIRST_RELEASE_PROTOCOL;
         (
-            PodSettings { state_dir, socket, standalone, fast_path_mode, fast_path, routing, route_protocol, growth },
+            PodSettings {
+                state_dir,
+                socket,
+                standalone,
+                fast_path_mode,
+                fast_path,
+                routing,
+                route_protocol,
+                growth,
+                network_policy: None,
+            },
             rest,
         )
     }

@@ -2,8 +2,8 @@
 
 use std::{env, fs, path::Path};
 
-use berth_dataplane::nft::{Layout, PrefixSet, Rules, Scope};
-use berth_policy::masquerade::Translation;
+use berth_dataplane::nft::{Layout, PolicyPart, PolicyRules, PrefixSet, Rules, Scope, Table, Transaction, Writer};
+use berth_policy::{masquerade::Translation, network::testing::RandomCluster};
 use berth_tests::lab::{Netns, Run};
 use nftables::helper::{DEFAULT_ARGS, apply_ruleset_raw};
 
@@ -33,10 +33,11 @@ fn models() -> Vec<Rules> {
     models
 }
 
-fn load_with(program: &str, netns: &Netns, rules: &Rules) {
-    // The crate cannot write these two as nft reads them.
-    let json = serde_json::to_string(&rules.table().to_nftables(&members()))
+fn load_with(program: &str, netns: &Netns, table: &Table) {
+    // The crate cannot write these three as nft reads them.
+    let json = serde_json::to_string(&table.to_nftables(&members()))
         .unwrap()
+        .replace(r#""map":"ipv4_addr""#, r#""map":"verdict""#)
         .replace(r#"{"payload":{"protocol":"rt","field":"ipsec"}}"#, r#"{"rt":{"key":"ipsec"}}"#)
         .replace(r#""notrack""#, r#"{"notrack":null}"#);
     // nft 1.0.6 does not read this flag from JSON, and infers it from the rule that updates the set.
@@ -59,7 +60,7 @@ fn both_versions_of_nft_list_berths_table_as_they_list_their_own_of_the_same_mod
         ours.nft("flush ruleset");
         write(&ours, &rules, &members());
         for program in ["nft", &new_nft()] {
-            load_with(program, &theirs, &rules);
+            load_with(program, &theirs, &rules.table());
             assert_same(&listed(&ours, program), &listed(&theirs, program), &format!("{program}, {rules:?}"));
             // berth reads nft's work as its own, so the instructions are the same and not only the text.
             let (ours, loaded) = (read(&ours), read(&theirs));
@@ -67,6 +68,46 @@ fn both_versions_of_nft_list_berths_table_as_they_list_their_own_of_the_same_mod
             assert_eq!(loaded.snat, rules.snat);
             theirs.command(program).args(["flush", "ruleset"]).run();
         }
+    }
+}
+
+#[test]
+fn both_versions_of_nft_list_the_rules_of_network_policy_as_they_list_their_own() {
+    let (ours, theirs, mut texts) = (Netns::new(), Netns::new(), String::new());
+    let host = |at: u8| [format!("10.0.0.{at}"), format!("fd00::{at}")].map(|it| it.parse().unwrap()).to_vec();
+    let local = (0..3).map(|at| (format!("berth{at}"), host(at))).collect();
+    let mut cluster = RandomCluster::new(1, local, (3..7).map(host).collect());
+    for round in 0..8 {
+        (0..12).for_each(|_| _ = cluster.change());
+        cluster.enforcer.start_afresh();
+        let settings = PolicyRules { audits: round % 2 == 0, logs: round % 4 < 2, probes: round < 4 };
+        let table = PolicyPart::model(settings, &cluster.enforcer.take_delta());
+        let wanted = table.compile(&members()).unwrap();
+        ours.enter(Writer::open).unwrap().commit(&Transaction::replace(&wanted)).unwrap();
+        for program in ["nft", &new_nft()] {
+            load_with(program, &theirs, &table);
+            // nft lists a hash set in the kernel's order, which differs between two sets of the same members.
+            let words = |netns| {
+                let mut words: Vec<_> =
+                    listed(netns, program).split([' ', ',', '\n', '\t']).map(String::from).collect();
+                words.sort();
+                words
+            };
+            assert_eq!(words(&ours), words(&theirs), "{program}, round {round}");
+            assert_eq!(
+                read(&theirs).difference(&wanted),
+                None,
+                "{program}, round {round}\n{}\n{wanted}",
+                read(&theirs)
+            );
+            theirs.command(program).args(["flush", "ruleset"]).run();
+        }
+        let printed = read(&ours).to_string();
+        assert!(!printed.contains('[') && !printed.contains("never makes"), "{printed}");
+        texts += &printed;
+    }
+    for shape in ["inet_service\n", "inet_service; flags interval", "_addr; flags interval", " vmap @", "dport < "] {
+        assert!(texts.contains(shape), "no round has {shape:?}");
     }
 }
 

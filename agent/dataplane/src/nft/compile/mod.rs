@@ -4,6 +4,8 @@ mod rule;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashMap;
+
 use anyhow::{Context, Result, bail, ensure};
 use berth_proto::net::Family;
 use nftables::{
@@ -14,23 +16,24 @@ use nftables::{
 use super::{
     keys::DataType,
     listing::{Chain, Hook, Listing, Set, SetKind},
-    model::{Members, Table},
+    model::{Members, Table, endpoint_type},
 };
 
 impl Table {
     /// The table as the kernel would list it, with `members` in its sets.
     pub fn compile(&self, members: &Members) -> Result<Listing> {
         let mut sets = Vec::new();
-        for (head, share) in &self.sets {
+        for (head, filling) in &self.sets {
             let kind = set_kind(head).with_context(|| format!("cannot compile the set {}", head.name))?;
-            let elements = self.elements(*share, members);
-            sets.push(Set { name: head.name.to_string(), kind, elements, has_odd_elements: false });
+            sets.push(Set::new(&head.name, kind, self.elements(filling, members)));
         }
+        sets.extend(self.maps.iter().map(|(head, jumps)| Set::new(&head.name, SetKind::Jumps, jumps.clone())));
+        let kinds: HashMap<_, _> = sets.iter().map(|set| (set.name.as_str(), set.kind)).collect();
         let mut chains = Vec::new();
         for (head, rules) in &self.chains {
             let compile = |rule: &schema::Rule| {
                 let comment = rule.comment.as_deref().unwrap_or_default();
-                rule::compile(rule, &sets)
+                rule::compile(rule, &kinds)
                     .with_context(|| format!("cannot compile the rule \"{comment}\" of the chain {}", head.name))
             };
             chains.push(Chain {
@@ -45,11 +48,13 @@ impl Table {
 }
 
 fn set_kind(set: &schema::Set) -> Result<SetKind> {
-    let key = match set.set_type {
+    let key = match &set.set_type {
         SetTypeValue::Single(SetType::Ipv4Addr) => DataType::Address(Family::V4),
         SetTypeValue::Single(SetType::Ipv6Addr) => DataType::Address(Family::V6),
         SetTypeValue::Single(SetType::Ifname) => DataType::Interface,
-        ref other => bail!("the type {} is not supported", serde_json::to_string(other)?),
+        SetTypeValue::Concatenated(parts) if **parts == endpoint_type(Family::V4) => DataType::Endpoint(Family::V4),
+        SetTypeValue::Concatenated(parts) if **parts == endpoint_type(Family::V6) => DataType::Endpoint(Family::V6),
+        other => bail!("the type {} is not supported", serde_json::to_string(other)?),
     };
     let flags = || set.flags.iter().flatten();
     if let (Some(seconds), Some(size)) = (set.timeout, set.size)

@@ -1,20 +1,22 @@
 //! Compiles one rule's statements, to the same instructions as `nft` does, so that `nft` can list them.
 
+use std::collections::HashMap;
+
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use berth_proto::net::{Family, octets};
 use ipnet::IpNet;
 use nftables::{
     expr::{BinaryOperation, Expression, FibFlag, NamedExpression, NgMode, Numgen, Payload, PayloadBase, PayloadRaw},
     schema,
-    stmt::{self, Counter, Limit, Log, Mangle, Match, NAT, NATFamily, NATFlag, Operator, Statement},
+    stmt::{self, Counter, Limit, Log, Mangle, Match, NAT, NATFamily, NATFlag, Operator, Statement, VerdictMap},
 };
 use serde::Serialize;
 
 use crate::{
     nft::{
-        instruction::{Instruction, VALUE},
+        instruction::{Instruction, VALUE, register_at},
         keys::{self, DataType, KEYS, Key, Source},
-        listing::{Rule, Set, SetKind},
+        listing::{Rule, SetKind},
         syntax::{GREATER, LESS, log, reject_as_unreachable, reject_with_reset},
     },
     nft_attributes as nfta,
@@ -23,7 +25,7 @@ use crate::{
 /// `nft` allows no more.
 const MAX_COMMENT: usize = 128;
 
-pub(super) fn compile(rule: &schema::Rule, sets: &[Set]) -> Result<Rule> {
+pub(super) fn compile(rule: &schema::Rule, sets: &HashMap<&str, SetKind>) -> Result<Rule> {
     let comment = rule.comment.as_deref().unwrap_or_default();
     ensure!(comment.len() <= MAX_COMMENT, "its comment is longer than {MAX_COMMENT} bytes");
     let mut compiler = Compiler { sets, instructions: Vec::new(), established: Vec::new() };
@@ -32,7 +34,7 @@ pub(super) fn compile(rule: &schema::Rule, sets: &[Set]) -> Result<Rule> {
 }
 
 struct Compiler<'a> {
-    sets: &'a [Set],
+    sets: &'a HashMap<&'a str, SetKind>,
     instructions: Vec<Instruction>,
     /// The keys whose value the rule has tested so far, such as `meta l4proto`.
     established: Vec<(&'static str, Vec<u8>)>,
@@ -56,11 +58,15 @@ impl Compiler<'_> {
                 burst_unit: None,
                 inv: None,
             }) if per == "second" => Instruction::limit(*rate, *burst),
-            Statement::Log(Some(Log { group: Some(group), .. })) if *statement == log(*group) => {
-                Instruction::log((*group).try_into().context("the log group is too high")?)
+            Statement::VerdictMap(dispatch) => self.dispatch(dispatch)?,
+            Statement::Log(Some(Log { group: Some(group), prefix, .. }))
+                if *statement == log(*group, prefix.as_deref()) =>
+            {
+                Instruction::log((*group).try_into().context("the log group is too high")?, prefix.as_deref())
             }
             _ if *statement == reject_with_reset() => Instruction::reject_with_reset(),
             _ if *statement == reject_as_unreachable() => Instruction::reject_as_unreachable(),
+            Statement::Accept(_) => Instruction::verdict(libc::NF_ACCEPT, None),
             Statement::Drop(_) => Instruction::verdict(libc::NF_DROP, None),
             Statement::Return(_) => Instruction::verdict(libc::NFT_RETURN, None),
             Statement::Jump(to) => Instruction::verdict(libc::NFT_JUMP, Some(&to.target)),
@@ -77,9 +83,8 @@ impl Compiler<'_> {
         if let (Expression::String(name), Operator::EQ | Operator::NEQ) = (right, op)
             && let Some(name) = name.strip_prefix('@')
         {
-            let set =
-                self.sets.iter().find(|set| set.name == name).with_context(|| format!("there is no set {name}"))?;
-            let suits = matches!(set.kind, SetKind::Plain { key: data, .. } if data == key.data);
+            let kind = self.sets.get(name).with_context(|| format!("there is no set {name}"))?;
+            let suits = matches!(*kind, SetKind::Plain { key: data, .. } if data == key.data);
             ensure!(suits, "the set {name} cannot hold {}", key.name);
             return Ok(Instruction::lookup(name, *op == Operator::NEQ));
         }
@@ -131,9 +136,17 @@ impl Compiler<'_> {
 
     fn remember(&mut self, value: &Expression, set: &str) -> Result<Instruction> {
         let (key, name) = (self.load(value)?, set.trim_start_matches('@'));
-        let learns = |set: &Set| matches!(set.kind, SetKind::Learning { key: data, .. } if data == key.data);
-        ensure!(self.sets.iter().any(|set| set.name == name && learns(set)), "no set {name} can learn {}", key.name);
+        let learns = matches!(self.sets.get(name), Some(SetKind::Learning { key: data, .. }) if *data == key.data);
+        ensure!(learns, "no set {name} can learn {}", key.name);
         Ok(Instruction::update(name))
+    }
+
+    fn dispatch(&mut self, VerdictMap { key, data }: &VerdictMap) -> Result<Instruction> {
+        let Expression::String(name) = data else { return Err(unsupported(data)) };
+        let (key, name) = (self.load(key)?, name.trim_start_matches('@'));
+        let suits = key.data == DataType::Interface && self.sets.get(name) == Some(&SetKind::Jumps);
+        ensure!(suits, "no map {name} has verdicts for {}", key.name);
+        Ok(Instruction::lookup_verdict(name))
     }
 
     fn translate(&mut self, nat: &NAT) -> Result<Instruction> {
@@ -176,6 +189,15 @@ impl Compiler<'_> {
             self.instructions.push(Instruction::mask(&key.data.encode(mask)?));
             return Ok(key);
         }
+        if let Expression::Named(NamedExpression::Concat(parts)) = expression {
+            let [address, protocol, port] = &parts[..] else { return Err(unsupported(expression)) };
+            let (address, protocol, port) = (self.load(address)?, find_key(protocol)?, find_key(port)?);
+            let DataType::Address(family) = address.data else { return Err(unsupported(expression)) };
+            ensure!(protocol.name == keys::PROTOCOL.name && port.data == keys::PORT, unsupported(expression));
+            let end = address.data.len();
+            self.instructions.extend([protocol.load(register_at(end)), port.load(register_at(end + 4))]);
+            return Ok(Key { data: DataType::Endpoint(family), ..address });
+        }
         let key = find_key(expression)?;
         if let Some(family) = key.family {
             self.require(keys::FAMILY, family.pick(libc::NFPROTO_IPV4, libc::NFPROTO_IPV6) as u8, key)?;
@@ -183,7 +205,7 @@ impl Compiler<'_> {
         if let Some(protocol) = key.protocol {
             self.require(keys::PROTOCOL, protocol, key)?;
         }
-        self.instructions.push(key.load());
+        self.instructions.push(key.load(VALUE));
         Ok(key)
     }
 
@@ -192,7 +214,7 @@ impl Compiler<'_> {
         match self.established.iter().find(|(name, _)| *name == key.name) {
             Some((_, known)) => ensure!(*known == [value], "{} contradicts the rule's {}", field.name, key.name),
             None => {
-                self.instructions.extend([key.load(), Instruction::compare(libc::NFT_CMP_EQ, &[value])]);
+                self.instructions.extend([key.load(VALUE), Instruction::compare(libc::NFT_CMP_EQ, &[value])]);
                 self.established.push((key.name, vec![value]));
             }
         }

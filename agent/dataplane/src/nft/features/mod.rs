@@ -2,6 +2,7 @@
 
 mod contacts;
 mod masquerade;
+pub(super) mod network_policy;
 mod offload;
 mod pod_sources;
 mod prefix_sets;

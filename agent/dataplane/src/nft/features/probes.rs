@@ -21,7 +21,7 @@ const PROBES: Chain = Chain("probes", None);
 pub(super) fn add_to(table: &mut Table) {
     let is_own = || is(meta(Iifname), PROBE_DEVICE);
     let from_afar = || is_not(meta(Iifname), any_pod());
-    let show = || log(BERTH_ID);
+    let show = || log(BERTH_ID, None);
     let answer_it = |conditions: Vec<Statement>| {
         rule("answer another node's probe", probe().into_iter().chain(conditions).chain([show(), reject_with_reset()]))
     };
@@ -46,11 +46,11 @@ fn marked(port: Expression, sequence: Expression) -> Vec<Statement> {
     vec![is(port, u32::from(PORT)), is(masked(sequence, SEQUENCE_MASK), SEQUENCE)]
 }
 
-fn probe() -> Vec<Statement> {
+pub(super) fn probe() -> Vec<Statement> {
     marked(field("tcp", "dport"), field("tcp", "sequence"))
 }
 
-fn answer() -> Vec<Statement> {
+pub(super) fn answer() -> Vec<Statement> {
     marked(field("tcp", "sport"), field("tcp", "ackseq"))
 }
 

@@ -10,7 +10,8 @@ use berth_dataplane::{
     fastpath::Maps,
     host_firewall::{self, Chains, Packet},
     inspect::{self, Routes, sets},
-    nft, process,
+    nft::{self, PolicyPart},
+    process,
 };
 use berth_policy::{
     explain::{
@@ -18,10 +19,11 @@ use berth_policy::{
         facts::{Facts, LocalPod, Service, Way},
     },
     masquerade::Policy,
+    network::{Flow, Protocol},
 };
 use berth_proto::{
-    condition::{FAST_PATH, POLICY_VALID, PROGRAMMED},
-    explain::{Explanation, Question, Step},
+    condition::{FAST_PATH, NETWORK_POLICY, POLICY_VALID, PROGRAMMED},
+    explain::{Explanation, Question, Step, Target},
     kernel::Set,
     net::Family,
     status::{AttachmentStatus, Status},
@@ -29,7 +31,7 @@ use berth_proto::{
 };
 use tokio::{sync::Semaphore, time::timeout};
 
-use crate::{health::StatusRegistry, rules::policy_in};
+use crate::{health::StatusRegistry, network_policy, rules::policy_in};
 
 const MAX_FLOWS: usize = 1000;
 const TIMEOUT: Duration = Duration::from_secs(8);
@@ -41,6 +43,7 @@ static TURN: Semaphore = Semaphore::const_new(1);
 struct Knowledge {
     pods: Vec<LocalPod>,
     policy: Option<Arc<Policy>>,
+    network_policy: Option<network_policy::Handle>,
     maps: Option<Arc<Maps>>,
     masquerade_only: bool,
     old_chain: String,
@@ -69,9 +72,12 @@ pub fn from_kernel(question: &Question, silence: &str, old_chain: &str) -> Resul
     let has_table = host_firewall::own_families().context("run this as root on a node")?.is_some();
     let pods = inspect::pods()?;
     anyhow::ensure!(has_table || !pods.is_empty(), "the kernel here has neither berth's pods nor its rules");
-    let text = format!("{silence}; this answer is from the kernel alone");
+    let table = nft::read().ok().flatten();
+    let has_policies = table.as_ref().is_some_and(|table| !PolicyPart::within(table).is_empty());
+    let but = if has_policies { ", and leaves out network policy, which is still in force" } else { "" };
+    let text = format!("{silence}; this answer is from the kernel alone{but}");
     let knowledge = Knowledge {
-        policy: nft::read().ok().flatten().as_ref().and_then(policy_in).map(|policy| {
+        policy: table.as_ref().and_then(policy_in).map(|policy| {
             // The table does not keep the config's entries, which must not be made up.
             Arc::new(Policy { non_masquerade: Vec::new(), ..policy })
         }),
@@ -82,6 +88,17 @@ pub fn from_kernel(question: &Question, silence: &str, old_chain: &str) -> Resul
         ..Knowledge::default()
     };
     Ok(knowledge.answer(question)?)
+}
+
+/// Policy goes by a Service's backend and its port, so a flow that conntrack has counts for more than the question.
+fn judged_flow(facts: &Facts, protocol: Option<&str>) -> Flow {
+    let named = protocol.and_then(|name| Protocol::named(Some(name)));
+    let tracked = facts.flows.iter().filter(|it| it.endpoint.ip() == facts.target).find_map(|it| {
+        let protocol = Protocol::numbered(it.protocol).filter(|it| named.is_none_or(|named| named == *it))?;
+        (facts.port.is_some() || facts.target != facts.destination).then_some((protocol, it.endpoint.port()))
+    });
+    let port = tracked.or(facts.port.map(|port| (named.unwrap_or(Protocol::Tcp), port)));
+    Flow { source: facts.source, destination: facts.target, port }
 }
 
 impl Knowledge {
@@ -95,7 +112,8 @@ impl Knowledge {
             hooking: it.fast_path,
         };
         let failing = |kind| conditions.get(kind).filter(|it| !it.holds());
-        let mut notes: Vec<Step> = ([PROGRAMMED, POLICY_VALID].into_iter().filter_map(failing))
+        let mut notes: Vec<Step> = ([PROGRAMMED, POLICY_VALID, NETWORK_POLICY].into_iter().filter_map(failing))
+            .filter(|it| it.severity().is_some())
             .map(|it| format!("{} is False ({}): {}", it.kind, it.reason, it.message))
             .map(|text| Step { topic: "agent".into(), text, fault: true })
             .collect();
@@ -110,6 +128,7 @@ impl Knowledge {
         Self {
             pods: attachments.into_iter().map(pod).collect(),
             policy: registry.policy(),
+            network_policy: registry.network_policy(),
             masquerade_only: settings.masquerade_only,
             old_chain: settings.masq_chain,
             fast_path_off: failing(FAST_PATH).filter(|_| maps.is_none()).map(|it| it.message.clone()),
@@ -127,8 +146,10 @@ impl Knowledge {
             Ok(source) => source,
             Err(answer) => return Ok(*answer),
         };
-        let facts =
+        let mut facts =
             self.gather(source, destination, port).map_err(|error| Code::KERNEL.because(format!("{error:#}")))?;
+        let flow = judged_flow(&facts, Target::parse(question.destination.trim()).protocol);
+        facts.network_policy = self.network_policy.as_ref().and_then(|policy| policy.explain(flow));
         Ok(explain::explain(&facts, self.policy.as_deref()))
     }
 
@@ -172,6 +193,7 @@ impl Knowledge {
             device_address: None,
             firewall: None,
             reply_firewall: None,
+            network_policy: None,
             rival: None,
             service,
             fast_path_off: self.fast_path_off.clone(),

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use berth_policy::explain::facts::LocalPod;
-use berth_proto::{clip, explain::parse_destination, list, net::Family};
+use berth_proto::{clip, explain::Target, list, net::Family};
 
 /// A namespace, a slash and a name.
 const MAX_NAME: usize = 63 + 1 + 253;
@@ -60,13 +60,14 @@ pub fn sender(text: &str, pods: &[LocalPod], masquerade_only: bool) -> Result<(S
 /// A pod's name stands for its address in the first of the sender's families that it has.
 pub fn destination(text: &str, pods: &[LocalPod], sender: &[IpAddr]) -> Result<(IpAddr, Option<u16>), String> {
     let text = text.trim();
-    if let Some(found) = parse_destination(text) {
-        return Ok(found);
+    let Target { host, address, port, .. } = Target::parse(text);
+    if let Some(address) = address {
+        return Ok((address, port));
     }
-    let addresses = pod(text, pods)?.map(|(_, addresses)| addresses).unwrap_or_default();
+    let addresses = pod(host, pods)?.map(|(_, addresses)| addresses).unwrap_or_default();
     let shared = sender.iter().find_map(|own| addresses.iter().find(|it| Family::of(*own).has(**it)));
-    shared.or(addresses.first()).map(|address| (*address, None)).ok_or_else(|| {
-        let forms = "write it like 10.0.0.1, 10.0.0.1:443 or [fd00::1]:443, as berth resolves no names";
+    shared.or(addresses.first()).map(|address| (*address, port)).ok_or_else(|| {
+        let forms = "write it like 10.0.0.1, 10.0.0.1:443 or [fd00::1]:53/udp, as berth resolves no names";
         format!("the destination {:?} is neither an address nor a pod on this node; {forms}", clip(text, 80))
     })
 }
