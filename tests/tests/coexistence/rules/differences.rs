@@ -38,7 +38,7 @@ fn a_change_touches_only_what_differs_and_keeps_counters() {
     exempt.insert(element("224.0.0.0/3"));
     assert_eq!(
         write(&netns, &rules, &members),
-        "add the chain snat_replies; delete 1 element(s) from exempt4; add 1 element(s) to exempt4; \
+        "delete 1 element(s) from exempt4; add the chain snat_replies; add 1 element(s) to exempt4; \
          add the rule \"connections from a fixed address\" to translate; \
          add the rule \"translate the source\" to translate; \
          add the rule \"packets to a fixed address\" to snat_replies"

@@ -72,7 +72,7 @@ fn both_versions_of_nft_list_berths_table_as_they_list_their_own_of_the_same_mod
 }
 
 #[test]
-fn both_versions_of_nft_list_the_rules_of_network_policy_as_they_list_their_own() {
+fn both_versions_of_nft_list_the_rules_of_network_policy_as_the_newer_lists_its_own() {
     let (ours, theirs, mut texts) = (Netns::new(), Netns::new(), String::new());
     let host = |at: u8| [format!("10.0.0.{at}"), format!("fd00::{at}")].map(|it| it.parse().unwrap()).to_vec();
     let local = (0..3).map(|at| (format!("berth{at}"), host(at))).collect();
@@ -84,23 +84,20 @@ fn both_versions_of_nft_list_the_rules_of_network_policy_as_they_list_their_own(
         let table = PolicyPart::model(settings, &cluster.enforcer.take_delta());
         let wanted = table.compile(&members()).unwrap();
         ours.enter(Writer::open).unwrap().commit(&Transaction::replace(&wanted)).unwrap();
+        // nft 1.0.6 miscompiles a lookup in concatenated ranges, so it only lists.
+        theirs.command(new_nft()).args(["flush", "ruleset"]).run();
+        load_with(&new_nft(), &theirs, &table);
+        assert_eq!(read(&theirs).difference(&wanted), None, "round {round}
+{}
+{wanted}", read(&theirs));
+        // nft lists a hash set in the kernel's order, which differs between two sets of the same members.
+        let words = |netns, program: &str| {
+            let mut words: Vec<_> = listed(netns, program).replace(',', " ").split_whitespace().map(String::from).collect();
+            words.sort();
+            words
+        };
         for program in ["nft", &new_nft()] {
-            load_with(program, &theirs, &table);
-            // nft lists a hash set in the kernel's order, which differs between two sets of the same members.
-            let words = |netns| {
-                let mut words: Vec<_> =
-                    listed(netns, program).split([' ', ',', '\n', '\t']).map(String::from).collect();
-                words.sort();
-                words
-            };
-            assert_eq!(words(&ours), words(&theirs), "{program}, round {round}");
-            assert_eq!(
-                read(&theirs).difference(&wanted),
-                None,
-                "{program}, round {round}\n{}\n{wanted}",
-                read(&theirs)
-            );
-            theirs.command(program).args(["flush", "ruleset"]).run();
+            assert_eq!(words(&ours, program), words(&theirs, &new_nft()), "{program}, round {round}");
         }
         let printed = read(&ours).to_string();
         assert!(!printed.contains('[') && !printed.contains("never makes"), "{printed}");
