@@ -44,6 +44,14 @@ groups:
       summary: Some traffic of the pods on {{ or $labels.node $labels.instance }} is lost
       description: A firewall, a dead snatAddresses entry or a full conntrack table is the usual cause. Run `berth doctor` on the node.
 
+  - alert: BerthNetworkPolicyNotEnforced
+    expr: max without (reason) (berth_condition{condition="NetworkPolicy", reason!="Disabled"}) == 0
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: Network policy is not enforced as written on {{ or $labels.node $labels.instance }}
+      description: A missing right, kube-proxy's IPVS mode or an unsupported rule is the usual cause. `berth status` says which.
+
   - alert: BerthAPIDisconnected
     expr: max without (reason) (berth_condition{condition="APIConnected"}) == 0
     for: 5m

@@ -47,6 +47,8 @@ enum Task {
     BenchMasquerade,
     /// Measure ADD and DEL beside a million routes, many connections and a burst of DELs.
     BenchBusy,
+    /// Measure what 1,000 network policies and 50,000 Pods cost traffic, ADD and the agent.
+    BenchPolicy,
 }
 
 fn main() -> std::process::ExitCode {
@@ -63,6 +65,7 @@ fn main() -> std::process::ExitCode {
         Task::BenchClaims(args) => bench::claims::run(&args),
         Task::BenchGrowth(args) => bench::growth::run(&args),
         Task::BenchCluster(args) => bench::cluster::run(args),
+        Task::BenchPolicy => bench::network_policy::run(),
         Task::BenchBusy => bench::busy::run(),
         Task::BenchMasquerade => bench::masquerade::run(),
     };

@@ -5,7 +5,7 @@ use berth_tests::lab::{Family, condition};
 use berth_tests::scenarios;
 use serde_json::{Value, json};
 
-use crate::{kubectl, policy, reports, traffic};
+use crate::{kubectl, network_policy, policy, reports, traffic};
 
 pub const CONDITIONS: [&str; 2] = ["berth.dev/Allocated", "berth.dev/Programmed"];
 /// The port that Services and hostPorts lead to in a pod.
@@ -34,6 +34,8 @@ scenarios! {
             reports::a_failed_add_shows_on_the_pod_until_its_cause_has_gone,
             traffic::rolling_the_daemon_set_loses_no_packet,
             traffic::pods_reach_each_other_through_vxlan,
+            network_policy::services_are_judged_by_their_backends_and_real_clients after [pods_reach_each_other_through_vxlan],
+            network_policy::real_pods_are_judged_from_their_start_to_their_end after [pods_reach_each_other_through_vxlan],
         }
         after_all_above {
             the_agents_never_crashed_or_lacked_a_permission,

@@ -6,6 +6,7 @@ mod install;
 mod kubeadm;
 mod kubectl;
 mod masquerade_only;
+mod network_policy;
 mod nodes;
 mod outages;
 mod policy;

@@ -133,6 +133,16 @@ tests:
 
 - interval: 1m
   input_series:
+  - {series: 'berth_condition{instance="a", condition="NetworkPolicy", reason="Forbidden"}', values: 0x10}
+  - {series: 'berth_condition{instance="b", condition="NetworkPolicy", reason="Disabled"}', values: 0x10}
+  promql_expr_test:
+  - expr: count without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 6m
+    exp_samples:
+    - {labels: '{alertname="BerthNetworkPolicyNotEnforced", instance="a", condition="NetworkPolicy", severity="warning"}', value: 1}
+
+- interval: 1m
+  input_series:
   - {series: 'berth_faults{instance="a"}', values: 1x10}
   - {series: 'berth_faults{instance="b"}', values: 0 0 0 1 0}
   promql_expr_test:

@@ -68,6 +68,12 @@ fn upgrade_and_roll_back(transport: Transport) {
             notices.len() == 1
                 && notices[0].as_str().unwrap().contains("cannot annotate the Node with berth.dev/node-network")
         });
+        let status = member.agent.wait_status("word of the rights for network policy", |status| {
+            ["networkpolicies.networking.k8s.io", "clusternetworkpolicies"]
+                .iter()
+                .all(|it| status.message("NetworkPolicy").contains(it))
+        });
+        assert_eq!([status.condition("NetworkPolicy").1, status.condition("APIConnected").0], ["Forbidden", "True"]);
         let left = || {
             routing(&member.host).into_iter().filter(|line| line.contains("proto ripng") || line.contains("proto 190"))
         };
@@ -89,11 +95,9 @@ fn upgrade_and_roll_back(transport: Transport) {
     targets.into_iter().for_each(|target| _ = wait_reached(&pod, target));
     host.del_pod(&site.client);
     let refused = cluster.api.agent_requests().into_iter().filter(|request| request.code == 403);
-    assert_eq!(
-        refused.filter(|it| (&*it.verb, &*it.resource) != ("patch", "nodes")).count(),
-        0,
-        "the old manifest lacks a right"
-    );
+    let named = [("patch", "nodes"), ("list", "networkpolicies"), ("list", "customresourcedefinitions")];
+    let others: Vec<_> = refused.filter(|it| !named.contains(&(&it.verb, &it.resource))).collect();
+    assert!(others.is_empty(), "the old manifest lacks a right that no agent names: {others:?}");
 }
 
 #[test]

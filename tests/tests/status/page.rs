@@ -208,12 +208,24 @@ fn copes_with_a_crowd(browser: &mut Browser, node: &Node, crowd: &Value) {
     // The faulty pod would come first, but the word is only in its container's ID.
     let faulty = crowd["attachments"].as_array_mut().unwrap().iter_mut().find(|it| it["pod"] == FAULTY).unwrap();
     faulty["containerID"] = "web-0007".into();
+    faulty["networkPolicy"] =
+        json!({"ingress": {"count": 3, "first": ["NetworkPolicy a/b"]}, "egress": {"count": 0, "first": []}});
+    let flow = json!({
+        "time": "2026-01-01T00:00:00Z", "count": 2, "direction": "ingress", "source": "10.8.0.1", "sourcePod": HOSTILE,
+        "destination": "10.8.0.2", "destinationPod": "shop/db-0", "protocol": "tcp", "port": 5432, "why": "no rule allows it",
+    });
+    crowd["networkPolicy"] = json!({"audit": false, "policies": 3, "denied": [flow]});
+    assert_eq!(browser.eval("$('#denied-panel').checkVisibility()"), false, "this node has no policies");
     forward_with(node, &crowd);
     browser.open("http://127.0.0.1:8080/");
     browser.wait("$('#shown').textContent == '1 to 15 of 2,000 attachments'");
     assert_eq!(browser.eval(NAMES)[0], FAULTY);
     assert_eq!(browser.eval("[all('.block').length, all('.block:first-child i.used').length]"), json!([32, 1999]));
     assert_eq!(browser.eval("all('*').length < 6000"), true, "the page grows by little more than a square an address");
+    assert_eq!(browser.eval("all('#attachments .isolation')"), json!(["ingress: NetworkPolicy a/b, and 2 more"]));
+    let shown = HOSTILE.replace('\u{202e}', "\u{fffd}");
+    let denied = format!("{shown} 10.8.0.1 to shop/db-0 10.8.0.2, tcp port 5432, 2 packetsno rule allows it");
+    assert_eq!(browser.eval("all('#denied li > :last-child')"), json!([denied]));
     is_legible_in_both_themes(browser, "crowd");
 
     assert_eq!(

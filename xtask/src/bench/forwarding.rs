@@ -212,7 +212,7 @@ impl Route {
     }
 }
 
-fn exchange(client: BorrowedFd, server: BorrowedFd, buffer: &mut [u8]) -> Result<()> {
+pub(super) fn exchange(client: BorrowedFd, server: BorrowedFd, buffer: &mut [u8]) -> Result<()> {
     transfer(client, server, buffer)?;
     transfer(server, client, buffer)
 }

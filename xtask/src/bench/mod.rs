@@ -12,6 +12,7 @@ pub mod growth;
 mod host;
 pub mod masquerade;
 pub mod moving;
+pub mod network_policy;
 mod report;
 mod setup;
 

@@ -90,6 +90,10 @@ fn headline(status: &Status, width: usize) -> String {
         let source = format!("{} {}", policy.source, policy.version);
         facts.push(format!("policy: {} from {}", counted(policy.ranges, "range"), source.trim_end()));
     }
+    if let Some(policy) = status.network_policy.as_ref().filter(|it| it.policies > 0) {
+        let selected = attachments.iter().filter(|it| it.network_policy.is_some()).count();
+        facts.push(format!("network policies: {}, for {} here", policy.policies, counted(selected, "pod")));
+    }
     if peers.direct + peers.tunnelled > 0 {
         facts.push(format!("peers: {} direct, {} tunnelled", peers.direct, peers.tunnelled));
     }

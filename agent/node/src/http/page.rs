@@ -21,6 +21,7 @@ const SCRIPT: &str = concat!(
     include_str!("page/text.js"),
     include_str!("page/blocks.js"),
     include_str!("page/attachments.js"),
+    include_str!("page/network-policy.js"),
     include_str!("page/main.js"),
 );
 

@@ -87,12 +87,18 @@ fn both_versions_of_nft_list_the_rules_of_network_policy_as_the_newer_lists_its_
         // nft 1.0.6 miscompiles a lookup in concatenated ranges, so it only lists.
         theirs.command(new_nft()).args(["flush", "ruleset"]).run();
         load_with(&new_nft(), &theirs, &table);
-        assert_eq!(read(&theirs).difference(&wanted), None, "round {round}
+        assert_eq!(
+            read(&theirs).difference(&wanted),
+            None,
+            "round {round}
 {}
-{wanted}", read(&theirs));
+{wanted}",
+            read(&theirs)
+        );
         // nft lists a hash set in the kernel's order, which differs between two sets of the same members.
         let words = |netns, program: &str| {
-            let mut words: Vec<_> = listed(netns, program).replace(',', " ").split_whitespace().map(String::from).collect();
+            let mut words: Vec<_> =
+                listed(netns, program).replace(',', " ").split_whitespace().map(String::from).collect();
             words.sort();
             words
         };

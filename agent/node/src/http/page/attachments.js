@@ -14,9 +14,10 @@ const table = { attachments: [], page: 0 };
 
 /** Adds what searching and sorting need. */
 function indexed(attachment) {
-  const { pod, containerID, hostInterface, addresses, conditions } = attachment;
+  const { pod, containerID, hostInterface, addresses, conditions, networkPolicy = {} } = attachment;
+  const policies = Object.values(networkPolicy).flatMap(({ first }) => first);
   const fault = conditions.find((condition) => condition.status !== "True");
-  const words = [pod, containerID, hostInterface, fault?.reason, ...addresses].join(" ").toLowerCase();
+  const words = [pod, containerID, hostInterface, fault?.reason, ...addresses, ...policies].join(" ").toLowerCase();
   return { ...attachment, name: pod || containerID, fault, words, numbers: addresses.map(addressNumber) };
 }
 
@@ -55,14 +56,15 @@ function showAttachments() {
 }
 
 function attachmentRow(attachment) {
-  const { name, containerID, ifname, hostInterface, addresses, fault, fastPath, traffic } = attachment;
+  const { name, containerID, ifname, hostInterface, addresses, fault, fastPath, traffic, networkPolicy } = attachment;
   const amount = (way) => element("td", { class: "number" }, traffic
     ? [bytes(total(attachment, "Bytes", [way])), element("small", {}, counted(total(attachment, "Packets", [way]), "packet"))]
     : "–");
   const packets = total(attachment, "Packets");
   const share = String(Math.floor((100 * total(attachment, "Packets", undefined, ["fast"])) / packets));
   return element("tr", {},
-    element("th", { scope: "row" }, element("bdi", {}, name), element("small", {}, `${ifname} on ${hostInterface}`)),
+    element("th", { scope: "row" }, element("bdi", {}, name), element("small", {}, `${ifname} on ${hostInterface}`),
+      isolationLines(networkPolicy)),
     element("td", {}, addresses.map((address) => element("code", {}, address))),
     fault
       ? element("td", { class: "bad why" }, `Not ${fault.type}`, element("small", {}, `${fault.reason}: ${fault.message}`))

@@ -17,8 +17,9 @@ const failure = (error) => (error.name === "Error" ? error.message : "The agent 
 
 /** A fast path that was turned off is the operator's wish. */
 const isFailing = (condition) => condition.status !== "True" && condition.reason !== "Disabled";
-/** Without the fast path traffic is only slower, and without probes only untested. */
-const isHarmless = ({ type, reason }) => type === "FastPath" || (type === "PeersReachable" && reason === "Unsupported");
+/** These are the warnings of the agent's own verdict. */
+const isHarmless = ({ type, reason }) =>
+  type === "FastPath" || (type === "PeersReachable" && reason === "Unsupported") || ["Forbidden", "UnsupportedRule"].includes(reason);
 const TONES = { fault: "bad", warning: "warning" };
 const EVENT_TONES = { Repaired: "warning", Recovered: "good" };
 
@@ -101,6 +102,7 @@ function showStatus(status, policy) {
   refresh.drawnBlocks = blocks;
   showAttachments();
   showPolicy(status.policy, policy);
+  showDenied(status.networkPolicy);
   showEvents(status.events);
   showFacts(status);
 }

@@ -55,9 +55,12 @@ pub fn of_notice(topic: Topic, Notice { cause, cure, is_fault }: &Notice) -> Fin
 fn usual_cure(topic: Topic) -> String {
     match topic {
         Topic::Blocks => MORE_BLOCKS.into(),
-        Topic::Watch(_) | Topic::StatusWrites | Topic::ClaimWrites | Topic::BlockWrites | Topic::CapacityWrites => {
-            API.into()
-        }
+        Topic::Watch(_)
+        | Topic::AddressWrites
+        | Topic::StatusWrites
+        | Topic::ClaimWrites
+        | Topic::BlockWrites
+        | Topic::CapacityWrites => API.into(),
         Topic::Unreadable(_) => "correct that field, or delete the object".into(),
         Topic::HostFirewall | Topic::OldChain => "run the command that the finding gives".into(),
         _ => format!("see {LOG}"),
@@ -74,6 +77,9 @@ pub fn of_condition(facts: &Facts, it: &Condition) -> Finding {
         }
         // Its message ends with the cure.
         _ if it.kind == PEERS_REACHABLE => it.message.split_once("; ").map_or("", |(_, cure)| cure),
+        Some(Reason::Bypassed | Reason::Forbidden) => it.message.split_once("; ").map_or("", |(_, cure)| cure),
+        Some(Reason::UnsupportedRule) => "correct that policy, or delete it",
+        Some(Reason::PodUnknown) => "wait for the kubelet to stop the pod, or remove its sandbox with `crictl rmp -f`",
         Some(Reason::NoBlock | Reason::BlockFull) if grows => MORE_BLOCKS,
         Some(Reason::NoBlock) => {
             "create a node-block IPClass with a pool, or give the Node spec.podCIDRs, with kube-controller-manager's \
