@@ -19,6 +19,9 @@ pub fn a_dead_or_restarted_agent_changes_nothing_and_a_flush_is_repaired(rig: &R
     let handles =
         || member.node.sh("nft --stateless --handle list table inet berth | grep -E 'policy_|NetworkPolicy' | sort");
     let before = handles();
+    let version =
+        rig.wait("Programmed", &db.path, |pod| pod.to_string().contains("is in force"))["metadata"]["resourceVersion"]
+            .clone();
 
     member.agent().kill();
     team.assert_denied(&stranger, &db);
@@ -37,6 +40,7 @@ pub fn a_dead_or_restarted_agent_changes_nothing_and_a_flush_is_repaired(rig: &R
         team.assert_denied(&stranger, &db);
         assert_allowed(&web, &db);
     }
+    assert_eq!(rig.get(&db.path)["metadata"]["resourceVersion"], version, "the restart wrote to the Pod");
 }
 
 pub fn without_the_api_only_pods_that_a_policy_could_select_wait(rig: &Rig<2>) {

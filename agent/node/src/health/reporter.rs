@@ -14,7 +14,9 @@ use berth_api::{
     objects::{MetadataExt, Node, ObjectCondition, Pod},
 };
 use berth_proto::{
-    condition::{ALLOCATED, Condition, Conditions, PEERS_REACHABLE, PROGRAMMED, State, TUNNEL_FALLBACK},
+    condition::{
+        ALLOCATED, Condition, Conditions, NETWORK_POLICY, PEERS_REACHABLE, PROGRAMMED, State, TUNNEL_FALLBACK,
+    },
     list,
     notice::{Notice, Topic},
     reason::Reason,
@@ -218,7 +220,11 @@ impl Wanted {
     fn take(&mut self, report: Report, node: &Name) {
         match report {
             Report::Node(conditions) => {
+                let was_unsure = self.is_unsure_of_policy();
                 self.node = conditions;
+                if was_unsure && !self.is_unsure_of_policy() {
+                    self.dirty.extend(self.seen.keys().cloned());
+                }
                 self.dirty.insert(node.clone());
             }
             Report::Network(_) => {}
@@ -251,6 +257,11 @@ impl Wanted {
                 }
             }
         }
+    }
+
+    /// Until the agent has listed the policies, a pod's `Programmed` says nothing of them, though they are in force.
+    fn is_unsure_of_policy(&self) -> bool {
+        self.node.get(NETWORK_POLICY).is_some_and(|it| it.reason == Reason::Starting)
     }
 
     /// Such a pod has no attachment left to show it, but its own condition does, also after a restart of the agent.
@@ -299,7 +310,8 @@ impl Wanted {
             let status = if holds { "True" } else { "False" }.to_owned();
             let new = ObjectCondition { kind, status, reason: reason.clone(), message: message.clone() };
             let old = seen.conditions.iter().find(|old| old.kind == new.kind);
-            if old == Some(&new) {
+            let says_less = |old: &ObjectCondition| old.reason == new.reason && new.message.is_empty() && !is_node;
+            if old == Some(&new) || (self.is_unsure_of_policy() && old.is_some_and(says_less)) {
                 continue;
             }
             let mut entry = json!({"type": new.kind, "status": new.status, "reason": reason, "message": message});

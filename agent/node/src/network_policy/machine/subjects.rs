@@ -120,7 +120,8 @@ impl Machine {
                 None if is_closed && !self.rules.audits => Protection::Closed,
                 None => Protection::Open,
             });
-            attached.needs = needs;
+            // The rules that it keeps meanwhile still draw on their lists.
+            attached.needs = if protection.is_some() { needs } else { needs.and(attached.needs) };
             if protection.is_some() && protection != attached.protection {
                 (attached.protection, attached.is_announced, attached.waits) = (protection, false, false);
             }
