@@ -71,11 +71,6 @@ impl<T> Listing<T> {
         *known = self.objects;
     }
 
-    /// Of all that exist, readable or not.
-    pub fn into_names(self) -> BTreeSet<Name> {
-        self.objects.into_keys().chain(self.unreadable.into_keys()).collect()
-    }
-
     /// The objects and the names of the unreadable ones, under the caller's own type of name.
     pub fn into_parts<N: Ord>(self, rename: impl Fn(Name) -> N) -> (BTreeMap<N, T>, BTreeSet<N>) {
         let objects = self.objects.into_iter().map(|(name, object)| (rename(name), object)).collect();

@@ -33,7 +33,7 @@ pub(crate) use model::contacts_name;
 pub use model::{Members, Table, set_name};
 pub use policy_part::PolicyPart;
 pub(crate) use read::{elements, prefix_sets};
-pub use read::{generation, read};
+pub use read::{generation, read, read_beside};
 pub use settings::{PolicyRules, Rules, Scope, TunnelRules};
 pub use transaction::Transaction;
 pub use write::Writer;

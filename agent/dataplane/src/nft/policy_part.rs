@@ -95,6 +95,13 @@ impl PolicyPart {
         Ok(Transaction(changes))
     }
 
+    /// Lets a set that equals one of this part use the same elements.
+    pub(super) fn share_with(&self, set: &mut Set) {
+        if let Some(own) = self.sets.get(&set.name).filter(|own| own.elements == set.elements) {
+            set.elements = own.elements.clone();
+        }
+    }
+
     fn set(&mut self, name: &str) -> Result<&mut Set> {
         self.sets.get_mut(name).with_context(|| format!("there is no set {name} to change"))
     }

@@ -17,6 +17,7 @@ use super::{
     layout::PrefixSet,
     listing::{Chain, Hook, KEY_TYPES, Listing, Rule, Set, SetKind},
     model::{TABLE, has_intervals, set_name},
+    policy_part::PolicyPart,
     set_elements::{Entry, SetElement, from_entries},
 };
 use crate::{
@@ -36,6 +37,11 @@ pub fn generation() -> socket::Result<u32> {
 /// None if there is no table. If someone changes the table meanwhile, the listing may mix both states; the monitor
 /// reports that change. Changes to other tables never make it start again.
 pub fn read() -> Result<Option<Listing>> {
+    read_beside(&PolicyPart::default())
+}
+
+/// The same. A set that is as in `known` shares its memory, which a large cluster's would otherwise take twice.
+pub fn read_beside(known: &PolicyPart) -> Result<Option<Listing>> {
     let flags = about_table(libc::NFT_MSG_GETTABLE).get(|table| table.get(nfta::TABLE_FLAGS).int());
     let Some(flags) = found(flags).context("cannot read nftables; berth needs NET_ADMIN")? else { return Ok(None) };
     let mut is_odd = flags.unwrap_or(0) != 0;
@@ -43,7 +49,7 @@ pub fn read() -> Result<Option<Listing>> {
         about_table(verb).for_each(|object| is_odd |= is_ours(object)).context("cannot list the table's objects")?;
     }
     let chains = chains().context("cannot list the table's chains")?;
-    Ok(Some(Listing::new(chains, sets().context("cannot list the table's sets")?, is_odd)))
+    Ok(Some(Listing::new(chains, sets(known).context("cannot list the table's sets")?, is_odd)))
 }
 
 fn about_table(verb: i32) -> Request {
@@ -84,7 +90,7 @@ fn comment(userdata: &[u8]) -> String {
     if let [nfta::USERDATA_COMMENT, _len, comment @ ..] = userdata { socket::text(comment) } else { String::new() }
 }
 
-fn sets() -> Result<Vec<Set>> {
+fn sets(known: &PolicyPart) -> Result<Vec<Set>> {
     let mut sets = Vec::new();
     about_table(libc::NFT_MSG_GETSET).for_each(|set| {
         let flags = set.get(nfta::SET_FLAGS).int().unwrap_or(0);
@@ -104,6 +110,7 @@ fn sets() -> Result<Vec<Set>> {
             SetKind::Learning { .. } | SetKind::Other => continue,
         };
         (set.elements, set.has_odd_elements) = (elements.into(), has_odd);
+        known.share_with(set);
     }
     Ok(sets)
 }

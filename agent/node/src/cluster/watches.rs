@@ -84,8 +84,7 @@ pub async fn pods(client: &Client, node_name: &str, listener: &impl Listener, re
     };
     let each = |event: Event<(Option<_>, SeenObject)>| match event {
         Event::Listed(listing) => {
-            listener
-                .see_own_pods(Seen::Listed(listing.objects.keys().chain(listing.unreadable.keys()).cloned().collect()));
+            listener.see_own_pods(Seen::Listed(listing.objects.keys().chain(listing.unreadable.keys()).collect()));
             let Listed { objects, unreadable } = Listed::of(listing, rename);
             let needs: Pods =
                 objects.iter().filter_map(|(name, (need, _))| Some((name.clone(), need.clone()?))).collect();

@@ -12,7 +12,7 @@ use std::{
 };
 
 use berth_api::watch::Name;
-use berth_policy::network::{Enforcer, Profile};
+use berth_policy::network::{Enforcer, KnownPod, Profile};
 use berth_proto::attachment::{Key, PodRef};
 
 use super::messages::{AddressWrite, OwnPod};
@@ -53,6 +53,12 @@ impl Addresses {
     /// The Pod that the runtime means, and not an earlier or later one of that name.
     pub fn pod(&self, pod: &PodRef) -> Option<&OwnPod> {
         self.pods.get(&name_of(pod)).filter(|it| [&it.uid, &it.runtime_uid, ""].contains(&&*pod.uid))
+    }
+
+    /// The Pod, if it has never had an address.
+    pub fn awaiting_addresses(&self, name: &Name) -> Option<&KnownPod> {
+        let pod = self.pods.get(name).filter(|it| !it.has_ended && !it.has_condition)?;
+        pod.shown.as_ref().filter(|it| it.addresses.is_empty())
     }
 
     pub fn names(&self) -> impl Iterator<Item = &Name> {

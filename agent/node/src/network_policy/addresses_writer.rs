@@ -25,6 +25,8 @@ use crate::cluster::listener::{Listener, write_unless_replaced};
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
 /// A node may start a hundred pods at once, and each is closed to its peers until its write is done.
 const AT_ONCE: usize = 4;
+/// Lets the ADD that caused a write be answered first, since that needs this thread too.
+const DELAY: Duration = Duration::from_millis(10);
 
 /// Runs for ever.
 pub async fn run(client: &Client, mut requests: watch::Receiver<Requests>, machine: &Handle, listener: &impl Listener) {
@@ -49,11 +51,10 @@ pub async fn run(client: &Client, mut requests: watch::Receiver<Requests>, machi
         let notice =
             failure.map(|error| format!("cannot tell other nodes' network policies of a pod's addresses: {error}"));
         listener.notify(Topic::AddressWrites, notice.map(Notice::new));
-        if has_failed {
-            sleep(pause).await;
-        } else if requests.changed().await.is_err() {
+        if !has_failed && requests.changed().await.is_err() {
             return;
         }
+        sleep(if has_failed { pause } else { DELAY }).await;
     }
 }
 

@@ -1,7 +1,8 @@
 //! What the network policy machine is told, and what it asks for.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, HashSet},
+    hash::BuildHasher,
     net::IpAddr,
     sync::Arc,
 };
@@ -83,12 +84,34 @@ impl OwnPod {
     }
 }
 
+/// It keeps only their hashes, since the names of a large cluster's Pods take megabytes.
+#[derive(Debug, Default)]
+pub struct Names(HashSet<u64>);
+
+impl Names {
+    pub fn insert(&mut self, Name { namespace, name }: &Name) {
+        self.0.insert(self.0.hasher().hash_one((namespace, name)));
+    }
+
+    pub fn contains(&self, namespace: &str, name: &str) -> bool {
+        self.0.contains(&self.0.hasher().hash_one((namespace, name)))
+    }
+}
+
+impl<'a> FromIterator<&'a Name> for Names {
+    fn from_iter<I: IntoIterator<Item = &'a Name>>(all: I) -> Self {
+        let mut names = Self::default();
+        all.into_iter().for_each(|name| names.insert(name));
+        names
+    }
+}
+
 #[derive(Debug)]
 pub enum Seen {
     /// None if it has gone. A list's objects come one by one, so that they never add up.
     Object(Name, Option<Object>),
     /// A list has ended, and these are all that there are.
-    Listed(BTreeSet<Name>),
+    Listed(Names),
     /// Whether the API server refuses the agent this watch.
     Forbidden(bool),
 }

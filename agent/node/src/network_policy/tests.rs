@@ -1,7 +1,6 @@
 //! Drives the machine with made-up watches, and a rules thread that answers when the test says so.
 
 use std::{
-    collections::BTreeSet,
     net::IpAddr,
     sync::Arc,
     time::{Duration, Instant},
@@ -91,13 +90,13 @@ impl Rig {
         let shop = Seen::Object(Name::new("", "shop"), Some(Object::Namespace(Labels::default())));
         let run = self.requests.watches[&Kind::Namespaces];
         self.give(pods.iter().map(|name| own_pod(name, saying(ADDRESS))));
-        let namespaces = Input::Seen(Kind::Namespaces, run, Seen::Listed([Name::new("", "shop")].into()));
+        let namespaces = Input::Seen(Kind::Namespaces, run, Seen::Listed([Name::new("", "shop")].iter().collect()));
         self.give([Input::Seen(Kind::Namespaces, run, shop), namespaces, self.listed(Kind::OwnPods, pods)])
     }
 
     fn listed(&self, kind: Kind, names: &[&str]) -> Input {
-        let names: BTreeSet<_> = names.iter().map(|name| Name::new("shop", name)).collect();
-        Input::Seen(kind, self.requests.watches.get(&kind).copied().unwrap_or(0), Seen::Listed(names))
+        let names: Vec<_> = names.iter().map(|name| Name::new("shop", name)).collect();
+        Input::Seen(kind, self.requests.watches.get(&kind).copied().unwrap_or(0), Seen::Listed(names.iter().collect()))
     }
 
     fn written(&mut self) -> Vec<String> {
@@ -162,6 +161,15 @@ fn an_add_is_answered_only_after_its_pod_its_peers_and_the_kernel() {
 
     rig.give([Input::Rules(State::no(Reason::Contested, ""))]);
     assert_eq!(rig.reason, Some(Reason::Contested));
+}
+
+#[test]
+fn a_bound_pods_chains_and_sets_are_made_before_its_add_and_go_if_that_never_comes() {
+    let mut rig = Rig::enforcing();
+    assert_eq!(rig.give([own_pod("db", json!({}))]), NOTHING);
+    assert_eq!(rig.give([rig.listed(Kind::Pods, &[])]), ["change"]);
+    assert_eq!(rig.give([own_pod("db", json!({"phase": "Failed"}))]), ["change"]);
+    assert_eq!(rig.give([Input::Seen(Kind::OwnPods, 0, Seen::Object(Name::new("shop", "db"), None))]), NOTHING);
 }
 
 #[test]

@@ -1,6 +1,9 @@
 //! The watches that network policy needs. Only those of the policies always run.
 
-use std::future::pending;
+use std::{
+    cell::{Cell, RefCell},
+    future::pending,
+};
 
 use berth_api::{
     objects::{
@@ -16,7 +19,7 @@ use tokio::sync::watch;
 
 use super::{
     addresses_writer,
-    messages::{Input, Kind, Object, Requests, Run, Seen},
+    messages::{Input, Kind, Names, Object, Requests, Run, Seen},
     shell::Handle,
 };
 use crate::cluster::listener::Listener;
@@ -94,7 +97,7 @@ async fn cluster_policies<'a, L: Listener + 'a>(client: &Client, outlet: impl Fn
             |it| *it,
             async |is_served| match is_served {
                 true => outlet(Watched::ClusterNetworkPolicies).follow(Watch::all(client.clone()), policy).await,
-                false => definitions.send(Seen::Listed([].into())),
+                false => definitions.send(Seen::Listed(Names::default())),
             }
         ),
     );
@@ -139,15 +142,25 @@ impl<L: Listener> Outlet<'_, L> {
     {
         // A watch that is stopped takes its troubles with it.
         let outlet = Withdrawing(self);
+        // Each object is passed on at once and none is kept, so a change looks like a deletion but for `has_object`.
+        let (names, has_object) = (RefCell::new(Names::default()), Cell::new(false));
         let keep = |object: K| {
-            outlet.0.send(Seen::Object(Name::of(object.meta()), read(object)));
-            Some(())
+            let name = Name::of(object.meta());
+            names.borrow_mut().insert(&name);
+            has_object.set(true);
+            outlet.0.send(Seen::Object(name, read(object)));
+            None::<()>
         };
         let each = |event| match event {
-            Event::Listed(listing) => outlet.0.send(Seen::Listed(listing.into_names())),
-            Event::Changed { name, object: None, .. } => outlet.0.send(Seen::Object(name, None)),
+            Event::Listed(listing) => {
+                listing.unreadable.keys().for_each(|name| names.borrow_mut().insert(name));
+                has_object.set(false);
+                outlet.0.send(Seen::Listed(names.take()));
+            }
+            Event::Changed { name, .. } if !has_object.take() => outlet.0.send(Seen::Object(name, None)),
+            Event::Changed { .. } | Event::Failed { .. } => _ = names.take(),
             Event::Notices(notices) => outlet.0.notify(notices),
-            _ => {}
+            Event::Unreadable(_) => {}
         };
         watch.run(keep, each).await;
     }

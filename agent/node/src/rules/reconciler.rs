@@ -8,7 +8,7 @@ use std::{
 
 use berth_dataplane::{
     config_watch::Touch,
-    nft::{Layout, Listing, Rules, Scope},
+    nft::{Layout, Listing, PolicyPart, Rules, Scope},
 };
 use berth_policy::masquerade::Policy;
 use berth_proto::{
@@ -111,6 +111,10 @@ impl Reconciler {
     /// The destinations that the policy exempts, in order.
     pub fn exempt(&self) -> Vec<(IpAddr, IpAddr)> {
         self.table.exempt()
+    }
+
+    pub fn network_policy(&self) -> Option<&PolicyPart> {
+        self.table.policy()
     }
 
     fn command(&mut self, command: Command, now: Instant, out: &mut Vec<Effect>) {

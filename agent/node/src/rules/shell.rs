@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use berth_dataplane::{
     config_watch::ConfigWatch,
-    nft::{self, Scope, Writer, monitor::Monitor},
+    nft::{self, PolicyPart, Scope, Writer, monitor::Monitor},
     process,
 };
 use berth_policy::masquerade::Policy;
@@ -166,7 +166,9 @@ impl Shell {
                 return Some(Input::FilesRead(config_files::read(self.file.as_ref()?).map_err(why)));
             }
             Effect::ReadGeneration => return Some(Input::GenerationRead(nft::generation().ok())),
-            Effect::ReadTable => return Some(Input::TableRead(read_table().map_err(why))),
+            Effect::ReadTable => {
+                return Some(Input::TableRead(read_table(self.reconciler.network_policy()).map_err(why)));
+            }
             Effect::SaveCounters => self.status.read_drops(),
             Effect::Write(transaction) => {
                 let result = self.writer.commit(&transaction);
@@ -219,6 +221,6 @@ impl Shell {
     }
 }
 
-fn read_table() -> Result<Snapshot> {
-    Ok(Snapshot { generation: nft::generation()?, listing: nft::read()? })
+fn read_table(known: Option<&PolicyPart>) -> Result<Snapshot> {
+    Ok(Snapshot { generation: nft::generation()?, listing: known.map_or_else(nft::read, nft::read_beside)? })
 }

@@ -136,6 +136,10 @@ impl TableSync {
         self.clear_changes();
     }
 
+    pub fn policy(&self) -> Option<&PolicyPart> {
+        self.policy.as_ref().ok()
+    }
+
     pub fn exempt(&self) -> Vec<(IpAddr, IpAddr)> {
         let range = |it: &Element| if let Element::Range(first, last) = it { Some((*first, *last)) } else { None };
         self.members.get(&Set::Exempt).into_iter().flatten().filter_map(range).collect()

@@ -67,6 +67,8 @@ pub struct Enforcer {
     directory: Directory,
     groups: BTreeMap<GroupKey, Arc<Group>>,
     interfaces: BTreeMap<String, [Option<Arc<Group>>; 2]>,
+    /// By the name of a pod that has no veth yet.
+    expected: BTreeMap<String, [Option<Arc<Group>>; 2]>,
     /// What the kernel has been told of.
     chains: BTreeSet<Id>,
     sets: BTreeMap<Id, Arc<SetSpec>>,
@@ -143,7 +145,7 @@ impl Enforcer {
     /// the rules that it has, and the second value is None.
     pub fn assign(&mut self, interface: &str, subject: Subject, listed: Needs) -> (Needs, Option<Isolation>) {
         let groups = Direction::BOTH.map(|direction| self.group(subject, direction));
-        let needs = groups.iter().flatten().fold(Needs::default(), |all, group| all.and(group.needs));
+        let needs = needs_of(&groups);
         if needs.and(listed) != listed {
             return (needs, None);
         }
@@ -153,6 +155,22 @@ impl Enforcer {
         (needs, Some(isolation))
     }
 
+    /// Has the chains and sets of a pod made ahead of its ADD, if `listed` has all that they need. Returns that.
+    pub fn expect(&mut self, pod: &str, subject: Option<Subject>, listed: Needs) -> Needs {
+        let groups = Direction::BOTH.map(|direction| self.group(subject?, direction));
+        let needs = needs_of(&groups);
+        self.expected.remove(pod);
+        if needs.and(listed) == listed && groups.iter().any(Option::is_some) {
+            self.note_new(&groups);
+            self.expected.insert(pod.into(), groups);
+        }
+        needs
+    }
+
+    fn note_new(&mut self, groups: &[Option<Arc<Group>>; 2]) {
+        self.has_new_groups |= starts(groups).iter().flatten().any(|id| !self.chains.contains(id));
+    }
+
     pub fn remove(&mut self, interface: &str) {
         self.set_groups(interface, [None, None]);
     }
@@ -160,7 +178,7 @@ impl Enforcer {
     fn set_groups(&mut self, interface: &str, groups: [Option<Arc<Group>>; 2]) {
         let old = self.interfaces.remove(interface).unwrap_or_default();
         if starts(&old) != starts(&groups) {
-            self.has_new_groups |= starts(&groups).iter().flatten().any(|id| !self.chains.contains(id));
+            self.note_new(&groups);
             self.delta.interfaces.insert(interface.into(), starts(&groups));
         }
         if groups.iter().any(Option::is_some) {
@@ -217,6 +235,10 @@ impl Enforcer {
         delta.members.retain(|id, changes| !changes.is_empty() && self.sets.contains_key(id));
         delta
     }
+}
+
+fn needs_of(groups: &[Option<Arc<Group>>; 2]) -> Needs {
+    groups.iter().flatten().fold(Needs::default(), |all, group| all.and(group.needs))
 }
 
 fn starts(groups: &[Option<Arc<Group>>; 2]) -> [Option<Id>; 2] {

@@ -1,11 +1,11 @@
 //! Takes in what the watches see.
 
-use std::{collections::BTreeSet, time::Instant};
+use std::time::Instant;
 
 use berth_api::watch::Name;
 
 use super::Machine;
-use crate::network_policy::messages::{Kind, Object, Seen};
+use crate::network_policy::messages::{Kind, Names, Object, Seen};
 
 impl Machine {
     pub(super) fn see(&mut self, kind: Kind, seen: Seen, now: Instant) {
@@ -27,11 +27,11 @@ impl Machine {
     /// See [`Lists::demand`](crate::network_policy::lists::Lists::demand).
     pub(super) fn demand(&mut self, kind: Kind, is_needed: bool, may_linger: bool, now: Instant) {
         if self.lists.demand(kind, is_needed, may_linger, now) {
-            self.retain(kind, &BTreeSet::new());
+            self.retain(kind, &Names::default());
         }
     }
 
-    fn retain(&mut self, kind: Kind, names: &BTreeSet<Name>) {
+    fn retain(&mut self, kind: Kind, names: &Names) {
         let (directory, policies) = (self.enforcer.directory(), || self.enforcer.policies.names());
         let known: Box<dyn Iterator<Item = (&str, &str)>> = match kind {
             Kind::NetworkPolicies => Box::new(policies().filter(|(namespace, _)| !namespace.is_empty())),
@@ -41,8 +41,8 @@ impl Machine {
             Kind::Pods => Box::new(directory.pod_names().filter_map(|name| name.split_once('/'))),
             Kind::Nodes => Box::new(directory.node_names().map(|name| ("", name))),
         };
-        let gone: Vec<_> =
-            known.map(|(namespace, name)| Name::new(namespace, name)).filter(|it| !names.contains(it)).collect();
+        let gone = known.filter(|(namespace, name)| !names.contains(namespace, name));
+        let gone: Vec<_> = gone.map(|(namespace, name)| Name::new(namespace, name)).collect();
         gone.iter().for_each(|name| self.set(kind, name, None));
     }
 
@@ -56,7 +56,7 @@ impl Machine {
             Kind::NetworkPolicies | Kind::ClusterNetworkPolicies => {
                 if self.enforcer.policies.set(namespace, name, only!(Object::Policy).map(|it| *it)) {
                     (self.is_coverage_stale, self.may_forbid_flows) = (true, true);
-                    self.review(|pod| namespace.is_empty() || pod.namespace == *namespace);
+                    self.review(|it| namespace.is_empty() || it == namespace);
                 }
             }
             Kind::Namespaces => {
@@ -64,12 +64,13 @@ impl Machine {
                 if self.enforcer.set_namespace(name, only!(Object::Namespace)) {
                     self.is_coverage_stale = true;
                     self.may_forbid_flows |= is_relabelled;
-                    self.review(|pod| pod.namespace == *name);
+                    self.review(|it| it == name);
                 }
             }
             Kind::OwnPods => {
                 self.addresses.set_pod(full, only!(Object::OwnPod));
                 self.identify(full);
+                self.unprepared.insert(full.clone());
             }
             Kind::Pods => self.may_forbid_flows |= self.enforcer.set_pod(&full.to_string(), only!(Object::Pod)),
             Kind::Nodes => self.enforcer.set_node(name, only!(Object::Node)),

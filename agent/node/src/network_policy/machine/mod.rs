@@ -12,10 +12,11 @@ use std::{
     time::Instant,
 };
 
+use berth_api::watch::Name;
 use berth_dataplane::nft::PolicyRules;
 use berth_policy::{
     explain::facts::PolicyVerdicts,
-    network::{Coverage, Delta, Enforcer, Flow},
+    network::{Coverage, Delta, Enforcer, Flow, Needs},
 };
 use berth_proto::{
     attachment::Key,
@@ -50,6 +51,10 @@ pub struct Machine {
     attached: BTreeMap<Key, Attached>,
     /// The attachments whose rules may have to change.
     unassigned: BTreeSet<Key>,
+    /// The Pods that have yet to get a veth, with what their rules need.
+    expected: BTreeMap<Name, Needs>,
+    /// The Pods for which `expected` may be out of date.
+    unprepared: BTreeSet<Name>,
     coverage: Option<Arc<Coverage>>,
     is_coverage_stale: bool,
     told: Told,
@@ -81,6 +86,8 @@ impl Machine {
             flow_log: FlowLog::default(),
             attached: BTreeMap::new(),
             unassigned: BTreeSet::new(),
+            expected: BTreeMap::new(),
+            unprepared: BTreeSet::new(),
             coverage,
             is_coverage_stale: true,
             told: Told::Nothing,
@@ -135,6 +142,7 @@ impl Machine {
         }
         // A log of denied flows needs the names of the pods at the other end.
         let (needs, is_any_selected) = self.needs();
+        let needs = self.expected.values().fold(needs, |all, it| all.and(*it));
         self.demand(Kind::Pods, is_active && (needs.pods || (self.rules.logs && is_any_selected)), is_active, now);
         self.demand(Kind::Nodes, is_active && needs.nodes, is_active, now);
         if is_informed {
@@ -204,9 +212,10 @@ impl Machine {
     fn program(&mut self, is_active: bool) {
         let wanted = if is_active { Told::Rules } else { Told::NoRules };
         if self.told != wanted {
-            self.unassigned.extend(self.attached.keys().cloned());
+            self.review(|_| true);
         }
         let is_complete = self.assign(is_active);
+        self.prepare(is_active);
         if self.told == Told::Nothing && !is_complete {
             return;
         }

@@ -4,7 +4,7 @@ use std::{mem, net::IpAddr, sync::Arc};
 
 use berth_api::watch::Name;
 use berth_policy::network::{Enforcer, KnownPod, Needs, Owner, Subject};
-use berth_proto::attachment::PodRef;
+use berth_proto::{attachment::PodRef, net::Family};
 
 use super::Machine;
 use crate::{
@@ -30,6 +30,10 @@ pub struct Attached {
 }
 
 impl Attached {
+    fn is_named(&self, name: &Name) -> bool {
+        self.pod.name == name.name && self.pod.namespace == name.namespace
+    }
+
     pub fn is_unknown(&self) -> bool {
         self.known.is_none()
     }
@@ -71,8 +75,7 @@ impl Machine {
 
     /// Gives the attachments of a pod what the watch shows of it.
     pub(super) fn identify(&mut self, name: &Name) {
-        let is_named = |it: &Attached| it.pod.name == name.name && it.pod.namespace == name.namespace;
-        for (key, attached) in self.attached.iter_mut().filter(|(_, it)| is_named(it)) {
+        for (key, attached) in self.attached.iter_mut().filter(|(_, it)| it.is_named(name)) {
             let Some((own, shown)) = self.addresses.pod(&attached.pod).and_then(|it| Some((it, it.shown.as_ref()?)))
             else {
                 continue;
@@ -90,15 +93,17 @@ impl Machine {
         }
     }
 
-    /// Has the rules of these pods made again, and every Pod's status checked.
-    pub(super) fn review(&mut self, concerns: impl Fn(&PodRef) -> bool) {
-        self.unassigned.extend(self.attached.iter().filter(|(_, it)| concerns(&it.pod)).map(|(key, _)| key.clone()));
+    /// Has the rules of these namespaces' pods made again, and every Pod's status checked.
+    pub(super) fn review(&mut self, concerns: impl Fn(&str) -> bool) {
+        self.unprepared.extend(self.addresses.names().filter(|it| concerns(&it.namespace)).cloned());
+        self.unassigned
+            .extend(self.attached.iter().filter(|(_, it)| concerns(&it.pod.namespace)).map(|(key, _)| key.clone()));
         self.addresses.check_all();
     }
 
     /// Returns whether every running pod has the rules that it should have.
     pub(super) fn assign(&mut self, is_active: bool) -> bool {
-        let listed = Needs { pods: self.lists.has(Kind::Pods), nodes: self.lists.has(Kind::Nodes) };
+        let listed = self.listed();
         for key in mem::take(&mut self.unassigned) {
             let Some(attached) = self.attached.get_mut(&key) else { continue };
             let (Enforcer { policies, .. }, namespace) = (&self.enforcer, &attached.pod.namespace);
@@ -124,9 +129,30 @@ impl Machine {
             attached.needs = if protection.is_some() { needs } else { needs.and(attached.needs) };
             if protection.is_some() && protection != attached.protection {
                 (attached.protection, attached.is_announced, attached.waits) = (protection, false, false);
+                self.unprepared.insert(name_of(&attached.pod));
             }
         }
         self.attached.values().all(|it| it.waits || it.needs.and(listed) == listed)
+    }
+
+    /// A Pod is bound well before its ADD, which then has only to name its veth.
+    pub(super) fn prepare(&mut self, is_active: bool) {
+        let listed = self.listed();
+        // The next pod most likely gets the same families as any other.
+        let both = Family::BOTH.map(Family::far_away);
+        let addresses = self.attached.values().next().map_or(&both[..], |it| &it.addresses);
+        for name in mem::take(&mut self.unprepared) {
+            let is_attached = || self.attached.values().any(|it| it.is_named(&name) && !it.waits);
+            let pod = self.addresses.awaiting_addresses(&name).filter(|_| is_active && !is_attached());
+            let subject = pod.map(|pod| Subject::Known { profile: &pod.profile, addresses });
+            let needs = self.enforcer.expect(&name.to_string(), subject, listed);
+            self.expected.remove(&name);
+            self.expected.extend(subject.map(|_| (name, needs)));
+        }
+    }
+
+    fn listed(&self) -> Needs {
+        Needs { pods: self.lists.has(Kind::Pods), nodes: self.lists.has(Kind::Nodes) }
     }
 
     pub(super) fn take_protections(&mut self) -> Vec<PolicyEvent> {
