@@ -36,6 +36,7 @@ scenarios! {
             traffic::pods_reach_each_other_through_vxlan,
             network_policy::services_are_judged_by_their_backends_and_real_clients after [pods_reach_each_other_through_vxlan],
             network_policy::real_pods_are_judged_from_their_start_to_their_end after [pods_reach_each_other_through_vxlan],
+            network_policy::the_manuals_example_gives_the_manuals_answer,
         }
         after_all_above {
             the_agents_never_crashed_or_lacked_a_permission,

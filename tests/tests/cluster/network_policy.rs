@@ -4,13 +4,14 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use berth_tests::cluster::{Cluster, ClusterWithPods, claiming, pod_on, pod_path};
-use berth_tests::lab::{Connection, Family, Netns, Protocol, condition, wait_for, wait_reached};
+use berth_tests::lab::{Connection, Family, Netns, Protocol, Run, condition, wait_for, wait_reached};
 use serde_json::{Value, json};
 
 use crate::install::{HOST_PORT, PORT};
 use crate::traffic::{expose, serve};
 use crate::workstation::Workstation;
 
+const MANUAL: &str = include_str!("../../../docs/network-policy.md");
 const POLICIES: &str = "/apis/networking.k8s.io/v1/namespaces/default/networkpolicies";
 
 fn named(names: &[&str]) -> Value {
@@ -88,6 +89,27 @@ pub fn services_are_judged_by_their_backends_and_real_clients(ClusterWithPods { 
     assert_eq!([&denied["outcome"], &allowed["outcome"]], ["Dropped", "Forwarded"], "{denied:#}");
     assert!(denied["summary"].as_str().unwrap().ends_with("dropped by the receiver's network policy"), "{denied:#}");
     assert!(allowed.to_string().contains("the rule ingress[0] of NetworkPolicy default/only allows it"), "{allowed:#}");
+    enforce(cluster, &Value::Null);
+}
+
+pub fn the_manuals_example_gives_the_manuals_answer(ClusterWithPods { cluster, .. }: &ClusterWithPods) {
+    let manual = MANUAL.replace("shop", "default");
+    let block = |start: &str| manual.split_once(start).unwrap().1.split_once("```").unwrap().0;
+    let mut db = pod_on("db-0", "node1");
+    db["metadata"]["labels"]["app"] = "db".into();
+    let [db, report] = cluster.run_pods([&db, &pod_on("report", "node1")]);
+    cluster.apply(block("```yaml\n"));
+    cluster.workers[0].wait_status("the policy", |it| it.to_string().contains("NetworkPolicy default/db"));
+
+    let (command, shown) = block("$ kubectl berth ").split_once('\n').unwrap();
+    let answer = Workstation::new(cluster).plugin(command).attempt(b"").stdout;
+    let answer = String::from_utf8_lossy(&answer).replace(&db.ip(Family::V4).to_string(), "10.244.1.23");
+    let answer = answer.replace(&report.ip(Family::V4).to_string(), "10.244.1.17");
+    // The veths' names differ from run to run.
+    let without_veths = |text: &str| -> Vec<String> {
+        text.split_whitespace().filter(|word| !word.starts_with("berth")).map(String::from).collect()
+    };
+    assert_eq!(without_veths(&answer), without_veths(shown), "{answer}");
     enforce(cluster, &Value::Null);
 }
 
