@@ -11,7 +11,7 @@ use berth_dataplane::{
     fastpath::Hook,
     host_firewall,
     netlink::{Netlink, monitor::Monitor, veth::Veth},
-    nft::{Scope, TunnelRules},
+    nft::{self, PolicyPart, Scope, TunnelRules},
     probe, process,
 };
 use berth_ipam::Ledger;
@@ -248,7 +248,10 @@ fn recover(
     };
     lost.retain(|old| old.addresses.iter().all(|address| ledger.holder(*address).is_none()));
     let policy = settings.network_policy.filter(|it| it.mode != Mode::Off);
-    let policy = policy.map(|_| PolicyAtBoot { coverage: store.read_coverage().map(Arc::new), lost });
+    // An agent that serves pods keeps some policy rules for as long as the cluster has any policy.
+    let has_served = matches!(&blocks, BlocksAtBoot::InKernel { node, pooled } if node.blocks.len() + pooled.len() > 0);
+    let was_open = || has_served && nft::read().ok().flatten().is_some_and(|it| PolicyPart::within(&it).is_empty());
+    let policy = policy.map(|_| PolicyAtBoot { coverage: store.read_coverage(was_open).map(Arc::new), lost });
     Ok(Boot { ledger, notes: store.read_notes(), blocks, growth: settings.growth, policy })
 }
 

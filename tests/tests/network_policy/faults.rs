@@ -76,6 +76,12 @@ pub fn without_the_api_only_pods_that_a_policy_could_select_wait(rig: &Rig<2>) {
         assert!(at(&addresses)(heir.add.clone()).run().error(11).contains("so that its rights do not pass on"));
     });
 
+    // Without its store, only the rules in the kernel tell it that there are policies.
+    member.agent().kill();
+    std::fs::remove_dir_all(member.node.state_dir()).unwrap();
+    member.agent().restart();
+    assert!(selected.add.run().error(11).contains("a network policy may select it"));
+
     partition(&member.node, false);
     member.agent().restart();
     wait_allowed(&web, &db);

@@ -47,9 +47,10 @@ impl StoreWriter {
     }
 
     /// None if it is not known which pods a network policy could select. A store that has no such note, and has served
-    /// a node, is from a release that let every pod start open.
-    pub fn read_coverage(&self) -> Option<Coverage> {
-        self.store.recall(COVERAGE).unwrap_or_else(|| self.store.recall(NODE).map(|IgnoredAny| Coverage::default()))
+    /// a node, is from a release that let every pod start open. For a new store, `was_open` has the kernel's word.
+    pub fn read_coverage(&self, was_open: impl FnOnce() -> bool) -> Option<Coverage> {
+        let has_served = || self.store.recall::<IgnoredAny>(NODE).is_some();
+        self.store.recall(COVERAGE).unwrap_or_else(|| (has_served() || was_open()).then(Coverage::default))
     }
 
     pub fn read_fallback(&self) -> Fallback {
