@@ -63,28 +63,35 @@ pub fn frr() -> Result<PathBuf> {
     unpacked("frr")
 }
 
-/// The path of Debian 13's nft 1.1, unpacked with its libraries. It comes from the Debian mirror that apt uses.
+/// The folder of Debian's BIRD, unpacked for the same reason.
+pub fn bird() -> Result<PathBuf> {
+    apt(&["libssh-gcrypt-4"])?;
+    Ok(unpacked("bird2")?.join("usr/sbin"))
+}
+
+/// The folder of FRR 10's daemons, which can announce a table other than the main one.
+pub fn new_frr() -> Result<PathBuf> {
+    let packages = "frr libyang3 libcap2 libjson-c5 liblua5.3-0 libprotobuf-c1 libunwind8 libxxhash0";
+    from_trixie("frr", packages, &["usr/lib/frr/zebra", "usr/lib/frr/bgpd", "usr/lib/frr/bfdd"])
+}
+
+/// The path of nft 1.1.
 pub fn new_nft() -> Result<PathBuf> {
-    const PACKAGES: [&str; 9] = [
-        "nftables",
-        "libnftables1",
-        "libnftnl11",
-        "libmnl0",
-        "libxtables12",
-        "libjansson4",
-        "libgmp10",
-        "libedit2",
-        "libc6",
-    ];
-    let folder = cache()?.join("nft-trixie");
-    let program = folder.join("nft");
-    if program.exists() {
-        return Ok(program);
+    let packages = "nftables libnftables1 libnftnl11 libmnl0 libxtables12 libjansson4 libgmp10 libedit2";
+    Ok(from_trixie("nft", packages, &["usr/sbin/nft"])?.join("nft"))
+}
+
+/// Unpacks Debian 13's packages from the mirror that apt uses. The folder has a script that starts each program.
+fn from_trixie(name: &str, names: &str, programs: &[&str]) -> Result<PathBuf> {
+    let folder = cache()?.join(format!("{name}-trixie"));
+    let script_of = |program: &str| folder.join(Path::new(program).file_name().unwrap_or_default());
+    if programs.iter().all(|program| script_of(program).exists()) {
+        return Ok(folder);
     }
-    say(format!("downloading Debian 13's nftables into {}", folder.display()));
+    say(format!("downloading Debian 13's {name} into {}", folder.display()));
     apt_update()?;
     let mirrors = Command::new("apt-get").args(["indextargets", "--format", "$(REPO_URI)", "Label: Debian"]).read()?;
-    let mirror = mirrors.lines().next().context("apt has no Debian mirror, from which to take nft 1.1")?;
+    let mirror = mirrors.lines().next().with_context(|| format!("apt has no Debian mirror to take {name} from"))?;
 
     // Sources and lists of its own keep the machine's apt as it is.
     let scratch = tempfile::tempdir()?;
@@ -103,21 +110,21 @@ pub fn new_nft() -> Result<PathBuf> {
         command
     };
     apt("update").run()?;
-    apt("download").args(PACKAGES).run()?;
+    apt("download").args(names.split(' ')).arg("libc6").run()?;
     for package in fs::read_dir(&packages)? {
         Command::new("dpkg-deb").arg("-x").args([&package?.path(), &folder]).run()?;
     }
 
-    // It needs a newer C library than the machine may have, and so that library's own loader.
+    // They need a newer C library than the machine may have, and so that library's own loader.
     let libraries = format!("${{0%/*}}/usr/lib/{}-linux-gnu", env::consts::ARCH);
-    let script = format!(
-        "#!/bin/sh\nexec \"{libraries}\"/ld-linux-* --library-path \"{libraries}\" \"${{0%/*}}/usr/sbin/nft\" \"$@\"\n"
-    );
-    let partial = program.with_extension("partial");
-    fs::write(&partial, script)?;
-    fs::set_permissions(&partial, fs::Permissions::from_mode(0o755))?;
-    fs::rename(&partial, &program)?;
-    Ok(program)
+    let loader = format!("\"{libraries}\"/ld-linux-* --library-path \"{libraries}:{libraries}/{name}\"");
+    for program in programs {
+        let partial = folder.join("partial");
+        fs::write(&partial, format!("#!/bin/sh\nexec {loader} \"${{0%/*}}/{program}\" \"$@\"\n"))?;
+        fs::set_permissions(&partial, fs::Permissions::from_mode(0o755))?;
+        fs::rename(&partial, script_of(program))?;
+    }
+    Ok(folder)
 }
 
 fn unpacked(package: &str) -> Result<PathBuf> {

@@ -2,7 +2,8 @@
 
 use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf};
 
-use berth_dataplane::fastpath;
+use anyhow::{Context, Result};
+use berth_dataplane::{fastpath, netlink::Netlink};
 use berth_ipam::supply;
 
 use crate::{
@@ -29,6 +30,13 @@ pub struct PodSettings {
     pub growth: supply::Settings,
     /// None without a cluster.
     pub network_policy: Option<network_policy::Settings>,
+}
+
+impl PodSettings {
+    pub(crate) fn open_netlink(&self) -> Result<Netlink> {
+        let host = Netlink::open().context("cannot open a netlink socket")?;
+        Ok(host.with_protocol(self.route_protocol).with_export_table(self.routing.export_table))
+    }
 }
 
 /// What the flags say in place of the Nodes.

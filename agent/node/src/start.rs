@@ -84,7 +84,7 @@ impl NodeHandle {
         // Subscribed before anything is read, so that no change falls between the two.
         let monitor = Monitor::open(settings.route_protocol)
             .context("cannot follow the kernel's changes; berth needs to run as root")?;
-        let mut host = Netlink::open().context("cannot open a netlink socket")?.with_protocol(settings.route_protocol);
+        let mut host = settings.open_netlink()?;
         let (mut store, ledger) = open_store(&settings, &status)?;
         let fast_path = FastPath::load(&settings, status.clone(), rules.clone())?;
         let leases = fast_path.leases();
@@ -104,7 +104,7 @@ impl NodeHandle {
         let (state, effects) = NodeState::start(boot, Instant::now());
         let ((to_store, batches), (started, has_started)) = (mpsc::channel(), mpsc::channel());
         let uses_clsact = fast_path.hook() == Some(Hook::Clsact);
-        let veths = Veths::start(&channels, &settings.socket, settings.route_protocol, uses_clsact)?;
+        let veths = Veths::start(&channels, &settings, uses_clsact)?;
         let mut event_loop = EventLoop::new(
             state,
             Outlets {

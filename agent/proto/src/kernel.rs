@@ -39,6 +39,13 @@ pub const UNHELD_METRIC: u32 = 4097;
 pub const POD_METRIC: u32 = 1;
 /// Of the route to an address that probes borrow. A pod that has the address wins.
 pub const PROBE_METRIC: u32 = 2;
+/// Of the routes in `--export-table`, which are there for a routing daemon to read.
+pub const EXPORT_METRIC: u32 = 4098;
+
+/// Whether the table is neither one of the kernel's nor berth's own.
+pub fn is_usable_for_export(table: u32) -> bool {
+    !matches!(table, 0 | 253..=255 | BERTH_ID)
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Route {
@@ -58,6 +65,20 @@ impl Route {
         Self { table: MAIN_TABLE, to, metric, device: None, via: None, source: None, group: None }
     }
 
+    /// A claim's route names its pod's veth, so that the kernel withdraws it with the pod even if no agent runs.
+    pub fn exported(table: u32, to: IpNet, veth: Option<u32>) -> Self {
+        Self { table, device: veth, ..Self::new(to, EXPORT_METRIC) }
+    }
+
+    pub fn is_exported(&self) -> bool {
+        self.metric == EXPORT_METRIC && is_usable_for_export(self.table)
+    }
+
+    /// Whether it is made and repaired with a pod's veth. A route in a former export table is not.
+    pub fn belongs_to_a_veth(&self, export_table: Option<u32>) -> bool {
+        self.metric == POD_METRIC || (self.is_exported() && self.device.is_some() && Some(self.table) == export_table)
+    }
+
     pub fn same_hop(&self, other: &Self) -> bool {
         (self.device, self.via) == (other.device, other.via)
     }
@@ -69,7 +90,9 @@ impl Route {
             None => &[UNREACHABLE_METRIC, UNHELD_METRIC],
         };
         is_usable_protocol(protocol)
-            && (self.table == BERTH_ID || self.table == MAIN_TABLE && metrics.contains(&self.metric))
+            && (self.table == BERTH_ID
+                || self.is_exported()
+                || self.table == MAIN_TABLE && metrics.contains(&self.metric))
     }
 }
 
@@ -185,6 +208,7 @@ impl fmt::Display for Item {
         match self {
             Self::Remote(remote) => write!(formatter, "the tunnel's entry for {}", remote.address),
             Self::Neighbour(neighbour) => write!(formatter, "the neighbour entry for {}", neighbour.address),
+            Self::Route(route) if route.is_exported() => write!(formatter, "the exported route to {}", route.to),
             Self::Route(route) => write!(formatter, "the route to {}", route.to),
             Self::Rule(rule) => write!(formatter, "the routing rule for {}", rule.net),
             Self::Address(_, address) => write!(formatter, "the tunnel's address {address}"),
@@ -239,7 +263,7 @@ pub struct ForeignRule {
     pub to: IpNet,
     /// The mark that it asks for, or zero if it also takes packets without one.
     pub mark: u32,
-    pub is_for_main: bool,
+    pub table: u32,
 }
 
 /// Every node derives the same MAC for a tunnel's end, so none has to be published.

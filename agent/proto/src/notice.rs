@@ -84,6 +84,8 @@ pub enum Topic {
     Conflist,
     Metrics,
     FlowLog,
+    /// Another program routes packets by the export table.
+    ExportTable,
     /// From an agent of another release.
     #[serde(other)]
     Unknown,

@@ -24,7 +24,7 @@ use berth_node::{
 };
 use berth_policy::masquerade::{Options, Translation, duration};
 use berth_proto::{
-    kernel::{DEFAULT_PROTOCOL, FIRST_RELEASE_PROTOCOL, is_usable_protocol},
+    kernel::{DEFAULT_PROTOCOL, FIRST_RELEASE_PROTOCOL, is_usable_for_export, is_usable_protocol},
     names::is_plain,
     net::{IPV6_MIN_MTU, overlap, parse_block},
 };
@@ -111,6 +111,10 @@ pub struct Args {
     #[arg(long, env = "BERTH_ROUTE_PROTOCOL", value_name = "NUMBER", default_value_t = DEFAULT_PROTOCOL)]
     #[arg(value_parser = route_protocol)]
     route_protocol: u8,
+
+    /// Keep a kernel routing table of this node's blocks and claimed addresses, for BIRD or FRR to announce.
+    #[arg(long, env = "BERTH_EXPORT_TABLE", value_name = "NUMBER", value_parser = export_table)]
+    export_table: Option<u32>,
 
     /// Keep only the routes and rules that the previous release knows, so that a rollback leaves none behind.
     #[arg(long, env = "BERTH_PREPARE_ROLLBACK", default_value = "false", action = ArgAction::Set, go_switch())]
@@ -201,6 +205,11 @@ fn mark(text: &str) -> Result<u32, String> {
 fn route_protocol(text: &str) -> Result<u8, &'static str> {
     let usable = text.parse().ok().filter(|protocol| is_usable_protocol(*protocol));
     usable.ok_or("give a number from 19 to 255 that no other program uses; routing daemons have 186 to 198")
+}
+
+fn export_table(text: &str) -> Result<u32, &'static str> {
+    let usable = text.parse().ok().filter(|table| is_usable_for_export(*table));
+    usable.ok_or("give the number of a routing table that nothing else uses; 0, 253 to 255 and 48711 are taken")
 }
 
 fn flows(text: &str) -> Result<u32, String> {
@@ -296,6 +305,7 @@ impl Args {
                 mark: self.fast_path_mark,
                 prepares_rollback: self.prepare_rollback,
                 mtu: self.mtu,
+                export_table: self.export_table.filter(|_| !self.prepare_rollback),
             },
             route_protocol: if self.prepare_rollback { FIRST_RELEASE_PROTOCOL } else { self.route_protocol },
             growth: Settings { spare: self.spare_addresses, return_delay: self.block_return_delay },

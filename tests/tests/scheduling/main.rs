@@ -1,5 +1,7 @@
 //! Capacity and growing blocks: with the real scheduler and kubelets, and on lab nodes for the faults.
 
+mod bgp;
+mod export;
 mod faults;
 mod growth;
 mod placement;

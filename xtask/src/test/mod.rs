@@ -181,6 +181,7 @@ fn black_box(suite: &Suite, binaries: &Path, filter: &str) -> Result<Command> {
         "install" => Some(tools::for_lint()?),
         _ => None,
     };
+    let daemons = (suite.name == "scheduling").then(|| anyhow::Ok((tools::bird()?, tools::new_frr()?))).transpose()?;
     let path = extra.map(|folder| format!("{}:{}", folder.display(), root_path()));
     let released = ["coexistence", "fastpath", "network_policy", "paths", "probes", "controller"]
         .contains(&&*suite.name)
@@ -192,6 +193,9 @@ fn black_box(suite: &Suite, binaries: &Path, filter: &str) -> Result<Command> {
     variables.extend(released.as_ref().map(|folder| ("BERTH_RELEASED_DIR", folder.as_os_str())));
     variables.extend(new_nft.as_ref().map(|program| ("BERTH_NEW_NFT", program.as_os_str())));
     variables.extend(frr.as_ref().map(|folder| ("BERTH_FRR_DIR", folder.as_os_str())));
+    if let Some((bird, frr)) = &daemons {
+        variables.extend([("BERTH_BIRD_DIR", bird.as_os_str()), ("BERTH_NEW_FRR_DIR", frr.as_os_str())]);
+    }
     variables.extend(kubernetes.as_ref().map(|folder| ("BERTH_KUBERNETES_DIR", folder.as_os_str())));
     variables.extend(path.as_ref().map(|path| ("PATH", path.as_ref())));
     let mut command = as_root(&suite.program, &variables);

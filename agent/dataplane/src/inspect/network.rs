@@ -67,6 +67,8 @@ fn read_routes(host: &mut Netlink) -> Result<Vec<FoundRoute>> {
         };
         is_ours(it) || count.replace(count.get() + 1) < MAX_FOREIGN
     })?;
+    // No packet takes these.
+    found.retain(|it| !it.route.is_exported());
     found.iter_mut().for_each(|it| it.ours = is_ours(it));
     Ok(found)
 }

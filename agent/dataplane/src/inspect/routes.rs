@@ -73,7 +73,8 @@ impl Routes {
             }
             // The kernel does not say which route refused. Only the few that cover the address are kept in memory.
             _ => {
-                let covering = self.host.routes(|found| found.route.to.contains(&to) && is_real(found.route.device))?;
+                let covers = |route: &Route| route.to.contains(&to) && is_real(route.device) && !route.is_exported();
+                let covering = self.host.routes(|found| covers(&found.route))?;
                 let best = covering.iter().min_by_key(|it| (u8::MAX - it.route.to.prefix_len(), it.route.metric));
                 Ok(Way::Refused(
                     best.filter(|found| found.hops.is_empty()).map(|found| matched(&found.route, found.protocol)),

@@ -20,15 +20,21 @@ pub struct Netlink {
     pub(super) socket: Socket,
     /// Marks the routes, rules and entries that are berth's.
     pub(super) protocol: u8,
+    /// Where a veth's claimed addresses are listed for a routing daemon.
+    pub(super) export_table: Option<u32>,
 }
 
 impl Netlink {
     pub fn open() -> Result<Self> {
-        Ok(Self { socket: Socket::open(NETLINK_ROUTE)?, protocol: DEFAULT_PROTOCOL })
+        Ok(Self { socket: Socket::open(NETLINK_ROUTE)?, protocol: DEFAULT_PROTOCOL, export_table: None })
     }
 
     pub fn with_protocol(self, protocol: u8) -> Self {
         Self { protocol, ..self }
+    }
+
+    pub fn with_export_table(self, export_table: Option<u32>) -> Self {
+        Self { export_table, ..self }
     }
 
     /// Succeeds if the same thing is there already.

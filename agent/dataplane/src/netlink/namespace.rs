@@ -46,7 +46,8 @@ impl Namespace {
         let netlink =
             inside(&file, Netlink::open).with_context(|| format!("{shown:?} is not a network namespace"))??;
         // What berth makes in a pod is the pod's, so it bears the number that `ip` would give it.
-        Ok(Self { file, netlink: Netlink { socket: netlink.socket.with_small_buffer(), protocol: libc::RTPROT_BOOT } })
+        let socket = netlink.socket.with_small_buffer();
+        Ok(Self { file, netlink: Netlink { socket, protocol: libc::RTPROT_BOOT, export_table: None } })
     }
 
     pub fn has_link(&mut self, name: &str) -> Result<bool> {

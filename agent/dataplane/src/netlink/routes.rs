@@ -146,17 +146,23 @@ impl Netlink {
 
     /// berth's routes through one device.
     pub(super) fn routes_through(&mut self, device: u32) -> Result<Vec<FoundRoute>> {
-        self.list_routes(self.protocol.into(), Some(device), |found| found.ours)
+        self.list_routes(self.protocol.into(), Some(RouteAttribute::Oif(device)), |found| found.ours)
+    }
+
+    /// Whether berth has this route. The kernel reads only the route's own table.
+    pub(super) fn has_route(&mut self, route: &Route) -> Result<bool> {
+        let table = Some(RouteAttribute::Table(route.table));
+        Ok(!self.list_routes(self.protocol.into(), table, |found| found.ours && found.route == *route)?.is_empty())
     }
 
     fn list_routes(
         &mut self,
         protocol: RouteProtocol,
-        device: Option<u32>,
+        filter: Option<RouteAttribute>,
         mut keep: impl FnMut(&FoundRoute) -> bool,
     ) -> Result<Vec<FoundRoute>> {
         let (mut request, own_protocol) = (RouteMessage::default(), self.protocol);
-        request.attributes.extend(device.map(RouteAttribute::Oif));
+        request.attributes.extend(filter);
         (request.header.table, request.header.protocol, request.header.kind) = (0, protocol, RouteType::Unspec);
         self.dump(Rtm::GetRoute(request), |message| {
             let found = FoundRoute::read(message, own_protocol)?;

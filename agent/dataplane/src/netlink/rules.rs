@@ -40,8 +40,7 @@ pub(super) fn read(message: Message, own_protocol: u8) -> Option<FoundRule> {
         }
     }
     let own = |net, min_prefix| Some(FoundRule::Own(Rule { priority, net, min_prefix, unless_marked: mask }));
-    let foreign =
-        |to, mark| Some(FoundRule::Foreign(ForeignRule { priority, to, mark, is_for_main: table == MAIN_TABLE }));
+    let foreign = |to, mark| Some(FoundRule::Foreign(ForeignRule { priority, to, mark, table }));
     match (table, suppressed) {
         (BERTH_ID, _) => own(from, None).filter(|_| protocol == own_protocol),
         (MAIN_TABLE, Some(len)) if protocol == own_protocol => own(to, Some(len.saturating_add(1))),

@@ -42,6 +42,7 @@ enum SetupStep {
     Neighbour(IpAddr),
     Route(IpAddr),
     PrefixRoute(IpNet),
+    Export(Route),
 }
 
 impl SetupStep {
@@ -53,6 +54,7 @@ impl SetupStep {
             Self::Neighbour(address) => ("neighbour", format!("the neighbour entry for {address}")),
             Self::Route(address) => ("route", format!("the route to {address}")),
             Self::PrefixRoute(prefix) => ("route", format!("the route to {prefix}")),
+            Self::Export(route) => ("route", Item::Route(route).to_string()),
         };
         Drift { kind, what }
     }
@@ -90,6 +92,9 @@ pub fn delete(host: &mut Netlink, key: &Key, index: Option<u32>, addresses: &[Ip
     {
         // This only saves time: a route that stays goes with the link.
         _ = host.remove(&route_to_pod(device, address));
+        if let Some(table) = host.export_table {
+            _ = host.remove(&Item::Route(Route::exported(table, address.into(), Some(device))));
+        }
     }
     Ok(host.delete_link(&key.host_interface())?)
 }
@@ -130,6 +135,11 @@ impl<'a> Veth<'a> {
         let mut pod = PodEnd { namespace, index, attachment: self.attachment };
         let gateways = pod.set_up()?;
         pod.confirm()?;
+        // Only now can the pod take the traffic that these draw.
+        for step in self.exports() {
+            self.wait_until_running()?;
+            self.apply(step)?;
+        }
         self.confirm()?;
         Ok(self.describe(gateways))
     }
@@ -145,8 +155,14 @@ impl<'a> Veth<'a> {
         }))
     }
 
-    /// Brings a veth of the first release up to date, which is no repair. Such a veth has permanent neighbour entries.
+    /// Brings the last agent's veth up to date, which is no repair. That agent may have exported nothing, and the first
+    /// release made permanent neighbour entries.
     pub fn upgrade(&mut self) -> Result<()> {
+        for step in self.exports() {
+            if !self.is_done(step)? {
+                self.apply(step)?;
+            }
+        }
         for address in &self.attachment.addresses {
             if self.host.tenure(self.link.index, *address)? == Tenure::Permanent {
                 return self.repair().map(drop);
@@ -167,7 +183,7 @@ impl<'a> Veth<'a> {
 
     /// The first thing that is not as it should be.
     pub fn drift(&mut self) -> Result<Option<Drift>> {
-        for step in self.steps() {
+        for step in [self.steps(), self.exports()].concat() {
             if !self.is_done(step)? {
                 return Ok(Some(step.drift()));
             }
@@ -178,7 +194,7 @@ impl<'a> Veth<'a> {
     /// Returns what it put right.
     pub fn repair(&mut self) -> Result<Vec<Drift>> {
         let mut repaired = Vec::new();
-        for step in self.steps() {
+        for step in [self.steps(), self.exports()].concat() {
             if !self.is_done(step)? {
                 self.apply(step)?;
                 self.read()?;
@@ -220,14 +236,25 @@ impl<'a> Veth<'a> {
         steps
     }
 
+    fn exports(&self) -> Vec<SetupStep> {
+        let route = |net: &IpNet| Some(Route::exported(self.host.export_table?, *net, Some(self.link.index)));
+        self.attachment.claimed.iter().filter_map(route).map(SetupStep::Export).collect()
+    }
+
     fn read(&mut self) -> Result<()> {
         self.link = self.host.link_at(self.link.index)?.context("the veth vanished")?;
         Ok(())
     }
 
-    /// Waits for the kernel's worker, which starts the link, and reads everything back.
-    fn confirm(&mut self) -> Result<()> {
+    /// A worker of the kernel starts the link.
+    fn wait_until_running(&mut self) -> Result<()> {
         settle(|| self.read().map(|()| self.link.running || !self.link.has_carrier))?;
+        Ok(())
+    }
+
+    /// Reads everything back.
+    fn confirm(&mut self) -> Result<()> {
+        self.wait_until_running()?;
         match self.drift()? {
             Some(drift) => bail!("{} did not take effect; another program may be overriding it", drift.what),
             None => Ok(()),
@@ -240,7 +267,8 @@ impl<'a> Veth<'a> {
             Some(found) => found.route.table != MAIN_TABLE || found.route.device == Some(self.link.index),
             // A lookup then skips the route whenever the pod has its end down.
             None if self.ignores_routes_without_carrier(Family::of(address)) => {
-                self.host.routes_through(self.link.index)?.iter().any(|found| found.route.to.contains(&address))
+                let routes = self.host.routes_through(self.link.index)?;
+                routes.iter().any(|found| found.route.to.contains(&address) && !found.route.is_exported())
             }
             None => false,
         })
@@ -269,6 +297,7 @@ impl<'a> Veth<'a> {
             },
             SetupStep::Route(address) => self.is_routed_here(address)?,
             SetupStep::PrefixRoute(prefix) => self.is_routed_here(prefix.network())?,
+            SetupStep::Export(route) => self.host.has_route(&route)?,
         })
     }
 
@@ -306,6 +335,7 @@ impl<'a> Veth<'a> {
                 let (device, via) = (Some(device), Some(interface_address(&prefix)));
                 self.host.put(&Item::Route(Route { device, via, ..Route::new(prefix, POD_METRIC) }))?;
             }
+            SetupStep::Export(route) => self.host.put(&Item::Route(route))?,
         }
         Ok(())
     }

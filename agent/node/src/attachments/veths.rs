@@ -4,7 +4,6 @@
 
 use std::{
     os::fd::OwnedFd,
-    path::Path,
     sync::{Arc, Mutex, PoisonError, mpsc},
 };
 
@@ -27,6 +26,7 @@ use super::{
 };
 use crate::{
     channels::{Channels, LoopInput},
+    settings::PodSettings,
     state::event::Event,
     thread::spawn,
 };
@@ -53,9 +53,9 @@ pub struct Veths {
 
 impl Veths {
     /// `uses_clsact` says whether the fast path will need that qdisc on new veths.
-    pub fn start(channels: &Channels, socket: &Path, protocol: u8, uses_clsact: bool) -> Result<Self> {
+    pub fn start(channels: &Channels, settings: &PodSettings, uses_clsact: bool) -> Result<Self> {
         let worker = |name| -> Result<_> {
-            let (host, tombstones) = (Netlink::open()?.with_protocol(protocol), Tombstones::beside(socket));
+            let (host, tombstones) = (settings.open_netlink()?, Tombstones::beside(&settings.socket));
             let (mut worker, (sender, jobs)) =
                 (Worker { host, tombstones, uses_clsact, channels: channels.clone() }, mpsc::channel());
             spawn(name, move || {
@@ -69,7 +69,7 @@ impl Veths {
         let (deletions, queue) = mpsc::channel();
         let (queue, priority) = (Arc::new(Mutex::new(queue)), Arc::<Priority>::default());
         for _ in 0..DELETERS {
-            let (host, queue, channels) = (Netlink::open()?.with_protocol(protocol), queue.clone(), channels.clone());
+            let (host, queue, channels) = (settings.open_netlink()?, queue.clone(), channels.clone());
             let priority = priority.clone();
             spawn("veth-delete", move || delete_forever(host, &queue, &priority, &channels))?;
         }

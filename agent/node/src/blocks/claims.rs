@@ -85,7 +85,9 @@ impl Blocks {
             let (name, version) = (name.clone(), claim.version);
             if self.saved.returning.contains(&claim.uid) {
                 // Before the store has it as given up, a restart would use the block again.
-                let is_due = self.saving.is_none() && !(claim.is_deleting && claim.holder.is_none());
+                let is_due = self.saving.is_none()
+                    && claim.net.is_none_or(|net| reserved.is_withdrawn(&net, cx))
+                    && !(claim.is_deleting && claim.holder.is_none());
                 requests.extend(is_due.then(|| BlockRequest::Return { name, uid: claim.uid.clone() }));
                 continue;
             }

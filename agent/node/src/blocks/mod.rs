@@ -136,6 +136,7 @@ impl Blocks {
             self.save(cx, |saved| saved.is_unconfirmed = false);
             cx.show(Update::Pending(CONFIRMATION, None));
             cx.signal(Signal::Wake(Wait::Confirmation));
+            cx.signal(Signal::BlocksChanged);
         }
     }
 
@@ -164,7 +165,7 @@ impl Blocks {
 
     pub fn for_routing(&self, cx: &Context) -> RoutingCommand {
         let (addresses, pooled) = (self.local.addresses.clone(), self.pooled_families(&cx.ledger));
-        RoutingCommand::Local { addresses, blocks: cx.block_cidrs(), pooled }
+        RoutingCommand::Local { addresses, blocks: cx.block_cidrs(), pooled, are_confirmed: !self.are_unconfirmed() }
     }
 
     pub fn review_soon(&self, cx: &mut Context) {

@@ -52,6 +52,12 @@ impl Reserved {
         self.surveyed.iter().flatten().any(|surveyed| surveyed.contains(block))
     }
 
+    /// Whether the kernel has lost the routes of a block that was given up, or another block here needs the same ones.
+    /// Until then a router could learn of it from two nodes.
+    pub fn is_withdrawn(&self, block: &IpNet, cx: &Context) -> bool {
+        self.surveyed.as_ref().is_some_and(|all| !all.contains(block)) || cx.block_cidrs().contains(block)
+    }
+
     pub fn foreign_user_in(&self, block: &IpNet) -> Option<(&IpAddr, &String)> {
         self.in_use.range(block.network()..=block.broadcast()).next()
     }

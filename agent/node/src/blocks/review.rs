@@ -63,7 +63,7 @@ impl Blocks {
         }
         requests.extend((!decision.releasable.is_empty()).then_some(BlockRequest::Recount { ticket: self.recount.0 }));
         self.request(requests, cx);
-        self.advertise(&node, decision.capacity, cx);
+        self.advertise(&node, decision.capacity, reserved, cx);
         self.show_drain(&node, reserved, cx);
         self.show_families_without_class(cx);
     }
@@ -133,8 +133,9 @@ impl Blocks {
         }
     }
 
-    fn advertise(&mut self, node: &OwnNode, capacity: u64, cx: &mut Context) {
-        let retired = self.saved.retired.iter().copied().filter(|_| self.saving.is_none()).collect();
+    fn advertise(&mut self, node: &OwnNode, capacity: u64, reserved: &Reserved, cx: &mut Context) {
+        let is_due = self.saving.is_none() && self.saved.retired.iter().all(|cidr| reserved.is_withdrawn(cidr, cx));
+        let retired = self.saved.retired.iter().copied().filter(|_| is_due).collect();
         let offer = Offer { node_uid: node.uid.clone(), capacity, retired };
         if self.offer.replace(offer.clone()).as_ref() != Some(&offer) {
             cx.emit(Effect::Api(ApiCommand::Offer(offer)));

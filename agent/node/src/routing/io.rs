@@ -19,7 +19,7 @@ use berth_dataplane::{
     probe, process, sysctl,
 };
 use berth_proto::{
-    kernel::{Item, POD_METRIC, PROBE_DEVICE, Route, TUNNEL, UNHELD_METRIC, UNREACHABLE_METRIC},
+    kernel::{Item, PROBE_DEVICE, Route, TUNNEL, UNHELD_METRIC, UNREACHABLE_METRIC},
     notice::Part,
     reason::Reason,
 };
@@ -52,6 +52,7 @@ pub struct RoutingLoop {
     channels: Channels,
     runtime: Handle,
     probes: Option<probe::Sender>,
+    export_table: Option<u32>,
 }
 
 impl RoutingLoop {
@@ -62,8 +63,8 @@ impl RoutingLoop {
         runtime: Handle,
         probes: Option<probe::Sender>,
     ) -> Self {
-        let sysctls = Sysctls::default();
-        Self { routing: Routing::new(settings, Instant::now()), host, sysctls, channels, runtime, probes }
+        let (sysctls, export_table) = (Sysctls::default(), settings.export_table);
+        Self { routing: Routing::new(settings, Instant::now()), host, sysctls, channels, runtime, probes, export_table }
     }
 
     pub fn run(mut self, inbox: &Receiver<RoutingInput>) -> Result<()> {
@@ -92,7 +93,7 @@ impl RoutingLoop {
     }
 
     fn perform(&mut self, effect: RoutingEffect) -> Option<RoutingEvent> {
-        let Self { host, channels, runtime, probes, .. } = self;
+        let Self { host, channels, runtime, probes, export_table, .. } = self;
         match effect {
             RoutingEffect::Survey { blocks, interest } => {
                 return Some(RoutingEvent::Surveyed(survey(host, &blocks, interest.as_ref()).map(Box::new)));
@@ -109,7 +110,9 @@ impl RoutingLoop {
             RoutingEffect::CountTunnel => {
                 return Some(RoutingEvent::TunnelCounted(Tunnel::counts(host).ok().flatten()));
             }
-            RoutingEffect::ReadItems(tunnel) => return Some(RoutingEvent::ItemsRead(read_items(host, tunnel))),
+            RoutingEffect::ReadItems(tunnel) => {
+                return Some(RoutingEvent::ItemsRead(read_items(host, tunnel, *export_table)));
+            }
             RoutingEffect::Write { add, remove, confirm, purpose } => {
                 return Some(write(host, &add, &remove, &confirm, purpose));
             }
@@ -174,9 +177,9 @@ fn survey(
     Ok((Survey::of_devices(host, blocks)?, routes))
 }
 
-fn read_items(host: &mut Netlink, tunnel: Option<u32>) -> Result<Vec<Item>> {
+fn read_items(host: &mut Netlink, tunnel: Option<u32>, export_table: Option<u32>) -> Result<Vec<Item>> {
     let mut items = host.other_items(tunnel)?;
-    items.extend(host.own_routes(|route| route.metric != POD_METRIC)?.into_iter().map(Item::Route));
+    items.extend(host.own_routes(|route| !route.belongs_to_a_veth(export_table))?.into_iter().map(Item::Route));
     items.sort_unstable();
     items.dedup();
     Ok(items)
@@ -185,7 +188,9 @@ fn read_items(host: &mut Netlink, tunnel: Option<u32>) -> Result<Vec<Item>> {
 fn write(host: &mut Netlink, add: &[Item], remove: &[Item], confirm: &[Route], purpose: Purpose) -> RoutingEvent {
     // One refusal must not keep the other nodes' routes out.
     let mut outcome = Ok(());
-    for item in add {
+    // A block is exported only once it has its other routes.
+    let is_exported = |item: &&Item| matches!(item, Item::Route(route) if route.is_exported());
+    for item in add.iter().filter(|item| !is_exported(item)).chain(add.iter().filter(is_exported)) {
         outcome = outcome.and(host.put(item).with_context(|| format!("cannot add {item}")));
     }
     for item in remove {

@@ -4,7 +4,7 @@
 //! none to pods. berth's rules stand ahead of such a rule, and take only the packets that are berth's to route.
 
 use berth_proto::{
-    kernel::{ForeignRule, Item, KUBE_PROXY_MARK, Rule},
+    kernel::{ForeignRule, Item, KUBE_PROXY_MARK, MAIN_TABLE, Rule},
     net::Family,
 };
 use ipnet::IpNet;
@@ -33,7 +33,7 @@ impl RulePlan {
         let in_effect = || foreign.iter().filter(|rule| rule.priority < MAIN_PRIORITY);
         // A rule that names a mark means the packets that it takes, and so does one that names pods' addresses.
         let unmarked = || in_effect().filter(|rule| rule.mark == 0);
-        let broad = || unmarked().filter(|rule| !rule.is_for_main && rule.to.prefix_len() < cover_len(&rule.to));
+        let broad = || unmarked().filter(|rule| rule.table != MAIN_TABLE && rule.to.prefix_len() < cover_len(&rule.to));
         let is_contested = |family: &Family| broad().any(|rule| family.has(rule.to.addr()));
         let ahead = |priority: u32, rule: &ForeignRule| priority.min(rule.priority.saturating_sub(1));
         // A packet that a rule picks has all its bits, so one of them will do, and spares the fewest others.
@@ -81,7 +81,7 @@ mod tests {
             priority,
             to: to.parse().unwrap(),
             mark,
-            is_for_main: false,
+            table: 52,
         };
         RulePlan::new(&rules.iter().map(rule).collect::<Vec<_>>(), 0x1000)
     }
@@ -110,9 +110,8 @@ mod tests {
 
     #[test]
     fn the_rule_for_sources_stands_ahead_of_any_that_could_route_to_a_node() {
-        for (to, is_for_main) in [("0.0.0.0/0", true), ("192.0.2.0/24", false)] {
-            let plan =
-                RulePlan::new(&[ForeignRule { priority: 100, to: to.parse().unwrap(), mark: 0, is_for_main }], 1);
+        for (to, table) in [("0.0.0.0/0", MAIN_TABLE), ("192.0.2.0/24", 52)] {
+            let plan = RulePlan::new(&[ForeignRule { priority: 100, to: to.parse().unwrap(), mark: 0, table }], 1);
             assert!(matches!(plan.for_sources("10.1.0.0/24".parse().unwrap()), Item::Rule(Rule { priority: 99, .. })));
             assert_eq!(guard(&plan, "10.1.0.0/24"), None);
         }

@@ -31,6 +31,8 @@ pub struct RoutingSettings {
     pub prepares_rollback: bool,
     /// For pods, in place of the one that fits the network.
     pub mtu: Option<u32>,
+    /// The kernel table that lists what this node should announce.
+    pub export_table: Option<u32>,
 }
 
 /// What a Node's conditions say of how to treat it. The default is for a node that the flags name.
@@ -73,6 +75,8 @@ pub enum RoutingCommand {
         addresses: Vec<IpAddr>,
         blocks: Vec<IpNet>,
         pooled: Vec<Family>,
+        /// False after a reboot, while the blocks may have become another node's.
+        are_confirmed: bool,
     },
     /// Every other node. Until this has come, none is known to be gone.
     Peers(Listed<String, NodeFacts>),

@@ -42,7 +42,14 @@ impl Pods {
             }
         }
         // Routes and rules stay as the first release made them, which is what the other adapters can describe.
-        let routing = RoutingSettings { tunnel_mode, tunnel_port, mark: fast_path.mark, prepares_rollback: true, mtu };
+        let routing = RoutingSettings {
+            tunnel_mode,
+            tunnel_port,
+            mark: fast_path.mark,
+            prepares_rollback: true,
+            mtu,
+            export_table: None,
+        };
         let route_protocol = FIRST_RELEASE_PROTOCOL;
         (
             PodSettings {

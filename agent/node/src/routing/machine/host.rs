@@ -16,7 +16,7 @@ use berth_dataplane::{
 };
 use berth_proto::{
     findings::RENUMBER,
-    kernel::{Element, Item, MAIN_TABLE, POD_METRIC, Route, Set},
+    kernel::{Element, Item, MAIN_TABLE, Route, Set},
     net::{Family, is_host, overlap},
     notice::{Notice, Topic},
     status::Drift,
@@ -136,6 +136,7 @@ impl Routing {
         } else if self.mesh.rebase(&self.local.blocks, underlay, rules) || !self.is_settled {
             self.rewrite();
         }
+        self.export_blocks();
         self.follow_uplinks();
         self.emit(RoutingEffect::FastPath(FastPathCommand::Uplinks(self.uplinks())));
         let (blocks, held) = (self.local.blocks.clone(), self.host.survey.held.clone());
@@ -281,7 +282,7 @@ impl Routing {
     /// Whether a notification shows the kernel to differ from the mesh.
     fn contradicts(&self, item: &Item, present: bool) -> bool {
         let is_ours = match item {
-            Item::Route(route) => route.metric != POD_METRIC,
+            Item::Route(route) => !route.belongs_to_a_veth(self.settings.export_table),
             Item::Neighbour(entry) | Item::Remote(entry) => self.tunnel_index() == Some(entry.device),
             Item::Address(..) | Item::NextHop(_) | Item::Group(_) | Item::Rule(_) | Item::Proxy(..) => true,
         };

@@ -4,6 +4,7 @@
 //! the plan in place, and writes only the difference.
 
 mod claims;
+mod export;
 mod host;
 mod items;
 mod probes;
@@ -55,6 +56,7 @@ struct Local {
     addresses: Vec<IpAddr>,
     blocks: Vec<IpNet>,
     pooled: Vec<Family>,
+    are_confirmed: bool,
 }
 
 /// The host, as last surveyed.
@@ -168,8 +170,8 @@ impl Routing {
             RoutingCommand::Start { fallback, probes } => self.start_probes(fallback, probes),
             RoutingCommand::RulesInForce(are_in_force) => self.probes.are_rules_in_force = are_in_force,
             RoutingCommand::Traits(name, traits) => self.see_traits(name, traits),
-            RoutingCommand::Local { addresses, blocks, pooled } => {
-                self.local = Local { addresses, blocks, pooled };
+            RoutingCommand::Local { addresses, blocks, pooled, are_confirmed } => {
+                self.local = Local { addresses, blocks, pooled, are_confirmed };
                 self.survey(false);
             }
             RoutingCommand::Peers(peers) => self.set_peers(peers),

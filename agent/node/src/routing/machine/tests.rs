@@ -48,10 +48,22 @@ impl Rig {
     /// It has not been told of the other nodes.
     fn over(kernel: BTreeSet<Item>) -> Self {
         let (tunnel_mode, now) = (Some(TunnelMode::Auto), Instant::now());
-        let settings = RoutingSettings { tunnel_mode, tunnel_port: 4789, mark: 1, prepares_rollback: false, mtu: None };
+        let settings = RoutingSettings {
+            tunnel_mode,
+            tunnel_port: 4789,
+            mark: 1,
+            prepares_rollback: false,
+            mtu: None,
+            export_table: None,
+        };
         let mut rig = Self { routing: Routing::new(settings, now), now, kernel, cost: Cost::default() };
         let blocks = vec!["10.255.0.0/24".parse().unwrap()];
-        rig.command(RoutingCommand::Local { addresses: vec![OWN_ADDRESS.into()], blocks, pooled: Vec::new() });
+        rig.command(RoutingCommand::Local {
+            addresses: vec![OWN_ADDRESS.into()],
+            blocks,
+            pooled: Vec::new(),
+            are_confirmed: true,
+        });
         rig
     }
 

@@ -59,6 +59,7 @@ pub struct Mesh {
     /// The nodes that `--tunnel auto` reaches through the tunnel although they are on the link.
     detours: BTreeSet<String>,
     probe_device: Option<u32>,
+    exports: Vec<Route>,
     /// Whose each routed block is. None overlap.
     owners: BTreeMap<IpNet, String>,
     items: BTreeMap<Item, u32>,
@@ -79,6 +80,7 @@ impl Mesh {
         }
         let (peers, claims) = (std::mem::take(&mut self.peers), std::mem::take(&mut self.claims));
         let (detours, probe_device) = (std::mem::take(&mut self.detours), self.probe_device);
+        let exports = std::mem::take(&mut self.exports);
         *self = Self { blocks: blocks.into(), underlay, rules, detours, probe_device, ..Self::default() };
         let tunnel = self.underlay.iter().flat_map(|underlay| &underlay.tunnel);
         // A device with no IPv4 address filters sources strictly, whatever its rp_filter. The node's own address will
@@ -93,6 +95,7 @@ impl Mesh {
             self.set(&name, Some(facts), &mut Delta::default());
         }
         self.restore_claims(claims);
+        self.set_exports(exports);
         true
     }
 
@@ -115,6 +118,14 @@ impl Mesh {
             }
         }
         Some(delta)
+    }
+
+    pub fn set_exports(&mut self, routes: Vec<Route>) -> Delta {
+        let (old, mut delta) = (std::mem::replace(&mut self.exports, routes), Delta::default());
+        for (routes, add) in [(&self.exports, true), (&old, false)] {
+            routes.iter().for_each(|route| tally(&mut self.items, &mut delta.items, Item::Route(*route), add));
+        }
+        delta
     }
 
     pub fn set(&mut self, name: &str, facts: Option<NodeFacts>, delta: &mut Delta) {
@@ -262,10 +273,7 @@ mod tests {
     use crate::routing::peers::{TunnelMode, tests::underlay};
 
     fn rules() -> RulePlan {
-        RulePlan::new(
-            &[ForeignRule { priority: 100, to: Family::V4.everything(), mark: 0, is_for_main: false }],
-            0x1000,
-        )
+        RulePlan::new(&[ForeignRule { priority: 100, to: Family::V4.everything(), mark: 0, table: 52 }], 0x1000)
     }
 
     pub(super) fn mesh() -> Mesh {
