@@ -190,8 +190,8 @@ impl Agent {
 
     fn route(&mut self, kernel: &mut Kernel) -> bool {
         match self.routing.pop_front() {
-            Some(RoutingCommand::Local { blocks, .. }) => {
-                kernel.blocks.clone_from(&blocks);
+            Some(RoutingCommand::Local { blocks, are_confirmed, .. }) => {
+                (kernel.blocks, kernel.exports_blocks) = (blocks.clone(), are_confirmed);
                 let mtu = RoutingReport::Mtu(PodMtu { without_ipv6: 1500, with_ipv6: Ok(1500) });
                 self.inbox.extend([mtu, RoutingReport::Surveyed { blocks, held: [].into() }].map(Event::Routing));
             }

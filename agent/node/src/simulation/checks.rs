@@ -37,6 +37,13 @@ pub fn no_address_is_live_twice(world: &World) {
     }
 }
 
+pub fn no_block_is_exported_by_two_nodes(world: &World) {
+    let mut blocks = BTreeSet::new();
+    for block in world.hosts.iter().filter(|host| host.kernel.exports_blocks).flat_map(|host| &host.kernel.blocks) {
+        assert!(blocks.insert(block), "two nodes export {block}");
+    }
+}
+
 fn claims(world: &World) -> Vec<IPClaim> {
     world.server.all(Kind::Claim).map(|object| object.decode().unwrap()).collect()
 }

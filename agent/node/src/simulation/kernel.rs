@@ -31,6 +31,8 @@ pub struct Kernel {
     pub veths: BTreeMap<Key, Veth>,
     /// The blocks that have routes.
     pub blocks: Vec<IpNet>,
+    /// Whether they are in the export table too.
+    pub exports_blocks: bool,
     /// The addresses that have conntrack entries from a pod that has gone.
     pub stale: BTreeSet<IpAddr>,
     /// These are files in a tmpfs, and so last as long as the kernel does.

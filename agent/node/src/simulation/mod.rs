@@ -41,6 +41,7 @@ fn no_address_is_ever_live_twice_and_none_leaks() {
         for _ in 0..EPISODE_STEPS {
             world.step();
             checks::no_address_is_live_twice(&world);
+            checks::no_block_is_exported_by_two_nodes(&world);
             coverage.observe(&world);
         }
         world.recover();
