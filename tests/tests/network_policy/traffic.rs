@@ -152,8 +152,10 @@ pub fn errors_discovery_and_probes_pass_and_nothing_else_gets_round(rig: &Rig<2>
         member.agent().restart();
         member.agent().wait_condition("PeersReachable", "True", "Reachable");
     }
-    let denied = rig.nodes[0].agent().status()["networkPolicy"]["denied"].clone();
-    assert_eq!(denied, json!([]), "no probe and no discovery was denied");
+    // A connection that the policy cut while this test waited for it may still be sending.
+    let mut denied = rig.nodes[0].agent().status()["networkPolicy"]["denied"].as_array().unwrap().clone();
+    denied.retain(|flow| flow["port"] != PORT);
+    assert!(denied.is_empty(), "a probe or discovery was denied: {denied:?}");
 }
 
 pub fn an_open_connection_is_cut_also_on_the_fast_path(rig: &Rig<2>) {
