@@ -88,6 +88,7 @@ impl<K: Resource<DynamicType = ()> + DeserializeOwned> Watch<K> {
     pub async fn run<T>(self, mut keep: impl FnMut(K) -> Option<T>, each: impl FnMut(Event<T>)) {
         let mut subscriber = Subscriber::new(each);
         let (mut position, mut backoff) = (None::<String>, self.timing.retry);
+        let mut has_reconnected = false;
         loop {
             let (start, was_listed) = (Instant::now(), position.is_some());
             let outcome = match &mut position {
@@ -101,6 +102,8 @@ impl<K: Resource<DynamicType = ()> + DeserializeOwned> Watch<K> {
             if has_lasted && (outcome.is_ok() || !subscriber.is_interrupted()) {
                 backoff.reset();
             }
+            has_reconnected &= was_listed && !has_lasted;
+            let was_cut = was_listed && outcome.as_ref().err().is_none_or(|error| error.is::<std::io::Error>());
             match outcome {
                 Ok(()) if has_lasted || !was_listed => continue,
                 Ok(()) => {}
@@ -118,6 +121,11 @@ impl<K: Resource<DynamicType = ()> + DeserializeOwned> Watch<K> {
                     });
                     subscriber.failed(interruption, status_of(&error).is_some_and(|status| status.code == 403));
                 }
+            }
+            // Only an attempt made at once is sure to find that the server has stopped. After a pause it may be back
+            // from a restore of etcd, and already past our version again.
+            if was_cut && !std::mem::replace(&mut has_reconnected, true) {
+                continue;
             }
             sleep(backoff.jittered_pause()).await;
             if let Some(version) = &position

@@ -135,7 +135,7 @@ async fn a_missing_kind_and_an_expired_version_cause_no_notice() {
 async fn a_server_that_ends_every_watch_at_once_is_asked_ever_less_often() {
     let script = [page(&[], "")].into_iter().chain(vec![(200, Vec::new(), true); 100]).collect();
     let start = Instant::now();
-    assert_eq!(play(script, 8).await[2..], ["GET resourceVersion=5"; 6]);
+    assert_eq!(play(script, 9).await[2..], ["GET resourceVersion=5"; 7]);
     assert!(start.elapsed() >= Duration::from_millis((10 + 20 + 40 + 80 + 160) / 2));
 }
 
@@ -150,8 +150,16 @@ async fn a_watch_lists_again_after_an_outage_but_goes_on_after_a_throttle() {
 #[tokio::test]
 async fn a_watch_lists_again_if_the_servers_version_has_gone_back_during_a_pause() {
     for (latest, next) in [(4, "GET "), (5, "GET resourceVersion=5")] {
-        assert_eq!(play_at(latest, vec![page(&[], ""), (200, Vec::new(), true)], 4).await[3], next);
+        let cut = (200, Vec::new(), true);
+        assert_eq!(play_at(latest, vec![page(&[], ""), cut.clone(), cut], 5).await[4], next);
     }
+}
+
+#[tokio::test]
+async fn a_watch_that_is_cut_tries_again_without_a_pause() {
+    // After a pause it would have asked for the server's version, and listed.
+    let log = play_at(4, vec![page(&[], ""), (200, Vec::new(), true)], 4).await;
+    assert_eq!(log[2..], ["GET resourceVersion=5"; 2]);
 }
 
 #[tokio::test]
