@@ -806,6 +806,343 @@ spec:
     served: true
     storage: true
 ---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: egresspolicies.berth.dev
+spec:
+  group: berth.dev
+  names:
+    categories:
+    - berth
+    kind: EgressPolicy
+    plural: egresspolicies
+    singular: egresspolicy
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.priority
+      name: Priority
+      type: integer
+    - jsonPath: .spec.action
+      name: Action
+      type: string
+    - jsonPath: .status.addresses[0].address
+      name: Address
+      type: string
+    - jsonPath: .status.addresses[0].node
+      name: Gateway
+      type: string
+    - jsonPath: .status.conditions[?(@.type=='Allocated')].status
+      name: Allocated
+      type: string
+    - jsonPath: .status.conditions[?(@.type=='Programmed')].status
+      name: Programmed
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          The source address that some pods have towards some destinations outside the
+          cluster.
+        properties:
+          spec:
+            properties:
+              action:
+                description: >-
+                  Translate gives a flow one of the policy's addresses, Masquerade its node's,
+                  and KeepSource its pod's.
+                enum:
+                - Translate
+                - Masquerade
+                - KeepSource
+                type: string
+              addresses:
+                default: []
+                description: >-
+                  For Translate. Each is backed by an IPClaim in kube-system, and each pod uses
+                  one of each family.
+                items:
+                  properties:
+                    address:
+                      description: A particular address to ask for.
+                      maxLength: 49
+                      nullable: true
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be an address, or a CIDR with no host bits
+                        rule: isIP(self) || (isCIDR(self) && cidr(self) == cidr(self).masked())
+                    className:
+                      description: The IPClass to draw on. It must give single addresses.
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    scope:
+                      additionalProperties:
+                        maxLength: 253
+                        type: string
+                      default: {}
+                      description: Values for the roles that the class and its pools need.
+                      maxProperties: 16
+                      type: object
+                  required:
+                  - className
+                  type: object
+                  x-kubernetes-validations:
+                  - message: must be one address, and not a CIDR
+                    rule: "!has(self.address) || !self.address.contains('/')"
+                maxItems: 16
+                type: array
+              destinations:
+                description: Addresses or CIDRs. The default is all. Pods, nodes and Services never count.
+                items:
+                  maxLength: 49
+                  type: string
+                  x-kubernetes-validations:
+                  - message: must be an address, or a CIDR with no host bits
+                    rule: isIP(self) || (isCIDR(self) && cidr(self) == cidr(self).masked())
+                maxItems: 1024
+                minItems: 1
+                nullable: true
+                type: array
+              except:
+                default: []
+                description: Addresses or CIDRs to leave out of the destinations.
+                items:
+                  maxLength: 49
+                  type: string
+                  x-kubernetes-validations:
+                  - message: must be an address, or a CIDR with no host bits
+                    rule: isIP(self) || (isCIDR(self) && cidr(self) == cidr(self).masked())
+                maxItems: 1024
+                type: array
+              gatewaySelector:
+                description: "For Translate: the nodes that may be gateways. The default is any node where the address is valid."
+                properties:
+                  matchExpressions:
+                    items:
+                      properties:
+                        key:
+                          maxLength: 317
+                          minLength: 1
+                          type: string
+                        operator:
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          items:
+                            maxLength: 63
+                            type: string
+                          maxItems: 256
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                      x-kubernetes-validations:
+                      - message: In and NotIn need values, and the other operators take none
+                        rule: >-
+                          (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                          0)
+                    maxItems: 32
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      maxLength: 63
+                      type: string
+                    maxProperties: 32
+                    type: object
+                type: object
+              priority:
+                default: 100
+                description: >-
+                  Of the policies that match a flow, the one with the lowest priority wins. Ties
+                  go by name.
+                format: int32
+                type: integer
+              sources:
+                description: The policy selects the pods that match any entry.
+                items:
+                  properties:
+                    namespaceSelector:
+                      description: The default is every namespace.
+                      properties:
+                        matchExpressions:
+                          items:
+                            properties:
+                              key:
+                                maxLength: 317
+                                minLength: 1
+                                type: string
+                              operator:
+                                enum:
+                                - In
+                                - NotIn
+                                - Exists
+                                - DoesNotExist
+                                type: string
+                              values:
+                                items:
+                                  maxLength: 63
+                                  type: string
+                                maxItems: 256
+                                type: array
+                            required:
+                            - key
+                            - operator
+                            type: object
+                            x-kubernetes-validations:
+                            - message: In and NotIn need values, and the other operators take none
+                              rule: >-
+                                (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                                0)
+                          maxItems: 32
+                          type: array
+                        matchLabels:
+                          additionalProperties:
+                            maxLength: 63
+                            type: string
+                          maxProperties: 32
+                          type: object
+                      type: object
+                    podSelector:
+                      description: The default is every pod of those namespaces.
+                      properties:
+                        matchExpressions:
+                          items:
+                            properties:
+                              key:
+                                maxLength: 317
+                                minLength: 1
+                                type: string
+                              operator:
+                                enum:
+                                - In
+                                - NotIn
+                                - Exists
+                                - DoesNotExist
+                                type: string
+                              values:
+                                items:
+                                  maxLength: 63
+                                  type: string
+                                maxItems: 256
+                                type: array
+                            required:
+                            - key
+                            - operator
+                            type: object
+                            x-kubernetes-validations:
+                            - message: In and NotIn need values, and the other operators take none
+                              rule: >-
+                                (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                                0)
+                          maxItems: 32
+                          type: array
+                        matchLabels:
+                          additionalProperties:
+                            maxLength: 63
+                            type: string
+                          maxProperties: 32
+                          type: object
+                      type: object
+                  type: object
+                maxItems: 32
+                minItems: 1
+                type: array
+            required:
+            - action
+            - sources
+            type: object
+            x-kubernetes-validations:
+            - message: Translate needs at least one entry in addresses
+              rule: self.action != 'Translate' || size(self.addresses) > 0
+            - message: addresses and gatewaySelector go only with the action Translate
+              rule: >-
+                self.action == 'Translate' || (size(self.addresses) == 0 &&
+                !has(self.gatewaySelector))
+          status:
+            nullable: true
+            properties:
+              addresses:
+                default: []
+                description: Those that are allocated.
+                items:
+                  properties:
+                    address:
+                      type: string
+                    claim:
+                      description: Its IPClaim in kube-system.
+                      type: string
+                    node:
+                      description: Its gateway.
+                      nullable: true
+                      type: string
+                    number:
+                      description: Tells it from the cluster's other egress addresses in the tunnel.
+                      format: uint8
+                      maximum: 255.0
+                      minimum: 1.0
+                      type: integer
+                  required:
+                  - address
+                  - claim
+                  - number
+                  type: object
+                type: array
+              conditions:
+                default: []
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    reason:
+                      type: string
+                    status:
+                      enum:
+                      - "True"
+                      - "False"
+                      type: string
+                    type:
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              observedGeneration:
+                default: 0
+                description: The last generation of the spec that every Ready node had in its kernel.
+                format: int64
+                type: integer
+            type: object
+        required:
+        - spec
+        title: EgressPolicy
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -826,7 +1163,7 @@ rules:
     resources: [events]
     verbs: [create]
   - apiGroups: [berth.dev]
-    resources: [ipclasses, ipallocations]
+    resources: [ipclasses, ipallocations, egresspolicies]
     verbs: [list, watch]
   - apiGroups: [berth.dev]
     resources: [ipclaims]
@@ -838,7 +1175,7 @@ rules:
   - apiGroups: [k8s.cni.cncf.io]
     resources: [ipamclaims]
     verbs: [get]
-  # Network policy. Its selectors read the labels of namespaces.
+  # Network policy and egress policy. Their selectors read the labels of namespaces.
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [list, watch]
@@ -892,13 +1229,13 @@ rules:
     resources: [ipaddresses]
     verbs: [list, watch, create, delete]
   - apiGroups: [berth.dev]
-    resources: [ipclasses]
+    resources: [ipclasses, egresspolicies]
     verbs: [get, list, watch]
   - apiGroups: [berth.dev]
     resources: [ippools, ipclaims, ipallocations]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [berth.dev]
-    resources: [ipclasses/status, ippools/status, ipclaims/status]
+    resources: [ipclasses/status, ippools/status, ipclaims/status, egresspolicies/status]
     verbs: [update]
   - apiGroups: [k8s.cni.cncf.io]
     resources: [ipamclaims]

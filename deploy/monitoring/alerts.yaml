@@ -149,6 +149,14 @@ groups:
       summary: No berth controller is at work
       description: No claim is bound, and no node gets another block. Read the log of berth-controller.
 
+  - alert: BerthEgressNotProgrammed
+    expr: max by (job, policy) (berth_egress_policy_programmed) == 0
+    for: 2m
+    labels: {severity: critical}
+    annotations:
+      summary: The EgressPolicy {{ $labels.policy }} is not Programmed
+      description: Its flows may be dropped, or have another source. Run `kubectl describe egresspolicy {{ $labels.policy }}`.
+
   - alert: BerthPoolNearlyFull
     # By pool, so that a change of leader does not restart the wait.
     expr: max by (job, pool) (berth_pool_used / berth_pool_capacity and berth_pool_ready == 1) >= 0.8

@@ -33,6 +33,14 @@ pub const ADDRESSES_CONDITION: &str = "berth.dev/Addresses";
 pub const RECLAIM_POLICY: &str = "berth.dev/reclaim-policy";
 /// A label on a claim that the controller generated, with the kind of its owner as the value.
 pub const GENERATED_FOR: &str = "berth.dev/made-for";
+/// An annotation on the claim behind an EgressPolicy's address, with the policy's name as its value.
+pub const EGRESS_POLICY: &str = "berth.dev/egress-policy";
+/// Starts the name of each such claim. They are in [`NAMESPACE`].
+pub const EGRESS_CLAIM_PREFIX: &str = "egress.";
+/// Stands for the container in the hold of a gateway. No runtime gives out such an ID.
+pub const GATEWAY: &str = "(egress gateway)";
+/// An annotation on a Namespace. The [`ADDRESS_POLICY`] copies it to the `berth.dev/class` of each new pod that has none.
+pub const NAMESPACE_CLASS: &str = "berth.dev/default-class";
 /// The label that names each of berth's workloads.
 pub const APP: &str = "app.kubernetes.io/name";
 pub const RESERVE_FIRST: &str = "berth.dev/reserve-first";

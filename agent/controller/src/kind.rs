@@ -3,7 +3,7 @@
 use std::fmt;
 
 use berth_api::{
-    crd::{IPAMClaim, IPAllocation, IPClaim, IPClass, IPPool},
+    crd::{EgressPolicy, IPAMClaim, IPAllocation, IPClaim, IPClass, IPPool},
     objects::{MetadataExt, Namespace, Node, Pod},
     watch::Name,
 };
@@ -28,10 +28,11 @@ pub enum Kind {
     Node,
     Pod,
     StatefulSet,
+    EgressPolicy,
 }
 
 impl Kind {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Class,
         Self::Pool,
         Self::Claim,
@@ -43,6 +44,7 @@ impl Kind {
         Self::Node,
         Self::Pod,
         Self::StatefulSet,
+        Self::EgressPolicy,
     ];
 
     pub fn resource(self) -> ApiResource {
@@ -58,6 +60,7 @@ impl Kind {
             Self::Node => ApiResource::erase::<Node>(&()),
             Self::Pod => ApiResource::erase::<Pod>(&()),
             Self::StatefulSet => ApiResource::erase::<StatefulSet>(&()),
+            Self::EgressPolicy => ApiResource::erase::<EgressPolicy>(&()),
         }
     }
 

@@ -8,6 +8,7 @@
 mod agents;
 mod cache;
 mod controller;
+mod egress;
 mod kind;
 mod leader;
 mod metrics;

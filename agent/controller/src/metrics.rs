@@ -7,6 +7,7 @@ use std::{
 };
 
 use berth_api::{crd::IPClaim, objects::MetadataExt, watch::Name};
+use berth_proto::condition::{Condition, PROGRAMMED};
 use prometheus_client::{
     metrics::{
         counter::Counter,
@@ -28,6 +29,7 @@ type Labels = Vec<(&'static str, String)>;
 pub struct Meters {
     bind_seconds: Histogram,
     pub write_errors: Counter,
+    pub failovers: Counter,
     /// When each unbound claim was first seen.
     unbound: BTreeMap<Name, Instant>,
 }
@@ -35,7 +37,7 @@ pub struct Meters {
 impl Default for Meters {
     fn default() -> Self {
         let bind_seconds = Histogram::new(exponential_buckets(0.01, 2.0, 14));
-        Self { bind_seconds, write_errors: Counter::default(), unbound: BTreeMap::new() }
+        Self { bind_seconds, write_errors: Counter::default(), failovers: Counter::default(), unbound: BTreeMap::new() }
     }
 }
 
@@ -71,7 +73,13 @@ impl Meters {
             "From seeing a claim to binding it",
             self.bind_seconds.clone(),
         );
+        registry.register(
+            "egress_failovers",
+            "Egress addresses taken from a gateway that failed",
+            self.failovers.clone(),
+        );
         if let Some(contents) = contents {
+            egress_policies(&mut registry, contents.objects);
             supply(&mut registry, contents);
             claims(&mut registry, contents);
         }
@@ -120,6 +128,14 @@ fn supply(registry: &mut Registry, contents: Contents) {
         });
         gauges(registry, name, help, series);
     }
+}
+
+fn egress_policies(registry: &mut Registry, objects: &Objects) {
+    let series = objects.egress_policies.by_name().map(|(name, policy)| {
+        let programmed = policy.status.as_ref().and_then(|status| status.conditions.get(PROGRAMMED));
+        (vec![("policy", name.to_owned())], u8::from(programmed.is_some_and(Condition::holds)).into())
+    });
+    gauges(registry, "egress_policy_programmed", "Whether the EgressPolicy is Programmed", series);
 }
 
 fn claims(registry: &mut Registry, Contents { objects, observed, .. }: Contents) {

@@ -62,7 +62,9 @@ pub fn run(args: &Args, target: &Target) -> Result<()> {
 /// Returns whether a holder's Node is Ready, or cannot be read.
 async fn warn_of_live_holders(client: &Client, entries: &[Entry]) -> bool {
     let (mut pods, mut has_warned) = (BTreeMap::<&str, Vec<String>>::new(), false);
-    for (holder, claim) in entries.iter().filter_map(|entry| entry.holder.as_ref().zip(entry.spec.claim.as_ref())) {
+    let holds = entries.iter().filter_map(|entry| entry.holder.as_ref().zip(entry.spec.claim.as_ref()));
+    // The controller moves an egress address safely, whoever ends the hold.
+    for (holder, claim) in holds.filter(|(holder, _)| !holder.is_gateway()) {
         pods.entry(&holder.node_name).or_default().push(format!("{}/{}", claim.namespace, holder.pod_name));
     }
     for (name, pods) in pods {

@@ -16,19 +16,21 @@ use ipnet::IpNet;
 use crate::{
     conntrack, fastpath, host_firewall,
     netlink::{Link, Netlink},
-    nft::TABLE,
+    nft::{TABLE, arp_guard},
 };
 
 pub enum Thing {
     /// The attachment is missing if the agent died while it made the veth.
     Veth(Link, Option<Box<Attachment>>),
     Table,
+    ArpGuard,
     /// The programs on a device that stays, where they hang on filters and not on pins.
     Filters(Link),
     Qdisc(Link),
     /// With the protocol that it bears.
     Item(Item, u8),
     Tunnel,
+    EgressDevice(String),
     ProbeDevice,
     /// The conntrack entries of these pod addresses, which would swallow the traffic of their next users.
     Flows(Vec<IpNet>),
@@ -81,6 +83,10 @@ impl Cleaner {
         }
         let has_tunnel = others.iter().any(|link| link.name == TUNNEL && link.kind == "vxlan");
         things.extend(has_tunnel.then_some(Ok(Thing::Tunnel)));
+        let egress = others.iter().filter(|link| link.is_for_egress());
+        things.extend(egress.map(|link| Ok(Thing::EgressDevice(link.name.clone()))));
+        // After the proxy entries that it guards. A kernel that cannot have such a table has none.
+        things.extend(arp_guard::exists().unwrap_or(false).then_some(Ok(Thing::ArpGuard)));
         let has_probes = others.iter().any(|link| link.name == PROBE_DEVICE && link.kind == "veth");
         things.extend(has_probes.then_some(Ok(Thing::ProbeDevice)));
         things.extend((!addresses.is_empty()).then_some(Ok(Thing::Flows(addresses))));
@@ -109,6 +115,8 @@ impl Cleaner {
             Thing::Qdisc(link) => self.host.delete_clsact(link.index)?,
             Thing::Item(item, protocol) => Netlink::open()?.with_protocol(*protocol).remove(item)?,
             Thing::Tunnel => self.host.delete_link(TUNNEL)?,
+            Thing::EgressDevice(name) => self.host.delete_link(name)?,
+            Thing::ArpGuard => arp_guard::keep(&[].into())?,
             Thing::ProbeDevice => self.host.delete_link(PROBE_DEVICE)?,
             Thing::Flows(nets) => _ = conntrack::delete_addresses(nets, |_| false)?,
             Thing::Pins(folder) => fs::remove_dir_all(folder)?,
@@ -134,6 +142,8 @@ impl fmt::Display for Thing {
             Self::Qdisc(link) => write!(formatter, "the clsact qdisc that berth added to {}", link.name),
             Self::Item(item, _) => item.fmt(formatter),
             Self::Tunnel => write!(formatter, "the tunnel {TUNNEL}"),
+            Self::EgressDevice(name) => write!(formatter, "the device {name} of an egress address"),
+            Self::ArpGuard => write!(formatter, "the nftables table arp {TABLE}"),
             Self::ProbeDevice => write!(formatter, "the veth {PROBE_DEVICE}, which probes use"),
             Self::Flows(_) => write!(formatter, "the conntrack entries of those pods"),
             Self::Pins(folder) => write!(formatter, "the eBPF programs and maps pinned in {}", folder.display()),

@@ -2,24 +2,32 @@
 
 use std::io;
 
-use berth_proto::{network_policy::Direction, status::Dropped};
+use berth_proto::{egress::EgressDrop, network_policy::Direction, status::Dropped};
+use strum::VariantArray;
 
 use crate::{
     netfilter,
     nfnetlink::{Request, terminated},
-    nft::{DENIED_CHAINS, SNAT_COUNTERS, TABLE, drop_cause},
+    nft::{DENIED_CHAINS, SNAT_COUNTERS, TABLE, drop_cause, egress_drop_chain},
     nft_attributes as nfta,
 };
 
 /// A rule's counter. Writing the rule anew starts it from zero, under another handle.
-pub struct Counter {
+pub struct Counter<Cause = Dropped> {
     pub handle: u64,
-    pub cause: Dropped,
+    pub cause: Cause,
     pub packets: u64,
 }
 
 pub fn read() -> io::Result<Vec<Counter>> {
     counters(None, |chain, handle, packets| Some(Counter { handle, cause: drop_cause(chain)?, packets }))
+}
+
+pub fn read_egress() -> io::Result<Vec<Counter<EgressDrop>>> {
+    let read = |&cause| {
+        counters(Some(&egress_drop_chain(cause)), |_, handle, packets| Some(Counter { handle, cause, packets }))
+    };
+    Ok(EgressDrop::VARIANTS.iter().map(read).collect::<io::Result<Vec<_>>>()?.into_iter().flatten().collect())
 }
 
 /// The handle of the rule that counts what network policy denies, and its count. None while there are no policies.

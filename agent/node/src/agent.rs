@@ -21,6 +21,7 @@ use tokio::{
 use crate::{
     cluster::{Cluster, event::ClusterEvent, listener::Listener},
     cni_install::{Installer, keep::keep_installed},
+    egress::{self, messages::EgressEvent},
     health::StatusRegistry,
     http::{
         connections::{Reprieve, accept_all},
@@ -90,7 +91,8 @@ impl Agent {
         if let Some(cluster) = self.cluster {
             let (listener, client) = (NodeListener { node, node_address }, cluster.client());
             let policies = OptionFuture::from(listener.node.policy_api.as_ref().map(|api| api.run(client, &listener)));
-            tokio::join!(cluster.run(&listener, commands, reports), policies);
+            let egress = listener.node.has_egress.then(|| egress::watches::run(cluster.client(), &listener));
+            tokio::join!(cluster.run(&listener, commands, reports), policies, OptionFuture::from(egress));
         }
         std::future::pending().await
     }
@@ -166,6 +168,10 @@ impl Listener for NodeListener {
         if let Some(api) = &self.node.policy_api {
             api.see_own_pods(seen);
         }
+    }
+
+    fn see_egress(&self, event: EgressEvent) {
+        self.node.see_egress(event);
     }
 
     fn configure(&self, files: Vec<(String, Vec<u8>)>, version: String) {

@@ -28,7 +28,7 @@ use crate::{
     },
     channels::{Channels, LoopInput, RoutingInput},
     cluster::command::ApiCommand,
-    network_policy,
+    network_policy, rules,
     state::{Effect, Event, NodeState},
     store::messages::Batch,
     thread::receive_until,
@@ -124,6 +124,9 @@ impl EventLoop {
             Effect::Routing(command) => _ = channels.routing.send(RoutingInput::Command(command)),
             Effect::FastPath(command) => _ = channels.fast_path.send(command),
             Effect::NetworkPolicy(event) => self.outlets.network_policy.send(network_policy::Input::Pod(event)),
+            Effect::EgressRules { ticket, rules, revokes_leases } => {
+                channels.rules.send(rules::Command::Egress { ticket, rules, revokes_leases });
+            }
             Effect::RevokeLeases => channels.leases.revoke(),
             Effect::Status(update) => channels.status.apply(update),
             Effect::Started => _ = started.send(()),

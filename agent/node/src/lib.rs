@@ -13,6 +13,7 @@ pub mod cni_install;
 mod compat;
 mod delay_queue;
 pub mod diagnose;
+mod egress;
 mod event_loop;
 mod fast_path;
 pub mod health;

@@ -30,6 +30,8 @@ pub struct PodSettings {
     pub growth: supply::Settings,
     /// None without a cluster.
     pub network_policy: Option<network_policy::Settings>,
+    /// False where nothing watches EgressPolicies for the agent.
+    pub has_egress_policy: bool,
 }
 
 impl PodSettings {

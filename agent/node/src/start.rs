@@ -1,6 +1,7 @@
 //! Starts the agent's threads, and gives the way in to them.
 
 use std::{
+    cell::LazyCell,
     os::fd::OwnedFd,
     sync::{Arc, mpsc},
     time::Instant,
@@ -11,12 +12,13 @@ use berth_dataplane::{
     fastpath::Hook,
     host_firewall,
     netlink::{Netlink, monitor::Monitor, veth::Veth},
-    nft::{self, PolicyPart, Scope, TunnelRules},
+    nft::{self, EgressPart, PolicyPart, Scope, TunnelRules},
     probe, process,
+    wrong_source::Restarter,
 };
 use berth_ipam::Ledger;
 use berth_proto::{
-    condition::{NETWORK_POLICY, State},
+    condition::{EGRESS_POLICY, NETWORK_POLICY, State},
     notice::{Notice, Topic},
     reason::Reason,
     wire::{Code, Request},
@@ -36,6 +38,7 @@ use crate::{
     blocks::BlocksAtBoot,
     channels::{Channels, LoopInput, RoutingInput},
     cluster::{command::ApiCommand, event::ClusterEvent},
+    egress::{EgressAtBoot, messages::EgressEvent},
     event_loop::{EventLoop, Outlets},
     fast_path::{FastPath, leases::Leases},
     health::StatusRegistry,
@@ -60,6 +63,8 @@ pub struct NodeHandle {
     rules: rules::Handle,
     /// None unless the agent enforces or audits network policy.
     pub(crate) policy_api: Option<PolicyApi>,
+    /// Whether it enforces EgressPolicies.
+    pub(crate) has_egress: bool,
 }
 
 impl NodeHandle {
@@ -76,7 +81,7 @@ impl NodeHandle {
         let Some(settings) = pods else {
             let scope = Scope::Everything { ipv6: masquerade.options.ipv6 };
             rules::start(status.clone(), Leases::default(), masquerade, scope, None, rules_inbox, |_| {})?;
-            return Ok(Self { status, channels: None, rules, policy_api: None });
+            return Ok(Self { status, channels: None, rules, policy_api: None, has_egress: false });
         };
         let (event_loop, loop_inbox) = mpsc::channel();
         let (routing, routing_inbox) = mpsc::channel();
@@ -99,6 +104,7 @@ impl NodeHandle {
         let (stored_policy, boot) = (store.read_policy(), recover(&settings, ledger, &store, &mut host, &status)?);
 
         let coverage = boot.policy.as_ref().and_then(|policy| policy.coverage.clone());
+        let has_egress = boot.egress.is_some();
         let (to_policy, policy_inbox) = network_policy::channel();
 
         let (state, effects) = NodeState::start(boot, Instant::now());
@@ -125,6 +131,11 @@ impl NodeHandle {
         _ = channels
             .routing
             .send(RoutingInput::Command(RoutingCommand::Start { fallback: store.read_fallback(), probes }));
+        if !has_egress {
+            do_without_egress(&settings, &channels);
+        } else if has_probes {
+            restart_wrong_sources()?;
+        }
         if let Some(standalone) = settings.standalone {
             _ = channels.routing.send(RoutingInput::Command(RoutingCommand::Peers(standalone.peers.into())));
         }
@@ -161,13 +172,17 @@ impl NodeHandle {
         rules::start(status.clone(), fast_path.leases(), masquerade, scope, stored_policy, rules_inbox, on_event)?;
         spawn("fast-path", move || fast_path.run(&fast_path_inbox))?;
         process::release_memory();
-        Ok(Self { status, channels: Some(channels), rules, policy_api })
+        Ok(Self { status, channels: Some(channels), rules, policy_api, has_egress })
     }
 
     pub fn see(&self, event: ClusterEvent) {
         if let Some(channels) = &self.channels {
             channels.tell_state(Event::Cluster(event));
         }
+    }
+
+    pub(crate) fn see_egress(&self, event: EgressEvent) {
+        self.channels.iter().for_each(|channels| channels.tell_state(Event::Egress(event.clone())));
     }
 
     pub(crate) fn see_traits(&self, name: String, traits: Option<PeerTraits>) {
@@ -201,6 +216,7 @@ fn hear_rules(channels: Channels, policy: network_policy::Handle) -> impl Fn(rul
         rules::Event::BarrierPassed(ticket) => channels.tell_state(Event::BarrierPassed(ticket)),
         rules::Event::PolicyAccepted(accepted) => channels.tell_state(Event::PolicyAccepted(accepted)),
         rules::Event::Judged(state) => policy.send(network_policy::Input::Rules(state)),
+        rules::Event::EgressWritten(ticket) => channels.tell_state(Event::EgressWritten(ticket)),
         rules::Event::PolicyWritten(ticket) => policy.send(network_policy::Input::Written(ticket)),
     }
 }
@@ -250,9 +266,16 @@ fn recover(
     let policy = settings.network_policy.filter(|it| it.mode != Mode::Off);
     // An agent that serves pods keeps some policy rules for as long as the cluster has any policy.
     let has_served = matches!(&blocks, BlocksAtBoot::InKernel { node, pooled } if node.blocks.len() + pooled.len() > 0);
-    let was_open = || has_served && nft::read().ok().flatten().is_some_and(|it| PolicyPart::within(&it).is_empty());
+    let table = LazyCell::new(|| nft::read().ok().flatten());
+    let was_open = || has_served && table.as_ref().is_some_and(|it| PolicyPart::within(it).is_empty());
     let policy = policy.map(|_| PolicyAtBoot { coverage: store.read_coverage(was_open).map(Arc::new), lost });
-    Ok(Boot { ledger, notes: store.read_notes(), blocks, growth: settings.growth, policy })
+    let has_rules = || table.as_ref().map(|it| !EgressPart::within(it).is_empty());
+    let egress = (settings.has_egress_policy && !settings.routing.prepares_rollback).then(|| {
+        let coverage = store.read_egress_coverage(|| has_served && has_rules() == Some(false)).map(Arc::new);
+        let has_policies = coverage.as_ref().is_some_and(|it| **it != Default::default());
+        EgressAtBoot { coverage, has_rules: has_policies && has_rules() == Some(true) }
+    });
+    Ok(Boot { ledger, notes: store.read_notes(), blocks, growth: settings.growth, policy, egress })
 }
 
 fn follow_kernel(mut monitor: Monitor, channels: Channels) -> Result<()> {
@@ -261,6 +284,24 @@ fn follow_kernel(mut monitor: Monitor, channels: Channels) -> Result<()> {
             let changes = Arc::new(monitor.wait()?);
             _ = channels.event_loop.send(LoopInput::Kernel(changes.clone()));
             _ = channels.routing.send(RoutingInput::Kernel(changes));
+        }
+    })
+}
+
+/// Removes what an earlier agent made for EgressPolicies.
+fn do_without_egress(settings: &PodSettings, channels: &Channels) {
+    channels.rules.send(rules::Command::Egress { ticket: 0, rules: None, revokes_leases: false });
+    _ = channels.routing.send(RoutingInput::Command(RoutingCommand::Egress([].into())));
+    if settings.has_egress_policy {
+        channels.status.set_condition(EGRESS_POLICY, &State::no(Reason::Disabled, "--prepare-rollback turns it off"));
+    }
+}
+
+fn restart_wrong_sources() -> Result<()> {
+    let mut restarter = Restarter::open()?;
+    spawn("wrong-source", move || {
+        loop {
+            restarter.restart_next()?;
         }
     })
 }

@@ -13,6 +13,7 @@ pub const FAST_PATH: &str = "FastPath";
 pub const API_CONNECTED: &str = "APIConnected";
 pub const PEERS_REACHABLE: &str = "PeersReachable";
 pub const NETWORK_POLICY: &str = "NetworkPolicy";
+pub const EGRESS_POLICY: &str = "EgressPolicy";
 /// A node has this one only while it is True.
 pub const TUNNEL_FALLBACK: &str = "TunnelFallback";
 /// Of a pool or a class.
@@ -108,6 +109,7 @@ impl Conditions {
             API_CONNECTED,
             PEERS_REACHABLE,
             NETWORK_POLICY,
+            EGRESS_POLICY,
             TUNNEL_FALLBACK,
             NEARLY_FULL,
         ];

@@ -7,6 +7,7 @@ use ipnet::IpNet;
 use super::net::Family;
 use crate::{
     digest,
+    egress::is_egress_id,
     net::{Mac, number},
 };
 
@@ -44,7 +45,7 @@ pub const EXPORT_METRIC: u32 = 4098;
 
 /// Whether the table is neither one of the kernel's nor berth's own.
 pub fn is_usable_for_export(table: u32) -> bool {
-    !matches!(table, 0 | 253..=255 | BERTH_ID)
+    !matches!(table, 0 | 253..=255 | BERTH_ID) && !is_egress_id(table)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -91,6 +92,7 @@ impl Route {
         };
         is_usable_protocol(protocol)
             && (self.table == BERTH_ID
+                || is_egress_id(self.table)
                 || self.is_exported()
                 || self.table == MAIN_TABLE && metrics.contains(&self.metric))
     }
@@ -105,6 +107,16 @@ pub struct Rule {
     pub priority: u32,
     /// The rule passes over packets with any of these mark bits.
     pub unless_marked: u32,
+}
+
+/// A routing rule that sends packets with a mark to an egress address's table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct MarkRule {
+    pub family: Family,
+    pub priority: u32,
+    pub mark: u32,
+    pub mask: u32,
+    pub table: u32,
 }
 
 /// An IPv4 next-hop object.
@@ -172,6 +184,7 @@ pub enum Item {
     Group(NextHopGroup),
     Route(Route),
     Rule(Rule),
+    MarkRule(MarkRule),
     /// Has the kernel answer ARP or NDP for an address, on a device.
     Proxy(u32, IpAddr),
 }
@@ -198,7 +211,7 @@ impl Item {
         match self {
             Self::Address(..) => "address",
             Self::Remote(_) | Self::Neighbour(_) | Self::Proxy(..) => "neighbour",
-            Self::NextHop(_) | Self::Group(_) | Self::Route(_) | Self::Rule(_) => "route",
+            Self::NextHop(_) | Self::Group(_) | Self::Route(_) | Self::Rule(_) | Self::MarkRule(_) => "route",
         }
     }
 }
@@ -211,6 +224,7 @@ impl fmt::Display for Item {
             Self::Route(route) if route.is_exported() => write!(formatter, "the exported route to {}", route.to),
             Self::Route(route) => write!(formatter, "the route to {}", route.to),
             Self::Rule(rule) => write!(formatter, "the routing rule for {}", rule.net),
+            Self::MarkRule(rule) => write!(formatter, "the routing rule for table {}", rule.table),
             Self::Address(_, address) => write!(formatter, "the tunnel's address {address}"),
             Self::NextHop(NextHop { id, .. }) | Self::Group(NextHopGroup { id, .. }) => {
                 write!(formatter, "the next hop {id}")

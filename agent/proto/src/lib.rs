@@ -7,6 +7,7 @@ pub mod attachment;
 pub mod client;
 pub mod condition;
 pub mod config_files;
+pub mod egress;
 pub mod explain;
 pub mod findings;
 pub mod kernel;

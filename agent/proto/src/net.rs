@@ -10,7 +10,7 @@ use ipnet::IpNet;
 /// A device with a smaller MTU has no IPv6.
 pub const IPV6_MIN_MTU: u32 = 1280;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize, Hash)]
 pub enum Family {
     V4,
     V6,

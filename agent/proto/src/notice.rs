@@ -107,6 +107,9 @@ pub enum Watched {
     PeerPods,
     /// The Nodes again, for their labels.
     PeerNodes,
+    EgressPolicies,
+    /// The Namespaces again, for egress policy.
+    EgressNamespaces,
 }
 
 /// What the node's `Programmed` is made of. The first that fails gives the reason.
@@ -116,6 +119,8 @@ pub enum Part {
     Sysctls,
     Tunnel,
     Routes,
+    /// The devices of egress addresses, and the table that guards ARP for them.
+    Gateway,
     Programs,
     Plugin,
     /// No other node's block overlaps another.

@@ -57,6 +57,13 @@ pub enum Reason {
     PodUnknown,
     UnsupportedRule,
 
+    // Of `Allocated` and `Programmed` on an EgressPolicy, and of its Events.
+    GatewayLost,
+    NodesPending,
+    NoGateway,
+    NotNeeded,
+    Pending,
+    TooManyAddresses,
     // Of the agent's Events.
     AddFailed,
     AnnounceFailed,

@@ -31,6 +31,8 @@ pub struct Status {
     /// None where the agent does not deal with network policy.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub network_policy: Option<NetworkPolicyStatus>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub egress_addresses: Vec<crate::egress::AddressStatus>,
     pub fast_path: FastPathStatus,
     pub peers: PeerCounts,
     pub repairs: BTreeMap<String, u64>,

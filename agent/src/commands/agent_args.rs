@@ -309,6 +309,7 @@ impl Args {
             },
             route_protocol: if self.prepare_rollback { FIRST_RELEASE_PROTOCOL } else { self.route_protocol },
             growth: Settings { spare: self.spare_addresses, return_delay: self.block_return_delay },
+            has_egress_policy: self.in_cluster(),
             network_policy: self.in_cluster().then_some(network_policy::Settings {
                 mode: match self.network_policy {
                     NetworkPolicy::Enforce => Mode::Enforce,

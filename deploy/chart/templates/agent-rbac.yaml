@@ -17,7 +17,7 @@ rules:
     resources: [events]
     verbs: [create]
   - apiGroups: [berth.dev]
-    resources: [ipclasses, ipallocations]
+    resources: [ipclasses, ipallocations, egresspolicies]
     verbs: [list, watch]
   - apiGroups: [berth.dev]
     resources: [ipclaims]
@@ -29,7 +29,7 @@ rules:
   - apiGroups: [k8s.cni.cncf.io]
     resources: [ipamclaims]
     verbs: [get]
-  # Network policy. Its selectors read the labels of namespaces.
+  # Network policy and egress policy. Their selectors read the labels of namespaces.
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [list, watch]

@@ -37,10 +37,18 @@ spec:
         (object.spec.containers + object.spec.?initContainers.orValue([])).all(container,
           !container.?resources.limits['berth.dev/ip'].hasValue() &&
           !container.?resources.requests['berth.dev/ip'].hasValue())
+  variables:
+    # The namespace's default class. A pod opts out with an empty berth.dev/class, or by asking for a block's address.
+    - name: class
+      expression: >-
+        ['berth.dev/class', 'berth.dev/ips'].exists(key, object.metadata.?annotations[key].hasValue()) ? '' :
+        dyn(namespaceObject).metadata.?annotations['berth.dev/default-class'].orValue('')
   mutations:
     - patchType: ApplyConfiguration
       applyConfiguration:
         expression: >-
+          variables.class.matches(r'[^,\s]') ?
+          Object{metadata: Object.metadata{annotations: {'berth.dev/class': string(variables.class)}}} :
           Object{spec: Object.spec{containers: [Object.spec.containers{
             name: object.spec.containers[0].name,
             resources: Object.spec.containers.resources{

@@ -19,6 +19,7 @@
 mod api;
 mod cgroup;
 mod control_plane;
+mod egress;
 mod fixed;
 mod host;
 mod kernel_writes;
@@ -36,6 +37,7 @@ use std::time::Duration;
 
 pub use api::{Api, items};
 pub use control_plane::{ControlPlane, Request};
+pub use egress::{EGRESS_POLICIES, Gateways, policy_path};
 pub use fixed::{claim_path, claiming, partition, wait_cut_off};
 pub use host::{Daemon, Host};
 pub use kernel_writes::KernelWrites;

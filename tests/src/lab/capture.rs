@@ -8,7 +8,7 @@ use nix::net::if_::if_nametoindex;
 use nix::sys::socket::{setsockopt, sockopt::RcvBufForce};
 use socket2::{Domain, Socket, Type};
 
-use super::{Netns, wait_some};
+use super::{Mac, Netns, wait_some};
 
 /// An IP packet. Ports are 0 unless it holds a TCP or UDP header.
 #[derive(Clone, Debug)]
@@ -22,6 +22,8 @@ pub struct Packet {
     pub tos: u8,
     /// From the IP header on.
     pub bytes: Vec<u8>,
+    /// The source of its frame. Zeros unless it was captured.
+    pub sender: Mac,
     header: usize,
 }
 
@@ -47,7 +49,7 @@ impl Packet {
         let has_ports = leads && matches!(i32::from(protocol), libc::IPPROTO_TCP | libc::IPPROTO_UDP);
         let port = |at| if has_ports { word(header + at) } else { Some(0) };
         let (source, destination) = (SocketAddr::new(source, port(0)?), SocketAddr::new(destination, port(2)?));
-        Some(Self { source, destination, protocol, ttl, tos, bytes: bytes.to_vec(), header })
+        Some(Self { source, destination, protocol, ttl, tos, bytes: bytes.to_vec(), sender: [0; 6], header })
     }
 
     /// What follows the IP header.
@@ -65,6 +67,8 @@ impl Packet {
 pub struct Capture {
     socket: Socket,
     packets: Vec<Packet>,
+    /// Whose MAC each ARP packet and neighbour advertisement has given for which address.
+    claims: Vec<(IpAddr, Mac)>,
 }
 
 impl Capture {
@@ -87,7 +91,7 @@ impl Capture {
         let bound =
             unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), size_of_val(&address) as u32) };
         assert_eq!(bound, 0, "cannot capture on {interface}: {}", std::io::Error::last_os_error());
-        Self { socket, packets: Vec::new() }
+        Self { socket, packets: Vec::new(), claims: Vec::new() }
     }
 
     /// Sends a whole Ethernet frame out of the interface.
@@ -104,11 +108,29 @@ impl Capture {
     pub fn packets(&mut self) -> &[Packet] {
         let mut frame = vec![0; 1 << 17];
         while let Ok(length) = (&self.socket).read(&mut frame) {
-            if let [0x08, 0x00, packet @ ..] | [0x86, 0xdd, packet @ ..] = frame.get(12..length).unwrap_or_default() {
-                self.packets.extend(Packet::parse(packet));
+            let sender = *frame[6..].first_chunk().expect("the buffer is long");
+            match frame.get(12..length).unwrap_or_default() {
+                [0x08, 0x00, packet @ ..] | [0x86, 0xdd, packet @ ..] => {
+                    let Some(packet) = Packet::parse(packet) else { continue };
+                    let advertised = packet.transport().strip_prefix(&[136]).filter(|_| packet.protocol == 58);
+                    let target = advertised.and_then(|rest| rest.get(7..)?.first_chunk::<16>());
+                    self.claims.extend(target.map(|target| ((*target).into(), sender)));
+                    self.packets.push(Packet { sender, ..packet });
+                }
+                [0x08, 0x06, arp @ ..] => {
+                    self.claims
+                        .extend(arp.get(14..).and_then(<[u8]>::first_chunk::<4>).map(|it| ((*it).into(), sender)));
+                }
+                _ => {}
             }
         }
         &self.packets
+    }
+
+    /// The MAC of each host that has said by ARP or NDP that it has the address, in order.
+    pub fn claimants(&mut self, address: IpAddr) -> Vec<Mac> {
+        self.packets();
+        self.claims.iter().filter(|(claimed, _)| *claimed == address).map(|(_, mac)| *mac).collect()
     }
 
     /// Waits for a packet that satisfies `wanted`.

@@ -220,3 +220,13 @@ tests:
     eval_time: 80m
     exp_samples:
     - {labels: '{alertname="BerthPoolRunningOut", pool="a", severity="warning"}', value: 1}
+
+- interval: 1m
+  input_series:
+  - {series: 'berth_egress_policy_programmed{instance="c", policy="lost"}', values: 1 0x4}
+  - {series: 'berth_egress_policy_programmed{instance="c", policy="moved"}', values: 1 1 0 1 0}
+  promql_expr_test:
+  - expr: count without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 4m
+    exp_samples:
+    - {labels: '{alertname="BerthEgressNotProgrammed", policy="lost", severity="critical"}', value: 1}

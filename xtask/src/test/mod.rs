@@ -88,7 +88,9 @@ fn lint() -> Result<()> {
 fn stage_of(suite: &Suite) -> &'static str {
     match suite.name.as_str() {
         _ if !suite.black_box => "unit",
-        "cluster" | "claims" | "controller" | "network_policy" | "paths" | "scheduling" | "install" => "cluster",
+        "cluster" | "claims" | "controller" | "egress" | "network_policy" | "paths" | "scheduling" | "install" => {
+            "cluster"
+        }
         _ => "namespace",
     }
 }
@@ -183,7 +185,7 @@ fn black_box(suite: &Suite, binaries: &Path, filter: &str) -> Result<Command> {
     };
     let daemons = (suite.name == "scheduling").then(|| anyhow::Ok((tools::bird()?, tools::new_frr()?))).transpose()?;
     let path = extra.map(|folder| format!("{}:{}", folder.display(), root_path()));
-    let released = ["coexistence", "fastpath", "network_policy", "paths", "probes", "controller"]
+    let released = ["coexistence", "egress", "fastpath", "network_policy", "paths", "probes", "controller"]
         .contains(&&*suite.name)
         .then(released::binaries)
         .transpose()?;

@@ -12,7 +12,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::values::{self, Address, IpFamily, ReclaimPolicy, immutable, rule};
-use crate::names::{NODE_BLOCK, NODE_BLOCK_NAMESPACE};
+use crate::names::{EGRESS_CLAIM_PREFIX, EGRESS_POLICY, GATEWAY, NAMESPACE, NODE_BLOCK, NODE_BLOCK_NAMESPACE};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
 #[kube(group = "berth.dev", version = "v1alpha1", kind = "IPClaim", namespaced, status = "IPClaimStatus")]
@@ -131,6 +131,13 @@ impl IPClaim {
         self.block_of().is_some()
     }
 
+    /// The name of the EgressPolicy whose address this is. None for any other claim.
+    pub fn egress_policy(&self) -> Option<&str> {
+        self.metadata.namespace.as_deref().filter(|namespace| *namespace == NAMESPACE)?;
+        self.metadata.name.as_deref().filter(|name| name.starts_with(EGRESS_CLAIM_PREFIX) && !self.is_block())?;
+        self.metadata.annotations.as_ref()?.get(EGRESS_POLICY).map(String::as_str)
+    }
+
     /// Whether this is a block that a Node of this name holds or has asked for.
     pub fn is_block_of(&self, node_name: &str) -> bool {
         let is_held = self.holder().is_some_and(|holder| holder.is_node() && holder.node_name == node_name);
@@ -151,6 +158,14 @@ pub enum HeldBy {
 impl Holder {
     pub fn node_block(node_name: &str, node_uid: &str) -> Self {
         Self { node_name: node_name.into(), node_uid: node_uid.into(), ..Self::default() }
+    }
+
+    pub fn gateway(node_name: &str, node_uid: &str) -> Self {
+        Self { container_id: GATEWAY.into(), ..Self::node_block(node_name, node_uid) }
+    }
+
+    pub fn is_gateway(&self) -> bool {
+        self.container_id == GATEWAY
     }
 
     pub fn held_by(&self) -> HeldBy {

@@ -5,6 +5,7 @@
 mod allocation;
 mod claim;
 mod class;
+mod egress;
 mod ipam_claim;
 mod pool;
 mod values;
@@ -12,6 +13,9 @@ mod values;
 pub use allocation::{ClaimRef, IPAllocation, IPAllocationSpec, Purpose, Retention};
 pub use claim::{HeldBy, Holder, IPClaim, IPClaimSpec, IPClaimStatus};
 pub use class::{IPClass, IPClassSpec, IPClassStatus, Requirement, Selector};
+pub use egress::{
+    AddressInUse, AddressRequest, EgressAction, EgressPolicy, EgressPolicySpec, EgressPolicyStatus, EgressSource,
+};
 pub use ipam_claim::{IPAMClaim, IPAMClaimSpec, IPAMClaimStatus, OwnerPod};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
@@ -26,6 +30,6 @@ pub const DEFAULT_CLASS: &str = "berth.dev/is-default-class";
 pub const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 
 /// berth's own CRDs. IPAMClaim's is not among them, since another project may have installed it.
-pub fn crds() -> [CustomResourceDefinition; 4] {
-    [IPClass::crd(), IPPool::crd(), IPClaim::crd(), IPAllocation::crd()]
+pub fn crds() -> [CustomResourceDefinition; 5] {
+    [IPClass::crd(), IPPool::crd(), IPClaim::crd(), IPAllocation::crd(), EgressPolicy::crd()]
 }

@@ -35,6 +35,7 @@ struct Spec {
     #[serde(rename = "podCIDRs")]
     pod_cidrs: Vec<String>,
     taints: Vec<NodeTaint>,
+    unschedulable: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -144,6 +145,10 @@ impl Node {
 
     pub fn taints(&self) -> &[NodeTaint] {
         &self.spec.taints
+    }
+
+    pub fn is_cordoned(&self) -> bool {
+        self.spec.unschedulable
     }
 
     pub fn is_out_of_service(&self) -> bool {

@@ -13,7 +13,8 @@ use berth_api::{
 use berth_ipam::scope::Scope;
 use berth_proto::{
     annotations::{PodIdentity, Wants},
-    condition::{ALLOCATED, PROGRAMMED},
+    condition::{ALLOCATED, EGRESS_POLICY, PROGRAMMED},
+    egress::NodeReport,
     net::Family,
     reason::Reason,
 };
@@ -43,6 +44,9 @@ pub struct CachedNode {
     pub is_ready: bool,
     /// Whether its agent last said that it was Allocated and Programmed. None if no agent has reported.
     pub agent_was_well: Option<bool>,
+    pub is_cordoned: bool,
+    /// What its agent says of the EgressPolicies, or why it does not enforce them. None if it has not said.
+    pub egress: Option<Result<NodeReport, String>>,
 }
 
 /// What the plan of the addresses reads of a Node.
@@ -100,6 +104,11 @@ impl From<Node> for CachedNode {
         Self {
             facts,
             is_ready: node.is_ready(),
+            is_cordoned: node.is_cordoned(),
+            egress: node.berths_condition(EGRESS_POLICY).and_then(|it| match it.status.as_str() {
+                "True" => it.message.parse().ok().map(Ok),
+                _ => Some(Err(it.message.clone())),
+            }),
             agent_was_well: holds(PROGRAMMED).map(|is_programmed| is_programmed && holds(ALLOCATED) == Some(true)),
             capacity: NodeCapacity { addresses: node.capacity(), is_exhausted, taints: node.taints().into() },
         }

@@ -129,7 +129,12 @@ impl Index {
             }
             Item::Node(node) => self.edit_node(edit, &name.name, &node.facts),
             Item::Pod(pod) => self.edit_pod(edit, name, pod),
-            Item::Class(_) | Item::Pool(_) | Item::Mirror(_) | Item::Namespace(_) | Item::StatefulSet(_) => {}
+            Item::Class(_)
+            | Item::Pool(_)
+            | Item::Mirror(_)
+            | Item::Namespace(_)
+            | Item::StatefulSet(_)
+            | Item::EgressPolicy(_) => {}
         }
     }
 

@@ -1,7 +1,7 @@
 //! One store for each kind, and what is kept in it.
 
 use berth_api::{
-    crd::{IPAMClaim, IPAllocation, IPClaim, IPClass, IPPool},
+    crd::{EgressPolicy, IPAMClaim, IPAllocation, IPClaim, IPClass, IPPool},
     objects::{MetadataExt, Namespace, Node, Pod},
     watch::Name,
 };
@@ -38,7 +38,7 @@ macro_rules! stores {
 
         /// What is kept of an object of any kind.
         #[derive(Clone, Copy)]
-        #[expect(dead_code, reason = "nothing is indexed or queued by the contents of a Namespace or a mirror")]
+        #[expect(dead_code, reason = "nothing is indexed or queued by the contents of some kinds")]
         pub enum Item<'a> {
             $($kind(&'a $kept),)*
         }
@@ -95,6 +95,7 @@ stores! {
     Node, nodes: CachedNode = Node, |it| Some(it.into());
     Pod, pods: CachedPod = Pod, |it| CachedPod::read(&it);
     StatefulSet, sets: SetFacts = StatefulSet, SetFacts::read;
+    EgressPolicy, egress_policies: EgressPolicy = EgressPolicy, Some;
 }
 
 /// A closure that is generic over the kinds, for [`Kind::dispatch`].

@@ -56,7 +56,12 @@ impl WorkQueue {
             }
             Item::Mirror(_) => _ = self.mirrors.insert(name.name.clone()),
             Item::Node(_) => _ = self.nodes.insert(name.name.clone()),
-            Item::Class(_) | Item::Pool(_) | Item::ServiceCidr(_) | Item::Namespace(_) | Item::StatefulSet(_) => {}
+            Item::Class(_)
+            | Item::Pool(_)
+            | Item::ServiceCidr(_)
+            | Item::Namespace(_)
+            | Item::StatefulSet(_)
+            | Item::EgressPolicy(_) => {}
         }
     }
 
@@ -112,7 +117,12 @@ impl WorkQueue {
             }
             Item::Pod(pod) => pod.facts.iter().for_each(|facts| self.push_used_by(index, facts)),
             Item::StatefulSet(set) => self.push_claims_of(index, &set.uid),
-            Item::Class(_) | Item::Pool(_) | Item::Mirror(_) | Item::ServiceCidr(_) | Item::Namespace(_) => {}
+            Item::Class(_)
+            | Item::Pool(_)
+            | Item::Mirror(_)
+            | Item::ServiceCidr(_)
+            | Item::Namespace(_)
+            | Item::EgressPolicy(_) => {}
         }
     }
 

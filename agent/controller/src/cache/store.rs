@@ -63,6 +63,12 @@ impl<T> Store<T> {
         self.items.values().flatten().map(|(name, (_, item))| (name.as_str(), item))
     }
 
+    /// The items of a namespace whose names start with `prefix`.
+    pub fn starting_with<'a>(&'a self, namespace: &str, prefix: &'a str) -> impl Iterator<Item = &'a T> + use<'a, T> {
+        let from_there = self.items.get(namespace).into_iter().flat_map(move |items| items.range(prefix.to_owned()..));
+        from_there.take_while(move |(name, _)| name.starts_with(prefix)).map(|(_, (_, item))| item)
+    }
+
     pub fn all(&self) -> impl Iterator<Item = &T> {
         self.items.values().flatten().map(|(_, (_, item))| item)
     }

@@ -66,7 +66,11 @@ fn evict(snapshot: &Snapshot, claim: &IPClaim, status: &IPClaimStatus) -> Option
             }
             Some(_) => return None,
         };
-    let who = if claim.is_block() { "the block".into() } else { format!("the pod {}", holder.pod_name) };
+    let who = match claim.is_block() {
+        true => "the block".into(),
+        false if holder.is_gateway() => "the gateway".into(),
+        false => format!("the pod {}", holder.pod_name),
+    };
     let message = format!("{who} lost its hold, since the node {} {how}", holder.node_name);
     let (metadata, mut status) = (&claim.metadata, status.clone());
     status.clear_holder(reason, &message, snapshot.now);

@@ -1,5 +1,6 @@
 //! The running controller: watches fill the cache, and two loops plan from it and send the writes.
 
+mod egress;
 mod observe;
 
 use std::{
@@ -52,6 +53,7 @@ struct Reconciler<'a> {
     /// The taints have a loop of their own, so that pods that come and go cause no plan of the addresses.
     addresses_changed: Notify,
     taints_changed: Notify,
+    egress_changed: Notify,
     ipam_watch_failed: Notify,
     warnings: RefCell<Queue>,
     warning_queued: Notify,
@@ -70,6 +72,7 @@ pub async fn run(api: &Api, Controller { options, cache, meters, .. }: &Controll
         meters,
         addresses_changed: Notify::new(),
         taints_changed: Notify::new(),
+        egress_changed: Notify::new(),
         ipam_watch_failed: Notify::new(),
         warnings: RefCell::default(),
         warning_queued: Notify::new(),
@@ -80,6 +83,7 @@ pub async fn run(api: &Api, Controller { options, cache, meters, .. }: &Controll
         controller.reconcile(&controller.taints_changed, plan::taints).boxed_local(),
         controller.follow_policy(options.taints_full_nodes).boxed_local(),
         controller.follow_agents(options.taints_down_agents).boxed_local(),
+        controller.keep_gateways().boxed_local(),
         controller.follow_api_servers().boxed_local(),
         controller.follow_trend().boxed_local(),
         controller.keep_ipam_claims_installed().boxed_local(),
@@ -109,6 +113,7 @@ impl Reconciler<'_> {
     fn wake(&self, affected: Affected) {
         if affected.addresses {
             self.addresses_changed.notify_one();
+            self.egress_changed.notify_one();
         }
         if affected.taints {
             self.taints_changed.notify_one();
@@ -127,6 +132,11 @@ impl Reconciler<'_> {
                     event = Event::Listed(Listing::default());
                 }
             }
+            // The first release's manifests have neither this kind nor the right to it.
+            Event::Failed { .. } if T::KIND == Kind::EgressPolicy && !cache.has_listed(T::KIND) => {
+                event = Event::Listed(Listing::default());
+            }
+            Event::Failed { is_installed: false } if T::KIND == Kind::EgressPolicy => {}
             Event::Failed { is_installed: false } => {
                 tracing::warn!("the API server does not serve {}; apply deploy/berth.yaml", T::KIND.resource().plural);
             }
@@ -192,18 +202,23 @@ impl Reconciler<'_> {
                 };
                 _ = tokio::join!(timeout(pause, changed.notified()), rest);
             }
-            stream::iter(&batch).for_each_concurrent(CONCURRENT_WRITES, |write| self.send(write)).await;
+            stream::iter(&batch).for_each_concurrent(CONCURRENT_WRITES, |write| self.send(write).map(drop)).await;
         }
     }
 
-    async fn send(&self, write: &PlannedWrite) {
+    /// Returns whether the API server answered with the object as written.
+    async fn send(&self, write: &PlannedWrite) -> bool {
         match self.api.send(write).await {
-            Ok(Some(answer)) => self.wake(self.cache.borrow_mut().apply_answer(write.key.kind, &answer)),
+            Ok(Some(answer)) => {
+                self.wake(self.cache.borrow_mut().apply_answer(write.key.kind, &answer));
+                return true;
+            }
             Ok(None) => {}
             Err(error) => {
                 self.meters.borrow().write_errors.inc();
                 tracing::warn!("cannot {write}: {error:#}");
             }
         }
+        false
     }
 }

@@ -2,7 +2,7 @@
 
 use berth_api::{
     crd::IPPool,
-    names::{CONFIG, NAMESPACE},
+    names::{CONFIG, NAMESPACE, NAMESPACE_CLASS},
     objects::Node,
 };
 use berth_policy::masquerade::is_like_config_name;
@@ -14,7 +14,7 @@ use berth_proto::{
 };
 use ipnet::IpNet;
 
-use super::{autoscalers, kube_proxy, objects::Object};
+use super::{autoscalers, egress::PolicyRow, kube_proxy, objects::Object};
 
 const MAX_OVERLAPS: usize = 20;
 
@@ -31,6 +31,9 @@ pub struct Facts {
     pub controllers: Vec<Object>,
     pub autoscalers: autoscalers::Facts,
     pub kube_proxy: Option<kube_proxy::Settings>,
+    pub egress: Vec<PolicyRow>,
+    /// The namespaces that name a default class, while no admission policy applies it.
+    pub ignored_defaults: Vec<String>,
     pub read_errors: Vec<String>,
 }
 
@@ -40,8 +43,16 @@ pub fn findings(facts: &Facts) -> Vec<Finding> {
     let pools = facts.pools.iter().filter_map(pool).chain(facts.pools.iter().filter_map(nearly_full));
     let pools = pools.chain(controller(facts)).chain(facts.kube_proxy.as_ref().and_then(|it| it.finding(&facts.pools)));
     let autoscalers = autoscalers::findings(&facts.autoscalers, &facts.controllers);
+    let egress = facts.egress.iter().filter_map(PolicyRow::finding);
     let config = config_maps(facts).chain(config_key(facts));
-    config.chain(overlaps(facts)).chain(pools).chain(autoscalers).chain(unread).collect()
+    config
+        .chain(overlaps(facts))
+        .chain(pools)
+        .chain(egress)
+        .chain(ignored_defaults(facts))
+        .chain(autoscalers)
+        .chain(unread)
+        .collect()
 }
 
 fn config_maps(facts: &Facts) -> impl Iterator<Item = Finding> {
@@ -69,6 +80,13 @@ fn config_key(Facts { config_keys: keys, .. }: &Facts) -> Option<Finding> {
     let cause = format!("{MISNAMED_KEY}, only {}, so the defaults apply", list(keys.iter().take(5)));
     let is_misnamed = !keys.is_empty() && !keys.iter().any(|key| key == "config" || key.starts_with("ip-masq"));
     is_misnamed.then(|| Finding::new(Severity::Fault, cause, RENAME_KEY).of("config"))
+}
+
+fn ignored_defaults(Facts { ignored_defaults: names, .. }: &Facts) -> Option<Finding> {
+    let cause =
+        format!("{NAMESPACE_CLASS} has no effect, so pods get ordinary addresses in {}", list(names.iter().take(5)));
+    let cure = "apply this release's deploy/scheduling.yaml, or annotate the pods with berth.dev/class";
+    (!names.is_empty()).then(|| Finding::new(Severity::Fault, cause, cure).of("pools"))
 }
 
 fn controller(facts: &Facts) -> Option<Finding> {

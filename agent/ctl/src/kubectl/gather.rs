@@ -6,15 +6,15 @@ use anyhow::{Context, Result};
 use berth_api::{
     crd::IPPool,
     lenient::Lenient,
-    names::{ADDRESS_POLICY, CONFIG, NAMESPACE},
-    objects::Node,
+    names::{ADDRESS_POLICY, CONFIG, NAMESPACE, NAMESPACE_CLASS},
+    objects::{MetadataExt, Namespace, Node},
 };
 use serde_json::Value;
 
 use super::{
     autoscalers::{self, STATUS},
     checks::Facts,
-    kube_proxy,
+    egress, kube_proxy,
     objects::Object,
     tool::Kubectl,
 };
@@ -24,7 +24,7 @@ const MAX_AUTOSCALERS: usize = 8;
 
 pub fn gather(kubectl: &Kubectl, nodes: Vec<Node>) -> Facts {
     let mut facts = Facts { nodes, ..Facts::default() };
-    let mut read = || -> [Result<()>; 7] {
+    let mut read = || -> [Result<()>; 9] {
         // As a table, the server sends names alone, and none of the ConfigMaps' data.
         let maps = kubectl.text(&["get", "configmaps", "--all-namespaces", "--no-headers"]).map(|table| {
             let row = |line: &str| {
@@ -51,12 +51,29 @@ pub fn gather(kubectl: &Kubectl, nodes: Vec<Node>) -> Facts {
             keys,
             services,
             pools,
+            egress::gather(kubectl).map(|found| facts.egress = found),
+            (!facts.pools.is_empty())
+                .then(|| ignored_defaults(kubectl))
+                .transpose()
+                .map(|found| facts.ignored_defaults = found.unwrap_or_default()),
             controllers.map(|list| facts.controllers = list),
             gather_autoscalers(kubectl, &facts.config_maps).map(|found| facts.autoscalers = found),
         ]
     };
     facts.read_errors = read().into_iter().filter_map(|outcome| Some(format!("{:#}", outcome.err()?))).collect();
     facts
+}
+
+fn ignored_defaults(kubectl: &Kubectl) -> Result<Vec<String>> {
+    let mut namespaces: Vec<Namespace> = kubectl.list(&["namespaces"])?;
+    namespaces.retain(|it| it.metadata.annotation(NAMESPACE_CLASS).is_some());
+    let name = format!("--field-selector=metadata.name={ADDRESS_POLICY}");
+    let policies = || kubectl.list::<Value>(&["mutatingadmissionpolicies.admissionregistration.k8s.io", &name]);
+    // An earlier release's policy does not know the annotation.
+    if namespaces.is_empty() || policies()?.iter().any(|it| it["spec"].to_string().contains(NAMESPACE_CLASS)) {
+        return Ok(Vec::new());
+    }
+    Ok(namespaces.iter().map(|it| it.metadata.name().into()).collect())
 }
 
 fn gather_autoscalers(kubectl: &Kubectl, config_maps: &[(String, String)]) -> Result<autoscalers::Facts> {

@@ -5,6 +5,7 @@ mod checks;
 mod command;
 mod connectivity;
 mod doctor;
+mod egress;
 mod explain;
 mod gather;
 mod kube_proxy;

@@ -16,6 +16,7 @@ use berth_proto::{
 use serde::Serialize;
 
 use super::{
+    egress::{self, PolicyRow},
     objects::Agent,
     tool::{Kubectl, for_each},
 };
@@ -32,6 +33,8 @@ struct Summary {
     ipv4: Use,
     ipv6: Use,
     pools: Vec<PoolRow>,
+    #[serde(rename = "egressPolicies")]
+    egress: Vec<PolicyRow>,
     claims: Claims,
 }
 
@@ -159,6 +162,8 @@ pub fn run(kubectl: &Kubectl, output: Output, all: bool) -> Result<()> {
         ipv4: Use::sum(nodes.iter().map(|node| node.ipv4)),
         ipv6: Use::sum(nodes.iter().map(|node| node.ipv6)),
         pools: pools.collect(),
+        // Someone who could run this before there were EgressPolicies may lack the right to them.
+        egress: egress::gather(kubectl).inspect_err(|error| eprintln!("warning: {error:#}")).unwrap_or_default(),
         claims: Claims { total: claims.len(), bound: claims.len() - unbound.len(), held, unbound },
         nodes,
     };
@@ -171,7 +176,7 @@ pub fn run(kubectl: &Kubectl, output: Output, all: bool) -> Result<()> {
 
 impl Summary {
     fn render(&self, rows: usize) -> String {
-        let Self { nodes, ipv4, ipv6, pools, claims: Claims { total, bound, held, unbound } } = self;
+        let Self { nodes, ipv4, ipv6, pools, egress, claims: Claims { total, bound, held, unbound } } = self;
         let troubles: Vec<_> = nodes.iter().filter_map(|node| Some([node.name.clone(), node.trouble()?])).collect();
         let pods: usize = nodes.iter().map(|node| node.pods).sum();
         let head = format!(
@@ -205,15 +210,28 @@ impl Summary {
                 format!("{}/{}", it.used, it.capacity).into(),
             ]
         });
-        let is_cut = [nodes.len(), pools.len(), unbound.len()].iter().any(|count| *count > rows);
+        let egress_rows = egress
+            .iter()
+            .take(rows)
+            .map(|it| [(&it.name).into(), brief(&it.conditions, PROGRAMMED), it.gateways().into()]);
+        let is_cut = [nodes.len(), pools.len(), egress.len(), unbound.len()].iter().any(|count| *count > rows);
         let sections = [
-            Some(format!("{}\n", if troubles.is_empty() { Tone::Good } else { Tone::Bad }.paint(&head))),
+            Some(format!(
+                "{}\n",
+                if troubles.is_empty() && egress.iter().all(|it| it.finding().is_none()) {
+                    Tone::Good
+                } else {
+                    Tone::Bad
+                }
+                .paint(&head)
+            )),
             table(
                 ["NODE", "ALLOCATED", "PROGRAMMED", "POLICY", "FAST PATH", "PEERS", "PODS", "IPV4", "IPV6", "VERSION"],
                 node_rows,
             ),
             table(["NODE", "TROUBLE"], troubles.into_iter().take(rows)),
             table(["POOL", "CIDR", "READY", "USED"], pool_rows),
+            table(["EGRESS POLICY", "PROGRAMMED", "ADDRESSES"], egress_rows),
             table(["UNBOUND CLAIM"], unbound.iter().take(rows).map(|claim| [claim])),
             is_cut.then(|| "`kubectl berth status --all` shows every row.\n".into()),
         ];

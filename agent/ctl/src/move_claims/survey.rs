@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use berth_api::names::GENERATED_FOR;
+use berth_api::names::{EGRESS_POLICY, GENERATED_FOR};
 use serde_json::Value;
 
 use crate::{
@@ -67,6 +67,10 @@ fn obstacle(entry: &Entry, claim: &Value, pod: Option<&Value>, pools: &[Value]) 
     let class = entry.spec.class_name.as_deref().unwrap_or_default();
     Some(if !claim["spec"]["address"].is_null() {
         "the claim asks for that very address".into()
+    } else if let Some(policy) = claim["metadata"]["annotations"][EGRESS_POLICY].as_str() {
+        format!(
+            "others may have allowlisted it as the EgressPolicy {policy}'s; delete the claim when they have the next one"
+        )
     } else if made_for(claim) == Some("IPAMClaim") {
         "an IPAMClaim keeps its addresses for life; make that again".into()
     } else if !pools.iter().any(|pool| name(pool) != entry.spec.pool && has_room(pool, class, entry)) {

@@ -5,7 +5,7 @@ use berth_api::{
     objects::Node,
 };
 use berth_proto::{
-    condition::{ALLOCATED, PEERS_REACHABLE, PROGRAMMED, TUNNEL_FALLBACK},
+    condition::{ALLOCATED, EGRESS_POLICY, PEERS_REACHABLE, PROGRAMMED, TUNNEL_FALLBACK},
     digest, hex,
 };
 use serde_json::{Value, json};
@@ -36,7 +36,7 @@ pub fn without_capacity() -> Value {
 
 /// For a node that leaves while berth stays. The annotations about its podCIDRs stay too, since pools may reuse those.
 pub fn without_reports() -> Value {
-    let conditions = [ALLOCATED, PROGRAMMED, PEERS_REACHABLE, TUNNEL_FALLBACK]
+    let conditions = [ALLOCATED, PROGRAMMED, PEERS_REACHABLE, TUNNEL_FALLBACK, EGRESS_POLICY]
         .map(|it| json!({"type": format!("berth.dev/{it}"), "$patch": "delete"}));
     let mut patch = without_capacity();
     patch["status"]["conditions"] = json!(conditions);

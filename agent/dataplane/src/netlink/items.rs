@@ -37,6 +37,7 @@ impl Netlink {
             Item::NextHop(hop) => return self.put_next_hop(hop),
             Item::Group(group) => return self.put_group(group),
             Item::Rule(rule) => return self.create(Rtm::NewRule(rules::message(rule, self.protocol)), NLM_F_EXCL),
+            Item::MarkRule(rule) => return self.create(Rtm::NewRule(rules::by_mark(rule, self.protocol)), NLM_F_EXCL),
         };
         self.change(message, NLM_F_CREATE | NLM_F_REPLACE)
     }
@@ -52,6 +53,7 @@ impl Netlink {
             Item::NextHop(hop) => return found(self.remove_next_hop(hop.id)).map(drop),
             Item::Group(group) => return found(self.remove_next_hop(group.id)).map(drop),
             Item::Rule(rule) => Rtm::DelRule(rules::message(rule, self.protocol)),
+            Item::MarkRule(rule) => Rtm::DelRule(rules::by_mark(rule, self.protocol)),
         };
         match found(self.change(message, 0)) {
             Err(error) if error.errno == Errno::EADDRNOTAVAIL => Ok(()),
@@ -61,7 +63,7 @@ impl Netlink {
 
     /// The proxy entries and rules that bear this connection's protocol.
     fn proxies_and_rules(&mut self) -> Result<Vec<Item>> {
-        Ok(self.proxies()?.into_iter().chain(self.rules()?.0.into_iter().map(Item::Rule)).collect())
+        Ok(self.proxies()?.into_iter().chain(self.rules()?.0).collect())
     }
 
     /// berth's items other than routes.
@@ -108,7 +110,11 @@ impl Netlink {
         items.retain(|(_, protocol)| *protocol != self.protocol);
         let mut adopt = |item: &Item, former| {
             self.put(item)?;
-            if matches!(item, Item::Rule(_)) { Self::open()?.with_protocol(former).remove(item) } else { Ok(()) }
+            if matches!(item, Item::Rule(_) | Item::MarkRule(_)) {
+                Self::open()?.with_protocol(former).remove(item)
+            } else {
+                Ok(())
+            }
         };
         let outcomes = items.into_iter().map(|(item, former)| (item, adopt(&item, former))).collect();
         match self.protocol {

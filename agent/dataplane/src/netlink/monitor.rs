@@ -155,7 +155,7 @@ fn change(message: Message, protocol: u8) -> Option<Change> {
             (item, tenure) => Change::Item { item, present: tenure == Tenure::Permanent && kind == RTM_NEWNEIGH },
         },
         RTM_NEWRULE | RTM_DELRULE => match rules::read(message, protocol)? {
-            FoundRule::Own(rule) => Change::Item { item: Item::Rule(rule), present: kind == RTM_NEWRULE },
+            FoundRule::Own(item) => Change::Item { item, present: kind == RTM_NEWRULE },
             FoundRule::Foreign(_) => Change::ForeignRule,
         },
         nexthops::NEW | nexthops::DELETE => {

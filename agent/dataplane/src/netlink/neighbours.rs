@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use berth_proto::{
+    egress::vni_of,
     kernel::{Item, Neighbour},
     net::{Family, Mac, from_bytes},
 };
@@ -85,6 +86,7 @@ pub(super) fn permanent(neighbour: &Neighbour) -> NeighbourMessage {
 pub(super) fn remote(neighbour: &Neighbour) -> NeighbourMessage {
     let mut message = permanent(neighbour);
     (message.header.family, message.header.flags) = (AddressFamily::Bridge, NeighbourFlags::Own);
+    message.attributes.extend(vni_of(neighbour.mac).map(NeighbourAttribute::Vni));
     message
 }
 

@@ -1,7 +1,8 @@
 //! Routing rules.
 
 use berth_proto::{
-    kernel::{BERTH_ID, ForeignRule, MAIN_TABLE, Rule},
+    egress::is_egress_id,
+    kernel::{BERTH_ID, ForeignRule, Item, MAIN_TABLE, MarkRule, Rule},
     net::Family,
 };
 use ipnet::IpNet;
@@ -14,7 +15,7 @@ use super::connection::{Netlink, address_family, parse};
 use crate::socket::{Message, Result};
 
 pub(super) enum FoundRule {
-    Own(Rule),
+    Own(Item),
     Foreign(ForeignRule),
 }
 
@@ -39,10 +40,18 @@ pub(super) fn read(message: Message, own_protocol: u8) -> Option<FoundRule> {
             _ => {}
         }
     }
-    let own = |net, min_prefix| Some(FoundRule::Own(Rule { priority, net, min_prefix, unless_marked: mask }));
+    let own =
+        |net, min_prefix| Some(FoundRule::Own(Item::Rule(Rule { priority, net, min_prefix, unless_marked: mask })));
     let foreign = |to, mark| Some(FoundRule::Foreign(ForeignRule { priority, to, mark, table }));
     match (table, suppressed) {
         (BERTH_ID, _) => own(from, None).filter(|_| protocol == own_protocol),
+        _ if is_egress_id(table) => (protocol == own_protocol).then_some(FoundRule::Own(Item::MarkRule(MarkRule {
+            family,
+            priority,
+            mark,
+            mask,
+            table,
+        }))),
         (MAIN_TABLE, Some(len)) if protocol == own_protocol => own(to, Some(len.saturating_add(1))),
         // A VRF's rule names no table, and the local one has no route to pods.
         (0 | 255, _) => None,
@@ -51,11 +60,22 @@ pub(super) fn read(message: Message, own_protocol: u8) -> Option<FoundRule> {
     }
 }
 
-pub(super) fn message(rule: &Rule, protocol: u8) -> RuleMessage {
+fn to_a_table(family: Family, priority: u32, protocol: u8) -> RuleMessage {
     let mut message = RuleMessage::default();
+    (message.header.family, message.header.action) = (address_family(family), RuleAction::ToTable);
+    message.attributes.extend([RuleAttribute::Priority(priority), RuleAttribute::Protocol(protocol.into())]);
+    message
+}
+
+pub(super) fn by_mark(&MarkRule { family, priority, mark, mask, table }: &MarkRule, protocol: u8) -> RuleMessage {
+    let mut message = to_a_table(family, priority, protocol);
+    message.attributes.extend([RuleAttribute::FwMark(mark), RuleAttribute::FwMask(mask), RuleAttribute::Table(table)]);
+    message
+}
+
+pub(super) fn message(rule: &Rule, protocol: u8) -> RuleMessage {
+    let mut message = to_a_table(Family::of(rule.net.addr()), rule.priority, protocol);
     let RuleMessage { header, attributes, .. } = &mut message;
-    (header.family, header.action) = (address_family(Family::of(rule.net.addr())), RuleAction::ToTable);
-    attributes.extend([RuleAttribute::Priority(rule.priority), RuleAttribute::Protocol(protocol.into())]);
     attributes.extend((rule.unless_marked != 0).then_some(RuleAttribute::FwMask(rule.unless_marked)));
     match rule.min_prefix {
         None => {
@@ -73,7 +93,7 @@ pub(super) fn message(rule: &Rule, protocol: u8) -> RuleMessage {
 
 impl Netlink {
     /// berth's rules, and other programs'.
-    pub(super) fn rules(&mut self) -> Result<(Vec<Rule>, Vec<ForeignRule>)> {
+    pub(super) fn rules(&mut self) -> Result<(Vec<Item>, Vec<ForeignRule>)> {
         let (mut request, protocol) = (RuleMessage::default(), self.protocol);
         request.header.action = RuleAction::Unspec;
         let (mut own, mut foreign) = (Vec::new(), Vec::new());

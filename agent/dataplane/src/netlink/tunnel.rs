@@ -1,11 +1,12 @@
-//! The VXLAN device.
+//! The VXLAN devices: the tunnel's, and one on the same port for each egress address.
 
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use berth_proto::{
+    egress::{DEVICE_PREFIX, EgressAddress},
     kernel::{BERTH_ID, TUNNEL, TunnelCounts, tunnel_mac},
-    net::{Family, IPV6_MIN_MTU},
+    net::{Family, IPV6_MIN_MTU, Mac},
 };
 use netlink_packet_route::{
     AddressFamily, RouteNetlinkMessage as Rtm,
@@ -17,6 +18,7 @@ use rtnetlink::{
 };
 
 use super::{
+    addresses::Role,
     connection::Netlink,
     link::{Link, no_link_local},
 };
@@ -31,6 +33,26 @@ pub struct Tunnel {
     pub port: u16,
     /// The MTU of the device that carries the tunnel.
     pub underlay_mtu: u32,
+}
+
+/// What tells one device from another.
+struct Identity {
+    name: String,
+    vni: u32,
+    mac: Mac,
+}
+
+impl From<EgressAddress> for Identity {
+    fn from(address: EgressAddress) -> Self {
+        Self { name: address.device(), vni: address.id(), mac: address.mac() }
+    }
+}
+
+impl Link {
+    /// Whether it is the device of some egress address.
+    pub fn is_for_egress(&self) -> bool {
+        self.kind == "vxlan" && self.name.starts_with(DEVICE_PREFIX)
+    }
 }
 
 impl Tunnel {
@@ -71,8 +93,8 @@ impl Tunnel {
     }
 
     /// Whether `link` has the settings that can only be changed by recreating the device.
-    fn has_fixed_settings(&self, link: &Link) -> bool {
-        link.vxlan.contains(&InfoVxlan::Id(BERTH_ID))
+    fn has_fixed_settings(&self, link: &Link, vni: u32) -> bool {
+        link.vxlan.contains(&InfoVxlan::Id(vni))
             && link.vxlan.contains(&InfoVxlan::Port(self.port))
             && local_address(link) == Some(self.endpoint)
     }
@@ -82,30 +104,56 @@ impl Tunnel {
         Ok(host.link(TUNNEL)?.as_ref().and_then(local_address))
     }
 
+    fn identity(&self) -> Identity {
+        Identity { name: TUNNEL.into(), vni: BERTH_ID, mac: tunnel_mac(self.endpoint) }
+    }
+
+    fn is_right(&self, link: &Link, Identity { name, vni, mac }: &Identity) -> bool {
+        link.name == *name
+            && self.has_fixed_settings(link, *vni)
+            && link.up
+            && link.mtu == self.mtu()
+            && link.mac == *mac
+    }
+
     /// The device's index, if it is as it should be.
     pub fn find(&self, host: &mut Netlink) -> Result<Option<u32>> {
-        let is_right = |link: &Link| {
-            self.has_fixed_settings(link) && link.up && link.mtu == self.mtu() && link.mac == tunnel_mac(self.endpoint)
-        };
-        Ok(host.link(TUNNEL)?.filter(is_right).map(|link| link.index))
+        Ok(host.link(TUNNEL)?.filter(|link| self.is_right(link, &self.identity())).map(|link| link.index))
     }
 
     pub fn make(&self, host: &mut Netlink) -> Result<u32> {
-        if !host.link(TUNNEL)?.is_some_and(|link| self.has_fixed_settings(&link)) {
-            host.delete_link(TUNNEL)?;
-            let device = LinkVxlan::new(TUNNEL, BERTH_ID).port(self.port).learning(false);
+        self.make_device(host, &self.identity())
+    }
+
+    pub fn is_device_for(&self, address: EgressAddress, link: &Link) -> bool {
+        link.mac == address.mac() && self.is_right(link, &address.into())
+    }
+
+    pub fn make_device_for(&self, host: &mut Netlink, address: EgressAddress) -> Result<()> {
+        let index = self.make_device(host, &address.into())?;
+        // The kernel filters sources strictly on a device with no IPv4 address.
+        if !host.has_address(index, Family::V4.gateway())? {
+            host.add_address(index, Family::V4.gateway(), Role::Gateway)?;
+        }
+        Ok(())
+    }
+
+    fn make_device(&self, host: &mut Netlink, Identity { name, vni, mac }: &Identity) -> Result<u32> {
+        if !host.link(name)?.is_some_and(|link| self.has_fixed_settings(&link, *vni)) {
+            host.delete_link(name)?;
+            let device = LinkVxlan::new(name, *vni).port(self.port).learning(false);
             // With a checksum, the receiving NIC can vouch for the inner packet and GRO applies.
             let device = match self.endpoint {
                 IpAddr::V4(local) => device.local(local).udp_csum(true),
                 IpAddr::V6(local) => device.local6(local),
             };
-            let device = device.address(tunnel_mac(self.endpoint).0.into());
+            let device = device.address(mac.0.into());
             host.change(Rtm::NewLink(device.build()), NLM_F_CREATE | NLM_F_EXCL).context("cannot create the tunnel")?;
         }
-        let link = host.link(TUNNEL)?.context("the tunnel vanished")?;
+        let link = host.link(name)?.context("the tunnel vanished")?;
         let mut settings = LinkUnspec::new_with_index(link.index).mtu(self.mtu());
-        if link.mac != tunnel_mac(self.endpoint) {
-            settings = settings.address(tunnel_mac(self.endpoint).0.into());
+        if link.mac != *mac {
+            settings = settings.address(mac.0.into());
         }
         host.set_link(settings.append_extra_attribute(no_link_local()).build())?;
         host.set_link(LinkUnspec::new_with_index(link.index).up().build()).with_context(|| {
@@ -114,12 +162,27 @@ impl Tunnel {
         Ok(link.index)
     }
 
+    /// What the device of an egress address needs of `/proc/sys`. The controller's echo has the tunnel's own family, and
+    /// this node's address as its source.
+    pub fn sysctls_for(&self, address: EgressAddress) -> Vec<(String, &'static str)> {
+        let (device, has) =
+            (address.device(), |family: Family| family.has(self.endpoint) || family.has(address.address));
+        let mut wanted: Vec<_> =
+            Family::BOTH.into_iter().filter(|it| has(*it)).flat_map(|it| sysctls(it, &device)).collect();
+        wanted.extend(self.endpoint.is_ipv4().then(|| (sysctl::of_device(Family::V4, &device, "accept_local"), "1")));
+        wanted
+    }
+
     /// What the device needs of `/proc/sys`, for pods of `family`.
     pub fn sysctls(family: Family) -> Vec<(String, &'static str)> {
-        // Loose reverse-path checks: a node's own address arrives here as well as on the uplink.
-        let settings: &[_] = family.pick(&[("forwarding", "1"), ("rp_filter", "2")], &[("disable_ipv6", "0")]);
-        settings.iter().map(|(name, value)| (sysctl::of_device(family, TUNNEL, name), *value)).collect()
+        sysctls(family, TUNNEL)
     }
+}
+
+fn sysctls(family: Family, device: &str) -> Vec<(String, &'static str)> {
+    // Loose reverse-path checks: a node's own address arrives here as well as on the uplink.
+    let settings: &[_] = family.pick(&[("forwarding", "1"), ("rp_filter", "2")], &[("disable_ipv6", "0")]);
+    settings.iter().map(|(name, value)| (sysctl::of_device(family, device, name), *value)).collect()
 }
 
 fn local_address(link: &Link) -> Option<IpAddr> {

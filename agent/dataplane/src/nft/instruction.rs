@@ -113,12 +113,21 @@ impl Instruction {
         Self::new("dynset", &numbers).with(nfta::DYNSET_SET, &terminated(set))
     }
 
+    pub fn delete(set: &str) -> Self {
+        let numbers = [(nfta::DYNSET_OPERATION, nfta::DYNSET_DELETE), (nfta::DYNSET_SREG, VALUE)];
+        Self::new("dynset", &numbers).with(nfta::DYNSET_SET, &terminated(set))
+    }
+
     pub fn mask(mask: &[u8]) -> Self {
+        Self::mask_and_set(mask, &vec![0; mask.len()])
+    }
+
+    /// Keeps the bits of `mask`, and then sets `bits`.
+    pub fn mask_and_set(mask: &[u8], bits: &[u8]) -> Self {
+        let mask: &[u8] = &mask.iter().zip(bits).map(|(keep, set)| keep & !set).collect::<Vec<_>>();
         let numbers =
             [(nfta::BITWISE_SREG, VALUE), (nfta::BITWISE_DREG, VALUE), (nfta::BITWISE_LEN, mask.len() as u32)];
-        Self::new("bitwise", &numbers)
-            .with_value(nfta::BITWISE_MASK, mask)
-            .with_value(nfta::BITWISE_XOR, &vec![0; mask.len()])
+        Self::new("bitwise", &numbers).with_value(nfta::BITWISE_MASK, mask).with_value(nfta::BITWISE_XOR, bits)
     }
 
     /// The kernel compares bytes, so `<` and `>` need a number in network order.

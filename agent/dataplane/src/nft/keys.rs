@@ -78,6 +78,7 @@ pub(super) const KEYS: &[Key] = &[
     key("meta oifname", Source::Meta(libc::NFT_META_OIFNAME), DataType::Interface),
     key("meta iifgroup", Source::Meta(libc::NFT_META_IIFGROUP), NUMBER),
     key("meta oifgroup", Source::Meta(libc::NFT_META_OIFGROUP), NUMBER),
+    key("meta pkttype", Source::Meta(libc::NFT_META_PKTTYPE), DataType::Network(1, &[("host", 0), ("broadcast", 1)])),
     key("meta secpath", Source::Meta(nfta::META_SECPATH), BOOLEAN),
     key(
         "ct state",
@@ -93,6 +94,8 @@ pub(super) const KEYS: &[Key] = &[
     key("ct mark", Source::Conntrack(libc::NFT_CT_MARK), NUMBER),
     key("ct expiration", Source::Conntrack(libc::NFT_CT_EXPIRATION), DataType::Time),
     key("ct reply ip saddr", Source::ConntrackReply(nfta::CT_SOURCE_IPV4), IPV4),
+    key("ct reply ip daddr", Source::ConntrackReply(nfta::CT_DESTINATION_IPV4), IPV4),
+    key("ct reply ip6 daddr", Source::ConntrackReply(nfta::CT_DESTINATION_IPV6), IPV6),
     key("rt ip nexthop", Source::Route(nfta::RT_NEXTHOP4), IPV4),
     key("rt ip6 nexthop", Source::Route(nfta::RT_NEXTHOP6), IPV6),
     key("rt ipsec", Source::Route(nfta::RT_XFRM), BOOLEAN),
@@ -107,6 +110,8 @@ pub(super) const KEYS: &[Key] = &[
     address("ip daddr", Family::V4, 16),
     address("ip6 saddr", Family::V6, 8),
     address("ip6 daddr", Family::V6, 24),
+    key("arp operation", Source::Payload { base: libc::NFT_PAYLOAD_NETWORK_HEADER, offset: 6 }, PORT),
+    key("arp daddr ip", Source::Payload { base: libc::NFT_PAYLOAD_NETWORK_HEADER, offset: 24 }, IPV4),
     transport("tcp flags", TCP, 13, DataType::Network(1, &[])),
     transport("tcp sport", TCP, 0, PORT),
     transport("tcp dport", TCP, 2, PORT),
@@ -182,7 +187,9 @@ impl Key {
     pub fn store(&self) -> Option<Instruction> {
         let by_key = |name, sreg, key: i32| Instruction::new(name, &[(sreg, VALUE), (nfta::KEY, key.cast_unsigned())]);
         match self.source {
-            Source::Meta(key @ libc::NFT_META_MARK) => Some(by_key("meta", nfta::META_SREG, key)),
+            Source::Meta(key @ (libc::NFT_META_MARK | libc::NFT_META_PKTTYPE)) => {
+                Some(by_key("meta", nfta::META_SREG, key))
+            }
             Source::Conntrack(key @ libc::NFT_CT_MARK) => Some(by_key("ct", nfta::CT_SREG, key)),
             Source::TcpOption { kind, offset } => {
                 Some(tcp_option(nfta::EXTHDR_SREG, kind, offset, self.data.len() as u32))

@@ -24,8 +24,6 @@ pub const TABLE: &str = "berth";
 /// The chain whose rules hold the policy's fixed source addresses.
 pub(super) const TRANSLATE: &str = "translate";
 
-/// How long a learning set keeps an address: as long as conntrack keeps an idle TCP connection by default.
-const LEARNING_SECONDS: u32 = 5 * 24 * 3600;
 const LEARNING_SIZE: u32 = 65_535;
 
 /// The contents of the table's sets.
@@ -60,6 +58,8 @@ pub struct Table {
     /// Each is from the names of interfaces to chains.
     pub(super) maps: Vec<(schema::Map<'static>, Vec<SetElement>)>,
     pub(super) layout: Layout,
+    /// Whether it is the table of the `arp` family.
+    pub(super) is_for_arp: bool,
     pub(super) chains: Vec<(schema::Chain<'static>, Vec<Rule>)>,
 }
 
@@ -116,10 +116,10 @@ impl Table {
     }
 
     /// Declares a set of addresses that rules fill. Its elements are the kernel's, and are never compared.
-    pub(super) fn add_learning_set(&mut self, name: String, family: Family) {
+    pub(super) fn add_learning_set(&mut self, name: String, family: Family, seconds: u32) {
         let head = schema::Set {
             flags: Some([SetFlag::Dynamic, SetFlag::Timeout].into()),
-            timeout: Some(LEARNING_SECONDS),
+            timeout: Some(seconds),
             size: Some(LEARNING_SIZE),
             ..address_set(name, family)
         };
@@ -136,7 +136,7 @@ impl Table {
 
     pub(super) fn add_chain(&mut self, name: &str, hook: Option<Hook>, rules: impl IntoIterator<Item = Rule>) {
         let head = schema::Chain {
-            family: NfFamily::INet,
+            family: if self.is_for_arp { NfFamily::ARP } else { NfFamily::INet },
             table: TABLE.into(),
             name: name.to_owned().into(),
             _type: hook.map(|(kind, ..)| kind),

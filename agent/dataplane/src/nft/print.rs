@@ -140,6 +140,13 @@ impl Registers {
                 self.key = format!("{} & {}", self.key, show(self.data, it.value(nfta::BITWISE_MASK)));
                 None
             }
+            "bitwise"
+                if *it == Instruction::mask_and_set(it.value(nfta::BITWISE_MASK), it.value(nfta::BITWISE_XOR)) =>
+            {
+                let [mask, bits] = [nfta::BITWISE_MASK, nfta::BITWISE_XOR].map(|kind| show(self.data, it.value(kind)));
+                self.key = format!("{} & {mask} | {bits}", self.key);
+                None
+            }
             "byteorder" => {
                 self.is_reversed = cfg!(target_endian = "little");
                 None
@@ -182,7 +189,8 @@ impl Registers {
             }
             "dynset" => {
                 let set = it.get(nfta::DYNSET_SET).text();
-                (*it == Instruction::update(&set)).then(|| format!("update @{set} {{ {} }}", self.key))?
+                let verbs = [(Instruction::update(&set), "update"), (Instruction::delete(&set), "delete")];
+                format!("{} @{set} {{ {} }}", verbs.iter().find(|(known, _)| known == it)?.1, self.key)
             }
             "immediate" => {
                 let verdict = it.get(nfta::IMMEDIATE_DATA).get(nfta::DATA_VERDICT);
@@ -213,7 +221,10 @@ impl Registers {
                 format!("masquerade{}", self.ports(it, [nfta::MASQ_PORT_MIN, nfta::MASQ_PORT_MAX], nfta::MASQ_FLAGS))
             }
             "nat" if it.number(nfta::NAT_TYPE) == libc::NFT_NAT_SNAT as u32 => {
-                let address = from_bytes(self.constants.get(&it.number(nfta::NAT_ADDRESS_MIN))?)?;
+                let address = match self.constants.get(&it.number(nfta::NAT_ADDRESS_MIN)) {
+                    Some(bytes) => from_bytes(bytes)?.to_string(),
+                    None => self.key.clone(),
+                };
                 format!(
                     "snat to {address}{}",
                     self.ports(it, [nfta::NAT_PORT_MIN, nfta::NAT_PORT_MAX], nfta::NAT_FLAGS)

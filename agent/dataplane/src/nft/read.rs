@@ -3,15 +3,21 @@
 //! Replies are read in place. netlink-packet-netfilter's parser formats a whole message for each item of a list,
 //! which would take minutes for a large set.
 
-use std::{collections::HashMap, thread, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::IpAddr,
+    thread,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, bail};
 use berth_proto::{
     kernel::{self, Element},
-    net::Family,
+    net::{Family, from_bytes},
 };
 
 use super::{
+    features::gateway::grants,
     instruction::Instruction,
     keys::DataType,
     layout::PrefixSet,
@@ -42,27 +48,33 @@ pub fn read() -> Result<Option<Listing>> {
 
 /// The same. A set that is as in `known` shares its memory, which a large cluster's would otherwise take twice.
 pub fn read_beside(known: &PolicyPart) -> Result<Option<Listing>> {
-    let flags = about_table(libc::NFT_MSG_GETTABLE).get(|table| table.get(nfta::TABLE_FLAGS).int());
+    read_family(libc::NFPROTO_INET, known)
+}
+
+pub(super) fn read_family(family: i32, known: &PolicyPart) -> Result<Option<Listing>> {
+    let flags = about_table(family, libc::NFT_MSG_GETTABLE).get(|table| table.get(nfta::TABLE_FLAGS).int());
     let Some(flags) = found(flags).context("cannot read nftables; berth needs NET_ADMIN")? else { return Ok(None) };
     let mut is_odd = flags.unwrap_or(0) != 0;
     for verb in [libc::NFT_MSG_GETOBJ, nfta::GET_FLOWTABLE] {
-        about_table(verb).for_each(|object| is_odd |= is_ours(object)).context("cannot list the table's objects")?;
+        about_table(family, verb)
+            .for_each(|object| is_odd |= is_ours(object))
+            .context("cannot list the table's objects")?;
     }
-    let chains = chains().context("cannot list the table's chains")?;
-    Ok(Some(Listing::new(chains, sets(known).context("cannot list the table's sets")?, is_odd)))
+    let chains = chains(family).context("cannot list the table's chains")?;
+    Ok(Some(Listing::new(chains, sets(family, known).context("cannot list the table's sets")?, is_odd)))
 }
 
-fn about_table(verb: i32) -> Request {
-    Request::new(verb, libc::NFPROTO_INET, &[(nfta::TABLE, &terminated(TABLE))])
+fn about_table(family: i32, verb: i32) -> Request {
+    Request::new(verb, family, &[(nfta::TABLE, &terminated(TABLE))])
 }
 
 fn is_ours(object: Attributes<'_>) -> bool {
     object.get(nfta::TABLE).text() == TABLE
 }
 
-fn chains() -> Result<Vec<Chain>> {
+fn chains(family: i32) -> Result<Vec<Chain>> {
     // The kernel lists the chains of every table in the family.
-    let mut chains = about_table(libc::NFT_MSG_GETCHAIN).dump(|_, chain| {
+    let mut chains = about_table(family, libc::NFT_MSG_GETCHAIN).dump(|_, chain| {
         let hook = chain.get(nfta::CHAIN_HOOK);
         let hook = hook.get(nfta::HOOK_NUMBER).int().zip(hook.get(nfta::HOOK_PRIORITY).int());
         // A bound chain is part of a rule, and goes with it.
@@ -75,7 +87,7 @@ fn chains() -> Result<Vec<Chain>> {
         })
     })?;
     let mut rules = HashMap::<_, Vec<_>>::new();
-    about_table(libc::NFT_MSG_GETRULE).for_each(|rule| {
+    about_table(family, libc::NFT_MSG_GETRULE).for_each(|rule| {
         rules.entry(rule.get(nfta::RULE_CHAIN).text()).or_default().push(Rule {
             handle: rule.get(nfta::RULE_HANDLE).long().unwrap_or(0),
             comment: comment(rule.get(nfta::RULE_USERDATA).bytes()),
@@ -90,9 +102,9 @@ fn comment(userdata: &[u8]) -> String {
     if let [nfta::USERDATA_COMMENT, _len, comment @ ..] = userdata { socket::text(comment) } else { String::new() }
 }
 
-fn sets(known: &PolicyPart) -> Result<Vec<Set>> {
+fn sets(family: i32, known: &PolicyPart) -> Result<Vec<Set>> {
     let mut sets = Vec::new();
-    about_table(libc::NFT_MSG_GETSET).for_each(|set| {
+    about_table(family, libc::NFT_MSG_GETSET).for_each(|set| {
         let flags = set.get(nfta::SET_FLAGS).int().unwrap_or(0);
         // An anonymous set is part of a rule, and goes with it.
         if flags & libc::NFT_SET_ANONYMOUS == 0 {
@@ -101,12 +113,12 @@ fn sets(known: &PolicyPart) -> Result<Vec<Set>> {
     })?;
     for set in &mut sets {
         let (elements, has_odd) = match set.kind {
-            SetKind::Plain { key: DataType::Endpoint(_), .. } => read_entries(&set.name, endpoints)?,
+            SetKind::Plain { key: DataType::Endpoint(_), .. } => read_entries(family, &set.name, endpoints)?,
             SetKind::Plain { key, has_intervals } => {
-                let (elements, has_odd) = read_elements(&set.name, key, has_intervals)?;
+                let (elements, has_odd) = read_elements(family, &set.name, key, has_intervals)?;
                 (elements.into_iter().map(SetElement::Plain).collect(), has_odd)
             }
-            SetKind::Jumps => read_entries(&set.name, jump)?,
+            SetKind::Jumps => read_entries(family, &set.name, jump)?,
             SetKind::Learning { .. } | SetKind::Other => continue,
         };
         (set.elements, set.has_odd_elements) = (elements.into(), has_odd);
@@ -140,7 +152,8 @@ fn set_kind(set: Attributes<'_>, flags: i32) -> SetKind {
 
 /// The prefix sets that the kernel has for one of the table's sets.
 pub(crate) fn prefix_sets(set: kernel::Set, family: Family) -> Result<Vec<PrefixSet>> {
-    let mut all = about_table(libc::NFT_MSG_GETSET).dump(|_, it| PrefixSet::named(&it.get(nfta::SET_NAME).text()))?;
+    let mut all = about_table(libc::NFPROTO_INET, libc::NFT_MSG_GETSET)
+        .dump(|_, it| PrefixSet::named(&it.get(nfta::SET_NAME).text()))?;
     all.retain(|it| (it.set, it.family) == (set, family));
     Ok(all)
 }
@@ -148,16 +161,28 @@ pub(crate) fn prefix_sets(set: kernel::Set, family: Family) -> Result<Vec<Prefix
 /// The members of one of the table's sets of addresses, in order. A missing set has none.
 pub(crate) fn elements(set: kernel::Set, family: Family) -> Result<Vec<Element>> {
     let key = DataType::Address(family);
-    let mut members = read_elements(&set_name(set, family), key, has_intervals(set))?.0;
+    let mut members = read_elements(libc::NFPROTO_INET, &set_name(set, family), key, has_intervals(set))?.0;
     for prefixes in prefix_sets(set, family)? {
-        members.extend(read_elements(&prefixes.name(), key, false)?.0.iter().filter_map(|it| prefixes.member(it)));
+        members.extend(
+            read_elements(libc::NFPROTO_INET, &prefixes.name(), key, false)?
+                .0
+                .iter()
+                .filter_map(|it| prefixes.member(it)),
+        );
     }
     members.sort_unstable();
     Ok(members)
 }
 
-fn read_elements(set: &str, key: DataType, has_intervals: bool) -> Result<(Vec<Element>, bool)> {
-    let (entries, has_odd) = read_entries(set, |entry| {
+/// The egress addresses that the kernel has a grant for.
+pub fn granted() -> Result<BTreeSet<IpAddr>> {
+    let address = |entry: Attributes<'_>| from_bytes(key_of(entry));
+    let [v4, v6] = Family::BOTH.map(|family| read_entries(libc::NFPROTO_INET, &grants(family), address));
+    Ok(v4?.0.into_iter().chain(v6?.0).collect())
+}
+
+fn read_elements(family: i32, set: &str, key: DataType, has_intervals: bool) -> Result<(Vec<Element>, bool)> {
+    let (entries, has_odd) = read_entries(family, set, |entry| {
         let is_end = entry.get(nfta::ELEMENT_FLAGS).int().unwrap_or(0) & libc::NFT_SET_ELEM_INTERVAL_END != 0;
         // A catch-all has no key.
         (key_of(entry).len() == key.len()).then(|| Entry::new(key_of(entry), !is_end))
@@ -183,13 +208,13 @@ fn jump(entry: Attributes<'_>) -> Option<SetElement> {
 }
 
 /// What `parse` makes of the entries, in order, and whether any is of a kind that berth never makes.
-fn read_entries<T: Ord>(set: &str, parse: impl Fn(Attributes<'_>) -> Option<T>) -> Result<(Vec<T>, bool)> {
+fn read_entries<T: Ord>(family: i32, set: &str, parse: impl Fn(Attributes<'_>) -> Option<T>) -> Result<(Vec<T>, bool)> {
     let names = [(nfta::TABLE, &terminated(TABLE)[..]), (nfta::SET_NAME, &terminated(set))];
     // The kernel resizes a hash table soon after a large write. A dump meanwhile repeats some entries for each that it
     // misses.
     for _ in 0..DUMP_TRIES {
         let (mut entries, mut has_odd) = (Vec::new(), false);
-        Request::new(libc::NFT_MSG_GETSETELEM, libc::NFPROTO_INET, &names).for_each(|page| {
+        Request::new(libc::NFT_MSG_GETSETELEM, family, &names).for_each(|page| {
             for entry in page.get(nfta::SET_ELEMENTS).each() {
                 let parsed = parse(entry);
                 has_odd |= parsed.is_none()

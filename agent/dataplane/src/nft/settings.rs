@@ -1,8 +1,13 @@
 //! What decides the rules of berth's table.
 
-use std::net::IpAddr;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
+};
 
-use berth_policy::masquerade::Translation;
+use berth_policy::{egress::Plan, masquerade::Translation};
+use berth_proto::egress::EgressAddress;
 
 use super::layout::Layout;
 
@@ -14,6 +19,8 @@ pub struct Rules {
     /// The addresses by which other nodes know this one. Empty where berth does not route between nodes.
     pub own_addresses: Vec<IpAddr>,
     pub layout: Layout,
+    /// Whether the table has an [`EgressPart`](super::EgressPart).
+    pub has_egress: bool,
 }
 
 /// Whose traffic the table handles.
@@ -39,4 +46,13 @@ pub struct PolicyRules {
     pub audits: bool,
     pub logs: bool,
     pub probes: bool,
+}
+
+/// What decides the rules for EgressPolicies.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct EgressRules {
+    /// All of the cluster's, since any node may become a gateway.
+    pub addresses: BTreeSet<EgressAddress>,
+    /// The pods that a policy selects, by the names of their veths.
+    pub pods: BTreeMap<String, Arc<Plan>>,
 }

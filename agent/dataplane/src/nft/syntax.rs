@@ -29,6 +29,9 @@ pub(super) const RST: u32 = 0x04;
 pub(super) const LESS: Operator = Operator::GT;
 pub(super) const GREATER: Operator = Operator::LT;
 
+/// The crate has no word for deleting an element. berth never adds one without updating it, so `add` stands in.
+pub(super) const DELETE: stmt::SetOp = stmt::SetOp::Add;
+
 // Chains to which several features add.
 pub(super) const FORWARD: Chain = filter_chain("forward", NfHook::Forward, 300);
 pub(super) const INPUT: Chain = filter_chain("input", NfHook::Input, 300);
@@ -154,8 +157,16 @@ pub(super) fn masked(value: Expression, bits: impl Value) -> Expression {
     Expression::BinaryOperation(Box::new(BinaryOperation::AND(value, bits.expression())))
 }
 
+pub(super) fn with_bits(value: Expression, bits: impl Value) -> Expression {
+    Expression::BinaryOperation(Box::new(BinaryOperation::OR(vec![value, bits.expression()])))
+}
+
+pub(super) fn named_set(name: &str) -> Expression {
+    format!("@{name}").expression()
+}
+
 pub(super) fn members(set: Set, family: Family) -> Expression {
-    format!("@{}", set_name(set, family)).expression()
+    named_set(&set_name(set, family))
 }
 
 /// Matches the name of any pod's veth.
@@ -234,6 +245,10 @@ pub(super) fn remember(elem: Expression, set: &str) -> Statement {
     Statement::Set(stmt::Set { op: stmt::SetOp::Update, elem, set: format!("@{set}").into() })
 }
 
+pub(super) fn forget(elem: Expression, set: &str) -> Statement {
+    Statement::Set(stmt::Set { op: DELETE, elem, set: format!("@{set}").into() })
+}
+
 pub(super) fn counter() -> Statement {
     Statement::Counter(Counter::Anonymous(None))
 }
@@ -247,6 +262,12 @@ pub(super) fn snat(address: Option<IpAddr>, ports: Option<RangeInclusive<u16>>, 
         flags: random_fully.then(|| [NATFlag::FullyRandom].into()),
     });
     if address.is_some() { Statement::SNAT(nat) } else { Statement::Masquerade(nat) }
+}
+
+/// Settles the connection's source as it is, so that no later NAT chain changes it.
+pub(super) fn keep_source(family: Family) -> Statement {
+    let (addr, family) = (Some(address(family, "saddr")), Some(family.pick(NATFamily::IP, NATFamily::IP6)));
+    Statement::SNAT(Some(NAT { addr, family, port: None, flags: None }))
 }
 
 pub(super) fn jump(Chain(name, _): Chain) -> Statement {

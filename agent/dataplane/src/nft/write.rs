@@ -31,11 +31,15 @@ use crate::{
 /// An attribute holds at most 64 KiB, and a range of IPv6 addresses and ports takes 68 bytes.
 const ELEMENTS_PER_MESSAGE: usize = 512;
 
-pub struct Writer(BatchSocket);
+pub struct Writer(BatchSocket, NetfilterProtoFamily);
 
 impl Writer {
     pub fn open() -> Result<Self> {
-        BatchSocket::open().map(Self).context("cannot open a netlink socket for nftables")
+        Self::for_family(NetfilterProtoFamily::Inet)
+    }
+
+    pub(super) fn for_family(family: NetfilterProtoFamily) -> Result<Self> {
+        Ok(Self(BatchSocket::open().context("cannot open a netlink socket for nftables")?, family))
     }
 
     /// The netlink port that the kernel's notifications give as the author of this writer's transactions.
@@ -56,7 +60,7 @@ impl Writer {
         let (mut batch, mut authors) = (Batch::default(), Vec::new());
         for change in &transaction.0 {
             encode(change, &mut |message, flags| {
-                let message = NetfilterMessage::new(NetfilterHeader::new(NetfilterProtoFamily::Inet, 0, 0), message);
+                let message = NetfilterMessage::new(NetfilterHeader::new(self.1, 0, 0), message);
                 let kind = NetlinkSerializable::message_type(&message);
                 message.emit(batch.push(kind, flags, Emitable::buffer_len(&message)));
                 authors.push(change);
@@ -70,7 +74,8 @@ impl Writer {
                 Errno::EMSGSIZE => "; in a user namespace, raise the sysctl net.core.wmem_max",
                 _ => "",
             };
-            anyhow!("in the table inet {TABLE}, the kernel refused to {change}: {}{hint}", errno.desc())
+            let family = if self.1 == NetfilterProtoFamily::Inet { "inet" } else { "arp" };
+            anyhow!("in the table {family} {TABLE}, the kernel refused to {change}: {}{hint}", errno.desc())
         })
     }
 }

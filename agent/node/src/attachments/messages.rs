@@ -45,6 +45,8 @@ pub enum Wait {
     Cooldown,
     #[strum(to_string = "the API server to show the pod and its peers, since a network policy may select it")]
     NetworkPolicy,
+    #[strum(to_string = "the API server to show the pod and its namespace, since an EgressPolicy may select it")]
+    EgressPolicy,
     #[strum(to_string = "the kernel")]
     Kernel,
     #[strum(to_string = "the disk")]

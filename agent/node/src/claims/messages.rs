@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use berth_api::{crd::IPClaim, objects::MetadataExt};
+use berth_api::{crd::IPClaim, names::GATEWAY, objects::MetadataExt};
 use berth_proto::{
     attachment::{Attachment, Key},
     condition::{PROGRAMMED, State},
@@ -41,7 +41,11 @@ pub struct Hold {
 impl Hold {
     /// The API stores a block's hold with an empty key.
     pub fn holder(&self) -> Holder<'_> {
-        if self.key.container_id.is_empty() { Holder::NodeBlock } else { Holder::Pod(&self.key) }
+        match self.key.container_id.as_str() {
+            "" => Holder::NodeBlock,
+            GATEWAY => Holder::Gateway,
+            _ => Holder::Pod(&self.key),
+        }
     }
 }
 
@@ -50,6 +54,8 @@ impl Hold {
 pub enum Holder<'a> {
     Pod(&'a Key),
     NodeBlock,
+    /// The node translates to it for an EgressPolicy. The controller gives and ends such a hold.
+    Gateway,
 }
 
 impl<'a> Holder<'a> {
@@ -110,7 +116,7 @@ pub enum ClaimEvent {
 #[derive(Clone, Debug)]
 pub enum ClaimWrite {
     Release,
-    /// Set Programmed, and give the pod this `network-status` first.
+    /// Set Programmed, and give the pod, if there is one, this `network-status` first.
     Show(State, serde_json::Value),
 }
 

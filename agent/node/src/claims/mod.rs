@@ -5,11 +5,15 @@
 //! that lacks its holds. That one rule covers DEL, a failed ADD, a crash, a reboot, a lost store and a late write.
 
 pub mod api;
+mod gateway;
 pub mod messages;
 pub mod placement;
 mod take;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use berth_proto::{
     attachment::Key,
@@ -47,6 +51,8 @@ pub struct Claims {
     requested: BTreeMap<ClaimName, (u64, Option<bool>)>,
     takes: BTreeMap<Key, Take>,
     last_ticket: u64,
+    /// The egress addresses that this node translates to.
+    served: BTreeSet<IpAddr>,
 }
 
 /// One ADD's request for its claims.
@@ -75,7 +81,7 @@ impl Claims {
             ClaimEvent::Claims(claims) => {
                 let moves = self.moves.get_or_insert_default();
                 for (name, facts) in claims.changes_from(self.index.names()) {
-                    flush_if_released(self.index.get(&name), facts.as_ref(), cx);
+                    flush_if_released(self.index.get(&name), facts.as_ref(), self.this_node.as_ref(), cx);
                     self.index.set(&name, facts, moves);
                 }
                 self.requested.clear();
@@ -86,6 +92,7 @@ impl Claims {
             ClaimEvent::Taken { ticket, outcome } => self.see_taken(ticket, outcome, cx),
             ClaimEvent::Allocations(_) | ClaimEvent::Allocation(..) => {}
         }
+        self.confirm_served(cx);
     }
 
     fn see_claim(&mut self, name: &ClaimName, facts: Option<ClaimFacts>, cx: &mut Context) {
@@ -96,7 +103,7 @@ impl Claims {
             }
         }
         self.requested.remove(name);
-        flush_if_released(self.index.get(name), facts.as_ref(), cx);
+        flush_if_released(self.index.get(name), facts.as_ref(), self.this_node.as_ref(), cx);
         self.index.set(name, facts, moves);
         if !moves.is_empty() {
             self.send_moves(cx);
@@ -162,12 +169,18 @@ impl Claims {
 
 /// This node's connections to a pod that has given up its claim must not follow the address to the next pod. A block
 /// goes back empty, so nothing is connected to it.
-fn flush_if_released(old: Option<&ClaimFacts>, new: Option<&ClaimFacts>, cx: &mut Context) {
+fn flush_if_released(old: Option<&ClaimFacts>, new: Option<&ClaimFacts>, this_node: Option<&NodeId>, cx: &mut Context) {
     if let Some(ClaimFacts { net, hold: Some(hold), .. }) = old
         && hold.holder() != Holder::NodeBlock
         && new.and_then(|facts| facts.hold.as_ref()) != Some(hold)
     {
         // Only single addresses can be looked up without a dump.
-        if is_host(net) { cx.emit(Effect::AskContacted(net.addr())) } else { cx.signal(Signal::Stale(*net)) }
+        // A gateway's own connections have the address only after NAT, so it has not noted them.
+        let was_gateway = hold.holder() == Holder::Gateway && Some(&hold.node) == this_node;
+        if is_host(net) && !was_gateway {
+            cx.emit(Effect::AskContacted(net.addr()))
+        } else {
+            cx.signal(Signal::Stale(*net))
+        }
     }
 }

@@ -1,6 +1,9 @@
 //! Where each claimed address is. Scopes may hold the same address, but the pod network has it once.
 
-use std::collections::{BTreeMap, btree_map::Entry};
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    net::IpAddr,
+};
 
 use berth_proto::{attachment::Key, net::overlap};
 use ipnet::IpNet;
@@ -48,6 +51,10 @@ impl ClaimIndex {
 
     pub fn names(&self) -> impl Iterator<Item = &ClaimName> {
         self.facts.keys()
+    }
+
+    pub fn of_address(&self, address: IpAddr) -> impl Iterator<Item = (&ClaimName, &ClaimFacts)> {
+        self.by_net.get(&address.into()).into_iter().flatten().map(|name| (name, &self.facts[name]))
     }
 
     /// The claims whose holder is an attachment with this key, on whichever node.

@@ -7,7 +7,7 @@ use berth_api::watch::Notices;
 use berth_proto::notice::{Notice, Topic, Watched};
 
 use super::event::ClusterEvent;
-use crate::{network_policy::messages::Seen, routing::messages::PeerTraits};
+use crate::{egress::messages::EgressEvent, network_policy::messages::Seen, routing::messages::PeerTraits};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -17,6 +17,7 @@ pub trait Listener {
     fn see_traits(&self, _name: &str, _traits: Option<PeerTraits>) {}
     /// Comes before the same Pod's event.
     fn see_own_pods(&self, _seen: Seen) {}
+    fn see_egress(&self, _event: EgressEvent) {}
     /// The config's files, by name. There are none if the ConfigMap is missing.
     fn configure(&self, files: Vec<(String, Vec<u8>)>, version: String);
     /// What is wrong with one use of the API, or None once it works again.

@@ -6,6 +6,7 @@ pub mod command;
 pub mod event;
 pub mod listed;
 pub mod listener;
+pub mod on_demand;
 mod run;
 pub(crate) mod watches;
 

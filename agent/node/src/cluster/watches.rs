@@ -20,6 +20,7 @@ use crate::{
         messages::{BlockEvent, OwnNode},
     },
     claims::messages::{ClaimEvent, NodeId},
+    egress::messages::{EgressEvent, LabelledPod},
     health::reporter::{Reporter, SeenObject},
     network_policy::messages::{Object, OwnPod, Seen},
     routing::{messages::PeerTraits, peers::NodeFacts},
@@ -80,22 +81,27 @@ pub async fn pods(client: &Client, node_name: &str, listener: &impl Listener, re
     let rename = |Name { namespace, name }| (namespace, name);
     let keep = |pod: Pod| {
         listener.see_own_pods(Seen::Object(Name::of(&pod.metadata), Some(Object::OwnPod(OwnPod::of(&pod)))));
-        Some((pod.need(), SeenObject::of_pod(&pod)))
+        Some(((pod.need(), SeenObject::of_pod(&pod)), LabelledPod::of(&pod)))
     };
-    let each = |event: Event<(Option<_>, SeenObject)>| match event {
+    let each = |event: Event<((Option<_>, SeenObject), LabelledPod)>| match event {
         Event::Listed(listing) => {
             listener.see_own_pods(Seen::Listed(listing.objects.keys().chain(listing.unreadable.keys()).collect()));
+            let labelled = listing.objects.iter().map(|(name, (_, it))| (name.clone(), it.clone())).collect();
+            let labelled = Listed { objects: labelled, unreadable: listing.unreadable.keys().cloned().collect() };
+            listener.see_egress(EgressEvent::Pods(labelled));
             let Listed { objects, unreadable } = Listed::of(listing, rename);
             let needs: Pods =
-                objects.iter().filter_map(|(name, (need, _))| Some((name.clone(), need.clone()?))).collect();
+                objects.iter().filter_map(|(name, ((need, _), _))| Some((name.clone(), need.clone()?))).collect();
             blocks.capacity.see_pods(needs.iter());
             tell(BlockEvent::Pods(Listed { objects: needs, unreadable }));
-            reporter.see_pods(objects.into_iter().map(|(name, (_, seen))| (name, seen)));
+            reporter.see_pods(objects.into_iter().map(|(name, ((_, seen), _))| (name, seen)));
         }
         Event::Changed { name, object, .. } => {
             if object.is_none() {
                 listener.see_own_pods(Seen::Object(name.clone(), None));
             }
+            let (object, labelled) = object.unzip();
+            listener.see_egress(EgressEvent::Pod(name.clone(), labelled));
             let (name, (need, seen)) = (rename(name), object.unzip());
             let need = need.flatten();
             blocks.capacity.see_pod(&name, need.as_ref());

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use berth_proto::{
+    egress::EgressDrop,
     status::{Dropped, Status, Traffic},
     wire::Code,
 };
@@ -26,6 +27,7 @@ pub struct Meters {
     pub nat_failures: u64,
     /// Packets that network policy has denied, for ingress and for egress.
     pub denied: [u64; 2],
+    pub egress_dropped: BTreeMap<EgressDrop, u64>,
 }
 
 /// What is counted as it happens.

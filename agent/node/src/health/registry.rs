@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use berth_dataplane::fastpath::Maps;
+use berth_dataplane::{fastpath::Maps, nft::EgressRules};
 use berth_policy::masquerade::Policy;
 use berth_proto::{
     attachment::{Attachment, Hooking, Key, PodRef},
@@ -54,6 +54,7 @@ struct Inner {
     maps: Option<Arc<Maps>>,
     policy: Option<Arc<Policy>>,
     network_policy: Option<network_policy::Handle>,
+    egress: Option<Arc<EgressRules>>,
     reports: Option<UnboundedSender<Report>>,
     tally: Tally,
     nat_failures: u64,
@@ -103,6 +104,8 @@ impl StatusRegistry {
             Update::Network(network) => self.lock().report(Report::Network(network)),
             Update::Peers(counts) => self.edit(|status| status.peers = counts),
             Update::NetworkPolicy(policy) => self.edit(|status| status.network_policy = Some(policy)),
+            Update::EgressRules(rules) => self.lock().egress = rules,
+            Update::EgressAddresses(all) => self.edit(|status| status.egress_addresses = all),
             Update::Condition(kind, Some(state)) => self.set_condition(kind, &state),
             Update::Condition(kind, None) => self.lock().remove_condition(kind),
             Update::FastPath(state) => self.set_fast_path(&state),
@@ -124,6 +127,7 @@ impl StatusRegistry {
     pub fn meters(&self) -> Meters {
         let (traffic, dropped) = self.totals().read(self.maps().as_deref());
         let denied = self.totals().denied;
+        let egress_dropped = self.totals().egress_dropped.clone();
         let inner = self.lock();
         let rows = || inner.rows.values().map(|row| &row.status);
         Meters {
@@ -137,6 +141,7 @@ impl StatusRegistry {
             dropped,
             nat_failures: inner.nat_failures,
             denied,
+            egress_dropped,
         }
     }
 
@@ -227,6 +232,10 @@ impl StatusRegistry {
 
     pub fn set_policy(&self, policy: Arc<Policy>) {
         self.lock().policy = Some(policy);
+    }
+
+    pub fn egress(&self) -> Option<Arc<EgressRules>> {
+        self.lock().egress.clone()
     }
 
     /// The way to ask for verdicts.

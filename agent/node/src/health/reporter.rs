@@ -15,7 +15,8 @@ use berth_api::{
 };
 use berth_proto::{
     condition::{
-        ALLOCATED, Condition, Conditions, NETWORK_POLICY, PEERS_REACHABLE, PROGRAMMED, State, TUNNEL_FALLBACK,
+        ALLOCATED, Condition, Conditions, EGRESS_POLICY, NETWORK_POLICY, PEERS_REACHABLE, PROGRAMMED, State,
+        TUNNEL_FALLBACK,
     },
     list,
     notice::{Notice, Topic},
@@ -291,6 +292,14 @@ impl Wanted {
             let worst = sources.iter().filter_map(|conditions| conditions.get(kind)).min_by_key(|it| it.holds());
             wanted.extend(worst.filter(is_news).map(|it| (format!("berth.dev/{kind}"), it.holds(), it)));
         }
+        // The controller reads this one. A cluster that has never had an EgressPolicy is spared it.
+        let kind = format!("berth.dev/{EGRESS_POLICY}");
+        let is_of_use = |it: &&Condition| {
+            matches!(it.reason(), Some(Reason::Enforced | Reason::Unsupported))
+                || seen.conditions.iter().any(|it| it.kind == kind)
+        };
+        let egress = self.node.get(EGRESS_POLICY).filter(|_| is_node).filter(is_news).filter(is_of_use);
+        wanted.extend(egress.map(|it| (kind, it.holds(), it)));
         // Other nodes act on this one, so it must not outlast the fallback. The node has said both by then.
         let (fallback, mut ended) = (format!("berth.dev/{TUNNEL_FALLBACK}"), Conditions::default());
         if self.node.get(PEERS_REACHABLE).is_some()

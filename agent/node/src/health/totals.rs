@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use berth_dataplane::{drops, fastpath::Maps};
 use berth_proto::{
+    egress::EgressDrop,
     network_policy::Direction,
     status::{Dropped, Traffic},
 };
@@ -17,6 +18,7 @@ pub struct Totals {
     dropped: BTreeMap<Dropped, u64>,
     /// By direction.
     pub denied: [u64; 2],
+    pub egress_dropped: BTreeMap<EgressDrop, u64>,
     earlier_fast_path_drops: u64,
     /// Each rule's last reading, by handle. None before the first.
     rules: Option<BTreeMap<u64, u64>>,
@@ -65,11 +67,16 @@ impl Totals {
         let (Ok(counters), [Ok(ingress), Ok(egress)]) = (drops::read(), Direction::BOTH.map(drops::read_denied)) else {
             return;
         };
-        let readings = counters.iter().map(|it| (it.handle, it.packets)).chain(ingress).chain(egress).collect();
+        let Ok(of_egress_policy) = drops::read_egress() else { return };
+        let readings = counters.iter().map(|it| (it.handle, it.packets)).chain(ingress).chain(egress);
+        let readings = readings.chain(of_egress_policy.iter().map(|it| (it.handle, it.packets))).collect();
         let Some(before) = self.rules.replace(readings) else { return };
         let grown = |(handle, packets)| growth(packets, before.get(&handle).copied().unwrap_or(0));
         for counter in counters {
             *self.dropped.entry(counter.cause).or_default() += grown((counter.handle, counter.packets));
+        }
+        for counter in of_egress_policy {
+            *self.egress_dropped.entry(counter.cause).or_default() += grown((counter.handle, counter.packets));
         }
         self.denied.iter_mut().zip([ingress, egress]).for_each(|(total, reading)| *total += reading.map_or(0, grown));
     }

@@ -1,9 +1,13 @@
 //! A change to what the agent says of itself. The pure machines return these, and the registry applies them.
 
+use std::sync::Arc;
+
 use berth_api::node_network::NodeNetwork;
+use berth_dataplane::nft::EgressRules;
 use berth_proto::{
     attachment::{Attachment, Hooking, Key, PodRef},
     condition::State,
+    egress::AddressStatus,
     network_policy::{Isolation, NetworkPolicyStatus},
     notice::{Notice, Part, Topic},
     reason::Reason,
@@ -47,6 +51,9 @@ pub enum Update {
     },
     Peers(PeerCounts),
     NetworkPolicy(NetworkPolicyStatus),
+    /// None without EgressPolicies.
+    EgressRules(Option<Arc<EgressRules>>),
+    EgressAddresses(Vec<AddressStatus>),
     Network(NodeNetwork),
     /// One of the node's conditions, or None if it no longer has it.
     Condition(&'static str, Option<State>),

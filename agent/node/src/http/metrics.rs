@@ -7,6 +7,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use berth_proto::{
+    egress::EgressDrop,
     net::Family,
     network_policy::Direction,
     status::{BlockStatus, Counts, Dropped},
@@ -18,6 +19,7 @@ use prometheus_client::{
     metrics::{TypedMetric, counter::ConstCounter, gauge::ConstGauge},
     registry::Registry,
 };
+use strum::VariantArray;
 
 use crate::health::meters::Meters;
 
@@ -65,6 +67,7 @@ impl Collector for Scrape {
         calls(&mut out, &self.0)?;
         policy(&mut out, &self.0)?;
         network_policy(&mut out, &self.0)?;
+        egress(&mut out, &self.0)?;
         traffic(&mut out, &self.0)
     }
 }
@@ -131,6 +134,15 @@ fn addresses(out: &mut Writer, meters: &Meters) -> Result {
     out.gauge("attachments", "Pod interfaces.", Some(meters.attachments))?;
     out.gauge("attachments_faulty", "Pod interfaces that are not Allocated or not Programmed.", Some(meters.faulty))?;
     out.gauge("attachments_hooked", "Pod interfaces that have the fast path's programs.", Some(meters.hooked))
+}
+
+fn egress(out: &mut Writer, Meters { status, egress_dropped, .. }: &Meters) -> Result {
+    let served = status.egress_addresses.iter().filter(|it| it.is_served_here).count();
+    out.gauge("egress_addresses_served", "Egress addresses whose gateway is this node.", Some(served))?;
+    let count =
+        |cause: &EgressDrop| ([cause.into()], ConstCounter::new(egress_dropped.get(cause).copied().unwrap_or(0)));
+    let help = "Packets that were dropped because they could not have the source that an EgressPolicy gives them.";
+    out.family(("egress_dropped_packets", ["reason"]), help, EgressDrop::VARIANTS.iter().map(count))
 }
 
 fn calls(out: &mut Writer, Meters { tally, .. }: &Meters) -> Result {

@@ -1,9 +1,6 @@
 //! The watches that network policy needs. Only those of the policies always run.
 
-use std::{
-    cell::{Cell, RefCell},
-    future::pending,
-};
+use std::cell::{Cell, RefCell};
 
 use berth_api::{
     objects::{
@@ -22,7 +19,7 @@ use super::{
     messages::{Input, Kind, Names, Object, Requests, Run, Seen},
     shell::Handle,
 };
-use crate::cluster::listener::Listener;
+use crate::cluster::{listener::Listener, on_demand::while_wanted};
 
 /// The machine's side of the API.
 #[derive(Clone)]
@@ -101,27 +98,6 @@ async fn cluster_policies<'a, L: Listener + 'a>(client: &Client, outlet: impl Fn
             }
         ),
     );
-}
-
-/// Runs `work` for what `wanted` picks, and ends it when that changes.
-async fn while_wanted<T, W: Copy + PartialEq>(
-    mut source: watch::Receiver<T>,
-    wanted: impl Fn(&T) -> Option<W>,
-    work: impl AsyncFn(W),
-) {
-    loop {
-        let current = wanted(&source.borrow_and_update());
-        let working = async {
-            if let Some(current) = current {
-                work(current).await;
-            }
-            pending().await
-        };
-        tokio::select! {
-            () = working => {}
-            changed = source.wait_for(|it| wanted(it) != current) => if changed.is_err() { return },
-        }
-    }
 }
 
 impl<L: Listener> Outlet<'_, L> {

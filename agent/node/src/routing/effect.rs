@@ -1,6 +1,6 @@
 //! What the routing machine asks for, and what it hears.
 
-use std::net::IpAddr;
+use std::{collections::BTreeSet, net::IpAddr};
 
 use anyhow::Result;
 use berth_dataplane::{
@@ -15,6 +15,7 @@ use berth_dataplane::{
     probe::{Probe, Sighting},
 };
 use berth_proto::{
+    egress::EgressAddress,
     kernel::{Item, Route, TunnelCounts},
     status::Drift,
 };
@@ -63,6 +64,16 @@ pub enum RoutingEffect {
     ProbeThroughTunnel(Tunnel, IpAddr, Probe),
     /// Find out whether this node answers at its own address. The outcome comes later.
     Knock(String, IpAddr),
+    /// Delete the links with these names, and make or put right the devices of these addresses.
+    KeepEgressDevices {
+        stale: Vec<String>,
+        wanted: Vec<(Tunnel, EgressAddress)>,
+    },
+    /// Keep the table that guards ARP for these addresses.
+    GuardArp(BTreeSet<IpAddr>),
+    ReadGrants,
+    /// Renew each address's grant at the other end of the tunnel that comes with it.
+    Renew(Tunnel, Vec<(IpAddr, EgressAddress)>),
     KeepSysctls(Vec<(String, &'static str)>),
     /// Read all of berth's routes, rules and entries, with those of the tunnel at this index.
     ReadItems(Option<u32>),
@@ -94,6 +105,9 @@ pub enum RoutingEvent {
     TunnelMade(Tunnel, Result<u32>),
     TunnelCounted(Option<TunnelCounts>),
     ProbeDeviceKept(Result<Option<ProbeDevice>>),
+    EgressDevicesKept(Result<()>),
+    ArpGuarded(Result<()>),
+    GrantsRead(Result<BTreeSet<IpAddr>>),
     Sighted(Sighting),
     /// With whether the node answered.
     Knocked(String, bool),

@@ -9,6 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use berth_dataplane::{
     announce,
+    gateway::{ArpGuard, Renewer},
     netlink::{
         Netlink,
         foreign_routes::{self, ForeignRoutes, Interest},
@@ -16,9 +17,10 @@ use berth_dataplane::{
         survey::Survey,
         tunnel::Tunnel,
     },
-    probe, process, sysctl,
+    nft, probe, process, sysctl,
 };
 use berth_proto::{
+    egress::EgressAddress,
     kernel::{Item, PROBE_DEVICE, Route, TUNNEL, UNHELD_METRIC, UNREACHABLE_METRIC},
     notice::Part,
     reason::Reason,
@@ -53,6 +55,8 @@ pub struct RoutingLoop {
     runtime: Handle,
     probes: Option<probe::Sender>,
     export_table: Option<u32>,
+    renewer: Renewer,
+    arp_guard: ArpGuard,
 }
 
 impl RoutingLoop {
@@ -64,7 +68,8 @@ impl RoutingLoop {
         probes: Option<probe::Sender>,
     ) -> Self {
         let (sysctls, export_table) = (Sysctls::default(), settings.export_table);
-        Self { routing: Routing::new(settings, Instant::now()), host, sysctls, channels, runtime, probes, export_table }
+        let (routing, (renewer, arp_guard)) = (Routing::new(settings, Instant::now()), Default::default());
+        Self { routing, host, sysctls, channels, runtime, probes, export_table, renewer, arp_guard }
     }
 
     pub fn run(mut self, inbox: &Receiver<RoutingInput>) -> Result<()> {
@@ -118,6 +123,23 @@ impl RoutingLoop {
             }
             RoutingEffect::KeepProbeDevice { is_needed } => {
                 return Some(RoutingEvent::ProbeDeviceKept(ProbeDevice::keep(host, is_needed)));
+            }
+            RoutingEffect::KeepEgressDevices { stale, wanted } => {
+                stale.iter().for_each(|name| delete_link(host, name));
+                let make = |(tunnel, it): (Tunnel, EgressAddress)| {
+                    tunnel
+                        .make_device_for(host, it)
+                        .with_context(|| format!("cannot make the device of {}", it.address))
+                };
+                return Some(RoutingEvent::EgressDevicesKept(wanted.into_iter().try_for_each(make)));
+            }
+            RoutingEffect::GuardArp(addresses) => {
+                return Some(RoutingEvent::ArpGuarded(self.arp_guard.keep(addresses)));
+            }
+            RoutingEffect::ReadGrants => return Some(RoutingEvent::GrantsRead(nft::granted())),
+            RoutingEffect::Renew(tunnel, all) => {
+                all.into_iter()
+                    .for_each(|(gateway, address)| note_unsent(self.renewer.renew(tunnel, gateway, address)));
             }
             RoutingEffect::DeleteTunnel => delete_link(host, TUNNEL),
             RoutingEffect::DeleteProbeDevice => delete_link(host, PROBE_DEVICE),

@@ -4,7 +4,8 @@
 //! none to pods. berth's rules stand ahead of such a rule, and take only the packets that are berth's to route.
 
 use berth_proto::{
-    kernel::{ForeignRule, Item, KUBE_PROXY_MARK, MAIN_TABLE, Rule},
+    egress::{EgressAddress, number_bits},
+    kernel::{ForeignRule, Item, KUBE_PROXY_MARK, MAIN_TABLE, MarkRule, Rule},
     net::Family,
 };
 use ipnet::IpNet;
@@ -19,6 +20,7 @@ const FIRST_RELEASE_PRIORITY: u32 = 32700;
 pub struct RulePlan {
     source_priority: u32,
     destination_priority: u32,
+    egress_priority: u32,
     /// Mark bits by which other programs' rules pick packets. Those packets stay theirs.
     foreign_marks: u32,
     /// Mark bits of packets that will leave under the node's address, and so need no tunnel.
@@ -41,6 +43,7 @@ impl RulePlan {
         Self {
             source_priority: unmarked().fold(USUAL_PRIORITY, ahead),
             destination_priority: broad().fold(USUAL_PRIORITY, ahead),
+            egress_priority: in_effect().fold(USUAL_PRIORITY, ahead),
             foreign_marks: in_effect().fold(0, |marks, rule| marks | one_bit(rule)),
             translated_marks: own_mark | KUBE_PROXY_MARK,
             contested: Family::BOTH.into_iter().filter(is_contested).collect(),
@@ -56,6 +59,18 @@ impl RulePlan {
     pub fn for_sources(&self, pods: IpNet) -> Item {
         let unless_marked = self.foreign_marks | self.translated_marks;
         Item::Rule(Rule { priority: self.source_priority, net: pods, min_prefix: None, unless_marked })
+    }
+
+    /// Sends the packets that berth's table has marked for an egress address to that address's table.
+    pub fn for_egress(&self, address: EgressAddress, own_mark: u32) -> Item {
+        let (mark, mask) = (address.mark(own_mark), own_mark | number_bits(own_mark));
+        Item::MarkRule(MarkRule {
+            family: address.family(),
+            priority: self.egress_priority,
+            mark,
+            mask,
+            table: address.id(),
+        })
     }
 
     /// Keeps packets for these pods to the main table, if anything could take them elsewhere. The kernel tries rules

@@ -1,10 +1,14 @@
 //! What the node's state and the routing loop say to each other.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use berth_api::objects::{Node, ObjectCondition};
 use berth_proto::{
     condition::{PEERS_REACHABLE, State, TUNNEL_FALLBACK},
+    egress::EgressAddress,
     net::Family,
     reason::Reason,
     wire::Failure,
@@ -18,6 +22,7 @@ use super::{
 use crate::{
     claims::{messages::NodeId, placement::Moves},
     cluster::listed::Listed,
+    egress::messages::Routed,
 };
 
 #[derive(Clone, Copy)]
@@ -86,6 +91,8 @@ pub enum RoutingCommand {
         moves: Moves,
         this_node: NodeId,
     },
+    /// All of them. Until this has come, the kernel keeps what it has for any.
+    Egress(BTreeSet<EgressAddress>),
     /// Asks for word once all earlier changes are in the kernel's routes, and `with_rules`, in the nftables table.
     Barrier {
         ticket: u64,
@@ -101,6 +108,9 @@ pub enum RoutingReport {
         held: BTreeMap<IpAddr, String>,
     },
     Mtu(PodMtu),
+    Egress(Routed),
+    /// The egress addresses that this node translates to, and has announced.
+    Served(BTreeSet<IpAddr>),
     /// To be stored.
     Fallback(Fallback),
 }

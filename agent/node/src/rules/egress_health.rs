@@ -67,7 +67,7 @@ impl EgressHealth {
             self.exhausted_at = Some(now);
         }
         let ports = self.exhausted_at.filter(|at| now < *at + MEMORY).map(|_| {
-            let cure = "widen --to-ports, or open fewer connections to one address and port";
+            let cure = "widen --to-ports, give an EgressPolicy more addresses, or open fewer connections to one address and port";
             Notice::with_cure("masquerade has run out of ports, and new connections are dropped", cure).fault()
         });
         // In whole percent, so that the text does not change with every connection.

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use berth_dataplane::nft::PolicyRules;
+use berth_dataplane::nft::{EgressRules, PolicyRules};
 use berth_policy::{
     masquerade::{Options, Policy, Translation},
     network::Delta,
@@ -48,6 +48,13 @@ pub enum Command {
     Barrier(u64),
     /// Until the first comes, the table keeps the policy rules that the kernel had. [`Event::PolicyWritten`] answers.
     NetworkPolicy(u64, PolicyUpdate),
+    /// The same for egress policy, with no rules if there are no policies. [`Event::EgressWritten`] answers.
+    Egress {
+        ticket: u64,
+        rules: Option<Arc<EgressRules>>,
+        /// Whether a flow that the fast path carries may now need another source.
+        revokes_leases: bool,
+    },
 }
 
 #[derive(Debug)]
@@ -68,6 +75,7 @@ pub enum Event {
     Judged(State),
     BarrierPassed(u64),
     PolicyWritten(u64),
+    EgressWritten(u64),
     /// The policy to fall back on after a restart.
     PolicyAccepted(Arc<Policy>),
 }

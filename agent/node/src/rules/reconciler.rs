@@ -49,6 +49,7 @@ impl Reconciler {
             snat: Vec::new(),
             own_addresses: Vec::new(),
             layout: Layout::default(),
+            has_egress: false,
         };
         Self {
             source: PolicySource::new(config.options, stored.or_else(|| policy_in(present?))),
@@ -127,6 +128,10 @@ impl Reconciler {
             Command::NetworkPolicy(ticket, update) => {
                 self.table.update_policy(update);
                 self.barriers.push(Event::PolicyWritten(ticket));
+            }
+            Command::Egress { ticket, rules, revokes_leases } => {
+                self.table.update_egress(rules.as_deref(), revokes_leases);
+                self.barriers.push(Event::EgressWritten(ticket));
             }
             Command::Replace(set, elements) => self.table.replace(set, elements),
             Command::Change(changes) => self.table.change(changes),

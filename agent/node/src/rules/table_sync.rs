@@ -10,7 +10,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use berth_dataplane::nft::{Layout, Listing, Members, PolicyPart, PrefixCounts, Rules, Scope, Transaction};
+use berth_dataplane::nft::{
+    EgressPart, EgressRules, Layout, Listing, Members, PolicyPart, PrefixCounts, Rules, Scope, Transaction,
+};
 use berth_proto::{
     condition::State,
     kernel::{Element, Member, Set, note},
@@ -35,7 +37,10 @@ pub struct TableSync {
     changes: BTreeMap<Member, bool>,
     /// An error if it could not be compiled.
     policy: Result<PolicyPart, String>,
-    /// Like `changes`, for `policy`.
+    egress: Result<EgressPart, String>,
+    /// Whether the egress rules are about to go, which leaves flows that were sent to a gateway untranslated.
+    is_ending_egress: bool,
+    /// Like `changes`, for `policy` and `egress`.
     policy_changes: Transaction,
     /// Whether the changes that are waiting could stop a flow that the fast path carries.
     revokes_leases: bool,
@@ -84,8 +89,11 @@ impl TableSync {
     pub fn new(rules: Rules, present: Option<&Listing>, prepares_rollback: bool) -> Self {
         let layout = present.filter(|_| !prepares_rollback).map_or_else(Layout::default, Listing::layout);
         let serves_pods = matches!(rules.scope, Scope::Pods { .. });
+        let egress = present.filter(|_| serves_pods).map(EgressPart::within).unwrap_or_default();
         let mut sync = Self {
-            rules: Rules { layout, ..rules },
+            rules: Rules { layout, has_egress: !egress.is_empty(), ..rules },
+            egress: Ok(egress),
+            is_ending_egress: false,
             members: Members::new(),
             prefix_counts: (!prepares_rollback).then(PrefixCounts::default),
             changes: BTreeMap::new(),
@@ -134,6 +142,23 @@ impl TableSync {
         };
         (self.policy, self.is_stale) = (whole.map_err(|error| format!("{error:#}")), true);
         self.clear_changes();
+    }
+
+    pub fn update_egress(&mut self, rules: Option<&EgressRules>, revokes_leases: bool) {
+        let new = rules.map_or_else(|| Ok(EgressPart::default()), |rules| EgressPart::new(self.rules.scope, rules));
+        match self.egress.as_ref().ok().zip(new.as_ref().ok()).and_then(|(old, new)| old.change_to(new)) {
+            Some(_) if self.is_stale => {}
+            Some(changes) => {
+                self.revokes_leases |= revokes_leases;
+                self.policy_changes.append(changes);
+            }
+            None => {
+                self.is_stale = true;
+                self.clear_changes();
+            }
+        }
+        self.is_ending_egress |= self.rules.has_egress && rules.is_none();
+        (self.egress, self.rules.has_egress) = (new.map_err(|error| format!("{error:#}")), rules.is_some());
     }
 
     pub fn policy(&self) -> Option<&PolicyPart> {
@@ -247,7 +272,7 @@ impl TableSync {
 
     fn compare(&mut self, snapshot: Snapshot, now: Instant, out: &mut Vec<Effect>) -> Result<Option<Synced>, String> {
         let rest = self.rules.table().compile(&self.members).map_err(|error| format!("{error:#}"))?;
-        let wanted = self.policy.as_ref()?.join(rest);
+        let wanted = self.policy.as_ref()?.join(self.egress.as_ref()?.join(rest));
         let Some(difference) = difference(&snapshot, &wanted) else { return Ok(Some(self.settle(&snapshot))) };
         let is_planned = self.is_stale || self.has_changes();
         if !is_planned {
@@ -287,7 +312,7 @@ impl TableSync {
             out.push(Effect::Schedule(Timer::Sync, now));
             return Err(format!("the table was written, but {left}"));
         }
-        if self.is_suspect {
+        if mem::take(&mut self.is_ending_egress) || self.is_suspect {
             out.push(Effect::RestartFlows { exempt: self.exempt() });
         }
         out.extend(sync.drift.map(Effect::CountRepair));

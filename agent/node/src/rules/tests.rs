@@ -37,6 +37,7 @@ fn table(members: &[(Set, &str)]) -> Listing {
         snat: Vec::new(),
         own_addresses: Vec::new(),
         layout: Default::default(),
+        has_egress: false,
     };
     rules.table().compile(&sets).unwrap()
 }

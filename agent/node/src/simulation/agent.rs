@@ -76,8 +76,10 @@ impl Agent {
         let pool: IpNet = BLOCK_POOL.parse().unwrap();
         let (pooled, blocks) = kernel.blocks.iter().partition(|block| pool.contains(*block));
         let blocks = BlocksAtBoot::InKernel { node: NodeFacts { addresses: Vec::new(), blocks }, pooled };
-        let (state, effects) =
-            NodeState::start(Boot { ledger, notes: disk.notes(), blocks, growth: GROWTH, policy: None }, now);
+        let (state, effects) = NodeState::start(
+            Boot { ledger, notes: disk.notes(), blocks, growth: GROWTH, policy: None, egress: None },
+            now,
+        );
         let (inbox, answers, watches, api, calls, checks, deletions, batches, routing) = Default::default();
         let (has_started, syncing, flush) = Default::default();
         let mut agent = Self {
@@ -133,6 +135,7 @@ impl Agent {
             | Effect::Waiting(..)
             | Effect::FastPath(_)
             | Effect::NetworkPolicy(_)
+            | Effect::EgressRules { .. }
             | Effect::RevokeLeases
             | Effect::Status(_) => {}
         }

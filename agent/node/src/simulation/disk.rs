@@ -30,7 +30,7 @@ impl Disk {
                 Note::Node(node) => notes.node = Some(node),
                 Note::Blocks(blocks) => notes.blocks = blocks,
                 Note::Allocations(allocations) => notes.allocations = allocations,
-                Note::Policy(_) | Note::Fallback(_) | Note::Coverage(_) => {}
+                Note::Policy(_) | Note::Fallback(_) | Note::Coverage(_) | Note::EgressCoverage(_) => {}
             }
         }
     }

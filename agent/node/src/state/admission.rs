@@ -19,6 +19,7 @@ use crate::{
     },
     blocks::{Blocks, reserved::Reserved},
     claims::Claims,
+    egress::Egress,
     routing::messages::PodMtu,
 };
 
@@ -34,6 +35,7 @@ pub struct Admission<'a> {
     pub blocks: &'a mut Blocks,
     pub reserved: &'a Reserved,
     pub claims: &'a mut Claims,
+    pub egress: &'a mut Egress,
     pub flushes: &'a mut Flushes,
 }
 
@@ -51,6 +53,7 @@ impl Admission<'_> {
             return Err(Wait::Rules.into());
         }
         let mtu = self.mtu.ok_or(Wait::Survey)?;
+        self.egress.admit(add, cx)?;
         let (addresses, claimed) = if add.names_claims {
             let claimed = self.claims.take(add, cx)?;
             (claimed.iter().map(interface_address).collect(), claimed)

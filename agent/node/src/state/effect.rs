@@ -1,7 +1,8 @@
 //! All that the node's state can ask of the world.
 
-use std::{collections::HashSet, net::IpAddr};
+use std::{collections::HashSet, net::IpAddr, sync::Arc};
 
+use berth_dataplane::nft::EgressRules;
 use ipnet::IpNet;
 
 use crate::{
@@ -32,6 +33,12 @@ pub enum Effect {
     Routing(RoutingCommand),
     FastPath(FastPathCommand),
     NetworkPolicy(PodEvent),
+    /// Replace the rules for EgressPolicies, and send [`Event::EgressWritten`](super::Event::EgressWritten).
+    EgressRules {
+        ticket: u64,
+        rules: Option<Arc<EgressRules>>,
+        revokes_leases: bool,
+    },
     /// Send every flow's next packet through the stack, and not by the fast path.
     RevokeLeases,
     Status(Update),

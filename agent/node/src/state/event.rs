@@ -9,6 +9,7 @@ use berth_proto::wire::Request;
 use crate::{
     attachments::messages::{CallId, VethEvent},
     cluster::event::ClusterEvent,
+    egress::messages::EgressEvent,
     network_policy::messages::PolicyEvent,
     routing::messages::RoutingReport,
     store::messages::StoreEvent,
@@ -34,6 +35,9 @@ pub enum Event {
     BarrierPassed(u64),
     PolicyAccepted(Arc<Policy>),
     NetworkPolicy(PolicyEvent),
+    Egress(EgressEvent),
+    /// The kernel has the egress rules with this ticket.
+    EgressWritten(u64),
     /// The time of [`NodeState::next_timer`](super::NodeState::next_timer) has come.
     Timer,
 }

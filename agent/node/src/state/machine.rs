@@ -17,11 +17,12 @@ use crate::{
         Attachments,
         flushes::Flushes,
         isolation::PolicyAtBoot,
-        messages::{CallId, VethJob, Wait},
+        messages::{CallId, Stage, VethJob, Wait},
     },
     blocks::{Blocks, BlocksAtBoot, messages::BlockEvent, reserved::Reserved},
     claims::{Claims, messages::ClaimEvent},
     cluster::event::ClusterEvent,
+    egress::{Egress, EgressAtBoot},
     health::update::Update,
     routing::messages::{PodMtu, RoutingCommand, RoutingReport},
     store::messages::{Note, Notes, StoreEvent},
@@ -39,6 +40,8 @@ pub struct Boot {
     pub growth: supply::Settings,
     /// None if the agent does not deal with network policy.
     pub policy: Option<PolicyAtBoot>,
+    /// The same for egress policy.
+    pub egress: Option<EgressAtBoot>,
 }
 
 pub struct NodeState {
@@ -48,6 +51,7 @@ pub struct NodeState {
     blocks: Blocks,
     reserved: Reserved,
     claims: Claims,
+    egress: Egress,
     /// The unfinished Pods on this node, once they are listed.
     pods: Option<Pods>,
     /// None until the host has been surveyed.
@@ -59,7 +63,7 @@ pub struct NodeState {
 
 impl NodeState {
     pub fn start(boot: Boot, now: Instant) -> (Self, Vec<Effect>) {
-        let Boot { ledger, notes, blocks, growth, policy } = boot;
+        let Boot { ledger, notes, blocks, growth, policy, egress } = boot;
         let (mut cx, is_standalone) = (Context::new(ledger, now), matches!(blocks, BlocksAtBoot::Standalone(_)));
         let mut state = Self {
             blocks: Blocks::start(growth, blocks, notes.node, notes.blocks, &mut cx),
@@ -67,6 +71,7 @@ impl NodeState {
             flushes: Flushes::default(),
             reserved: Reserved::new(notes.allocations),
             claims: Claims::new(is_standalone),
+            egress: Egress::start(egress, &mut cx),
             pods: None,
             mtu: None,
             are_rules_in_force: false,
@@ -89,7 +94,15 @@ impl NodeState {
         let cx = &mut self.cx;
         cx.now = now;
         // These are frequent, and change the blocks' counts only by way of the ledger's journal.
-        let is_routine = matches!(event, Event::Call(..) | Event::Kernel(_) | Event::Veth(_) | Event::NetworkPolicy(_));
+        let is_routine = matches!(
+            event,
+            Event::Call(..)
+                | Event::Kernel(_)
+                | Event::Veth(_)
+                | Event::NetworkPolicy(_)
+                | Event::EgressWritten(_)
+                | Event::Egress(_)
+        );
         match event {
             Event::Call(call, request) => self.accept(call, request),
             Event::Cluster(event) => self.see_cluster(event),
@@ -107,6 +120,8 @@ impl NodeState {
             Event::BarrierPassed(ticket) => self.claims.pass_barrier(ticket, cx),
             Event::PolicyAccepted(policy) => _ = cx.store.note(Note::Policy(policy)),
             Event::NetworkPolicy(event) => self.attachments.see_policy(event, cx),
+            Event::Egress(event) => self.egress.handle(event, cx),
+            Event::EgressWritten(ticket) => self.egress.see_written(ticket, cx),
             Event::Timer => self.run_timer(),
         }
         self.finish(!is_routine)
@@ -174,6 +189,8 @@ impl NodeState {
     fn see_routing(&mut self, report: RoutingReport) {
         match report {
             RoutingReport::Surveyed { blocks, held } => self.reserved.set_survey(blocks, held, &mut self.cx),
+            RoutingReport::Egress(routed) => self.egress.see_routed(routed, &mut self.cx),
+            RoutingReport::Served(served) => self.claims.set_served(served, &mut self.cx),
             RoutingReport::Mtu(mtu) => self.mtu = Some(mtu),
             RoutingReport::Fallback(fallback) => _ = self.cx.store.note(Note::Fallback(fallback)),
         }
@@ -230,7 +247,13 @@ impl NodeState {
         let cx = &mut self.cx;
         match signal {
             Signal::Wake(wait) => self.attachments.wake(wait),
-            Signal::AttachmentChanged(key) => self.claims.reconcile(&key, &self.attachments.stage(&key), cx),
+            Signal::AttachmentChanged(key) => {
+                let stage = self.attachments.stage(&key);
+                self.claims.reconcile(&key, &stage, cx);
+                if matches!(stage, Stage::Absent) {
+                    self.egress.forget(&key, cx);
+                }
+            }
             Signal::AddEnded(key) => self.claims.end_take(&key),
             Signal::HoldLost(key, range) => self.attachments.cut_off(&key, range, cx),
             Signal::Stale(range) => self.flushes.add(range, cx),
@@ -253,6 +276,7 @@ impl NodeState {
             blocks: &mut self.blocks,
             reserved: &self.reserved,
             claims: &mut self.claims,
+            egress: &mut self.egress,
             flushes: &mut self.flushes,
         };
         self.attachments.admit_next(&mut self.cx, |add, cx| admission.admit(add, cx))

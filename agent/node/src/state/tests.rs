@@ -61,6 +61,7 @@ impl Rig {
             blocks: node,
             growth: Default::default(),
             policy: None,
+            egress: None,
         };
         let mut rig = Self { state: NodeState::start(boot, now).0, now };
         rig.handle(Event::Routing(RoutingReport::Mtu(PodMtu { without_ipv6: 1500, with_ipv6: Ok(1500) })));

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use berth_ipam::Journal;
-use berth_policy::{masquerade::Policy, network::Coverage};
+use berth_policy::{egress, masquerade::Policy, network::Coverage};
 
 use crate::{
     blocks::messages::SavedBlocks,
@@ -36,6 +36,7 @@ pub enum Note {
     Fallback(Fallback),
     /// None until the policies have been listed.
     Coverage(Option<Arc<Coverage>>),
+    EgressCoverage(Option<Arc<egress::Coverage>>),
 }
 
 /// The notes as they are read at the start.

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, sync::mpsc::Receiver};
 
 use anyhow::Result;
 use berth_ipam::Journal;
-use berth_policy::{masquerade::Policy, network::Coverage};
-use serde::de::IgnoredAny;
+use berth_policy::{egress, masquerade::Policy, network::Coverage};
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::{
     database::Store,
@@ -18,6 +18,7 @@ const BLOCKS: &str = "blocks";
 const ALLOCATIONS: &str = "allocations";
 const POLICY: &str = "policy";
 const COVERAGE: &str = "network-policy";
+const EGRESS_COVERAGE: &str = "egress-policy";
 const FALLBACK: &str = "tunnel-fallback";
 
 pub struct StoreWriter {
@@ -49,8 +50,21 @@ impl StoreWriter {
     /// None if it is not known which pods a network policy could select. A store that has no such note, and has served
     /// a node, is from a release that let every pod start open. For a new store, `was_open` has the kernel's word.
     pub fn read_coverage(&self, was_open: impl FnOnce() -> bool) -> Option<Coverage> {
+        self.read_any_coverage(COVERAGE, was_open)
+    }
+
+    /// The same for egress policy.
+    pub fn read_egress_coverage(&self, was_open: impl FnOnce() -> bool) -> Option<egress::Coverage> {
+        self.read_any_coverage(EGRESS_COVERAGE, was_open)
+    }
+
+    fn read_any_coverage<T: Default + DeserializeOwned>(
+        &self,
+        note: &str,
+        was_open: impl FnOnce() -> bool,
+    ) -> Option<T> {
         let has_served = || self.store.recall::<IgnoredAny>(NODE).is_some();
-        self.store.recall(COVERAGE).unwrap_or_else(|| (has_served() || was_open()).then(Coverage::default))
+        self.store.recall(note).unwrap_or_else(|| (has_served() || was_open()).then(T::default))
     }
 
     pub fn read_fallback(&self) -> Fallback {
@@ -96,6 +110,7 @@ fn name_of(note: &Note) -> &'static str {
         Note::Policy(_) => POLICY,
         Note::Fallback(_) => FALLBACK,
         Note::Coverage(_) => COVERAGE,
+        Note::EgressCoverage(_) => EGRESS_COVERAGE,
     }
 }
 
@@ -106,6 +121,7 @@ fn encode(note: &Note) -> serde_json::Result<String> {
         Note::Allocations(allocations) => serde_json::to_string(allocations),
         Note::Policy(policy) => serde_json::to_string(policy),
         Note::Fallback(fallback) => serde_json::to_string(fallback),
+        Note::EgressCoverage(coverage) => serde_json::to_string(coverage),
         Note::Coverage(coverage) => serde_json::to_string(coverage),
     }
 }

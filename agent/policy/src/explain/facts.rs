@@ -10,7 +10,10 @@ use berth_proto::{
 use ipnet::IpNet;
 use serde::Serialize;
 
-use crate::network::{Decision, Protocol};
+use crate::{
+    egress::Outcome,
+    network::{Decision, Protocol},
+};
 
 /// A pod on this node.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -122,6 +125,22 @@ pub struct PolicyVerdicts {
     pub sides: [Option<Decision>; 2],
 }
 
+/// The EgressPolicy that wins for the flow.
+#[derive(Clone, Debug)]
+pub struct EgressVerdict {
+    pub policy: String,
+    pub outcome: Outcome,
+    pub gateway: Gateway,
+}
+
+/// Where an egress address is served.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Gateway {
+    Nowhere,
+    Here,
+    Node(String),
+}
+
 /// All that decides what happens to the packets from one address to another.
 #[derive(Clone, Debug)]
 pub struct Facts {
@@ -151,6 +170,7 @@ pub struct Facts {
     pub reply_firewall: Option<Obstacle>,
     /// None if there are no policies.
     pub network_policy: Option<PolicyVerdicts>,
+    pub egress: Option<EgressVerdict>,
     pub rival: Option<Obstacle>,
     pub service: Option<Service>,
     pub flows: Vec<Flow>,

@@ -6,7 +6,7 @@ use berth_proto::{
     kernel::Set,
 };
 
-use super::facts::{Facts, LocalPod};
+use super::facts::{Facts, Gateway, LocalPod};
 
 pub fn describe(facts: &Facts, answer: &mut Explanation) {
     let count = |wanted: &dyn Fn(&Flow) -> bool| facts.flows.iter().filter(|flow| wanted(flow)).count();
@@ -14,8 +14,10 @@ pub fn describe(facts: &Facts, answer: &mut Explanation) {
     let is_forwarded = matches!(answer.outcome, Outcome::Forwarded | Outcome::MayBeDropped);
     if all > 0 {
         let mut text = format!("conntrack has {all}: {answered} answered, {} closed", count(&|it| it.closed));
+        // Such a flow gets its source on another node.
+        let is_for_a_gateway = facts.egress.as_ref().is_some_and(|it| matches!(it.gateway, Gateway::Node(_)));
         let differs = |flow: &&Flow| flow.endpoint.ip() == facts.target && Some(flow.seen_as.ip()) != answer.source;
-        if let Some(flow) = facts.flows.iter().find(differs).filter(|_| is_forwarded) {
+        if let Some(flow) = facts.flows.iter().find(differs).filter(|_| is_forwarded && !is_for_a_gateway) {
             let why = "a flow keeps the source that it began with, and another program's rule may choose it";
             text += &format!("; the one from {} is seen as {}: {why}", flow.from, flow.seen_as);
         }

@@ -1,5 +1,6 @@
 //! Says what happens to traffic and why, from facts that someone else has gathered.
 
+mod egress;
 pub mod facts;
 mod flows;
 mod inside;
@@ -70,6 +71,9 @@ fn follow(facts: &Facts, policy: Option<&Policy>, answer: &mut Explanation) -> S
     {
         return verdict;
     }
+    if let Some(verdict) = egress::refusal(facts, answer) {
+        return verdict;
+    }
     let hop = match (&facts.way, &facts.forwarding_off) {
         (Way::Here, _) => {
             (answer.outcome, answer.source) = (Outcome::Local, Some(*source));
@@ -109,7 +113,7 @@ fn follow(facts: &Facts, policy: Option<&Policy>, answer: &mut Explanation) -> S
         let but = "depending on ports, marks or sets, which berth does not judge";
         answer.blame("firewall", format!("{}, {but}; {}", drops(obstacle, "it"), obstacle.cure));
     }
-    let seen = source::decide(facts, policy, hop, answer);
+    let seen = egress::decide(facts, answer).unwrap_or_else(|| source::decide(facts, policy, hop, answer));
     if let Some(obstacle) = facts.reply_firewall.as_ref().filter(|it| it.certain) {
         return answer.stop(Outcome::Dropped, "firewall", &drops(obstacle, "the replies"), &obstacle.cure);
     }

@@ -5,11 +5,14 @@ use berth_proto::{
     net::{Family, is_host},
 };
 
-use super::facts::{Facts, Hop, Matched};
+use super::facts::{EgressVerdict, Facts, Gateway, Hop, Matched};
 
 pub fn describe(facts: &Facts, Hop { device, via, route, .. }: &Hop) -> String {
     if let Some(pod) = facts.receiver.as_ref().filter(|pod| pod.device == *device) {
         return format!("{} is {} on this node, behind {device}", facts.target, pod.name);
+    }
+    if let Some(EgressVerdict { gateway: Gateway::Node(name), .. }) = &facts.egress {
+        return format!("through the tunnel to the gateway {name}, whose routes decide from there");
     }
     let next = via.map_or_else(|| format!("on the link of {device}"), |via| format!("via {via} on {device}"));
     let Some(Matched { to, table, metric, ours }) = *route else { return next };

@@ -34,7 +34,8 @@ pub fn decide(facts: &Facts, policy: Option<&Policy>, hop: &Hop, answer: &mut Ex
         (true, None) => (facts.device_address, format!("the node's address for {}", hop.device)),
     };
     let mut by = String::new();
-    if let Some(rival) = &facts.rival {
+    // An EgressPolicy's rules come before other programs'.
+    if let Some(rival) = facts.rival.as_ref().filter(|_| facts.egress.is_none()) {
         let theirs = facts.device_address.filter(|_| rival.effect == Effect::Masquerades);
         if theirs.is_none() || theirs != seen {
             answer.blame(
@@ -80,6 +81,9 @@ pub fn decide(facts: &Facts, policy: Option<&Policy>, hop: &Hop, answer: &mut Ex
 /// Whether berth masquerades, and why.
 fn rule(facts: &Facts, policy: Option<&Policy>, hop: &Hop) -> (bool, String) {
     let Facts { source, target, .. } = facts;
+    if let Some(verdict) = &facts.egress {
+        return (true, format!("masqueraded, by the EgressPolicy {}", verdict.policy));
+    }
     let is_exempt = facts.sets.contains(&Set::Exempt);
     // Trust the kernel's sets over the policy, which may not have been applied yet.
     let entry = policy.map(|policy| policy.verdict(*target)).filter(|it| it.masquerade != is_exempt).map(|it| it.rule);

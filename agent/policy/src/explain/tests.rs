@@ -44,6 +44,7 @@ fn facts(destination: IpAddr, sets: &[Set]) -> Facts {
         firewall: None,
         reply_firewall: None,
         network_policy: None,
+        egress: None,
         rival: None,
         service: None,
         flows: Vec::new(),

@@ -19,7 +19,7 @@ impl Labels {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Test {
+pub enum Test {
     In(Vec<String>),
     NotIn(Vec<String>),
     Exists,
@@ -28,7 +28,7 @@ pub(super) enum Test {
 
 /// Tests of labels, all of which must hold.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Selector(pub Vec<(String, Test)>);
+pub struct Selector(pub Vec<(String, Test)>);
 
 impl Selector {
     pub fn matches(&self, labels: &Labels) -> bool {

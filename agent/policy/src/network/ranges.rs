@@ -7,7 +7,7 @@ use ipnet::IpNet;
 
 /// Inclusive, in order, and neither overlapping nor adjacent.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Ranges(Vec<(IpAddr, IpAddr)>);
+pub(crate) struct Ranges(Vec<(IpAddr, IpAddr)>);
 
 /// None after the last address of its family.
 pub(super) fn after(address: IpAddr) -> Option<IpAddr> {

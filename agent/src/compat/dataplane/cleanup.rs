@@ -54,15 +54,18 @@ pub struct Cleaner {
     today: today::Cleaner,
     /// The last survey's items with their protocols, which `Thing` has no place for.
     items: Vec<(kernel::Item, u8)>,
+    /// Its things that `Thing` cannot name.
+    unnamed: Vec<today::Thing>,
 }
 
 impl Cleaner {
     pub fn new(bpffs: &Path) -> Result<Self> {
-        Ok(Self { today: today::Cleaner::new(bpffs)?, items: Vec::new() })
+        Ok(Self { today: today::Cleaner::new(bpffs)?, items: Vec::new(), unnamed: Vec::new() })
     }
 
     pub fn survey(&mut self) -> Vec<Result<Thing>> {
         self.items.clear();
+        self.unnamed.clear();
         self.today.survey().into_iter().filter_map(|thing| thing.map(|thing| self.note(thing)).transpose()).collect()
     }
 
@@ -79,14 +82,17 @@ impl Cleaner {
                 Thing::Item(Item::of(item)?)
             }
             today::Thing::Tunnel => Thing::Tunnel,
-            today::Thing::ProbeDevice => return None,
+            thing @ (today::Thing::ProbeDevice | today::Thing::EgressDevice(_) | today::Thing::ArpGuard) => {
+                self.unnamed.push(thing);
+                return None;
+            }
             today::Thing::Flows(addresses) => Thing::Flows(addresses),
             today::Thing::Pins(path) => Thing::Pins(path),
         })
     }
 
-    /// The kinds of item that `Item` cannot name, such as next hops, go with the first one that it can. The probes' veth
-    /// goes with the table.
+    /// The kinds of item that `Item` cannot name, such as next hops, go with the first one that it can. Such devices
+    /// go with the table.
     pub fn remove(&mut self, thing: &Thing) -> Result<()> {
         if let Thing::Item(wanted) = thing {
             let goes = |(item, _): &mut (kernel::Item, u8)| Item::of(*item).is_none_or(|item| item == *wanted);
@@ -95,7 +101,7 @@ impl Cleaner {
             }
         }
         if let Thing::Table = thing {
-            self.today.remove(&today::Thing::ProbeDevice)?;
+            self.unnamed.drain(..).try_for_each(|thing| self.today.remove(&thing))?;
         }
         self.today.remove(&thing.today())
     }

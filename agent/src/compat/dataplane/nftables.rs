@@ -40,9 +40,16 @@ impl Rules {
                 today::Scope::Pods { offload, tunnel, probes: false }
             }
         };
-        today::Rules { scope, translation, snat, own_addresses: Vec::new(), layout: today::Layout::default() }
-            .table()
-            .compile(members)
+        today::Rules {
+            scope,
+            translation,
+            snat,
+            own_addresses: Vec::new(),
+            layout: today::Layout::default(),
+            has_egress: false,
+        }
+        .table()
+        .compile(members)
     }
 }
 

@@ -29,5 +29,5 @@ old_struct! {
         fast_path_off: Option<String>,
         notes: Vec<Step>,
     }
-    added { insides: [None, None], network_policy: None }
+    added { insides: [None, None], network_policy: None, egress: None }
 }

@@ -36,7 +36,7 @@ old_struct! {
         events: Vec<Event> => untag_events,
         settings: Settings,
     }
-    added { faults: Vec::new(), verdict: None, network_policy: None }
+    added { faults: Vec::new(), verdict: None, network_policy: None, egress_addresses: Vec::new() }
 }
 serde_as!(Status = today::Status);
 
@@ -81,7 +81,7 @@ old_struct! {
         traffic: Traffic,
         dropped: BTreeMap<Dropped, u64>,
     }
-    added { nat_failures: 0, denied: [0; 2] }
+    added { nat_failures: 0, denied: [0; 2], egress_dropped: BTreeMap::new() }
 }
 
 #[deprecated = "kept only for older programs"]

@@ -62,6 +62,7 @@ impl Pods {
                 route_protocol,
                 growth,
                 network_policy: None,
+                has_egress_policy: false,
             },
             rest,
         )

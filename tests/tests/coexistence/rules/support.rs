@@ -25,7 +25,7 @@ pub fn listed(netns: &Netns, program: &str) -> String {
 pub fn rules(scope: Scope) -> Rules {
     let translation = Translation { random_fully: true, to_ports: Default::default() };
     let own_addresses = ["192.0.2.11", "192.0.2.12", "2001:db8::11"].map(|it| it.parse().unwrap()).into();
-    Rules { scope, translation, snat: Vec::new(), own_addresses, layout: Default::default() }
+    Rules { scope, translation, snat: Vec::new(), own_addresses, layout: Default::default(), has_egress: false }
 }
 
 /// A prefix, a range, an address, or else an interface's name.

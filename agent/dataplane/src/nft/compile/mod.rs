@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use berth_proto::net::Family;
 use nftables::{
     schema::{self, SetFlag, SetType, SetTypeValue},
-    types::{NfChainPolicy, NfChainType, NfHook},
+    types::{NfChainPolicy, NfChainType, NfFamily, NfHook},
 };
 
 use super::{
@@ -71,6 +71,7 @@ fn set_kind(set: &schema::Set) -> Result<SetKind> {
 fn hook(chain: &schema::Chain) -> Result<Option<Hook>> {
     let Some(hook) = chain.hook else { return Ok(None) };
     let number = match hook {
+        NfHook::Input if chain.family == NfFamily::ARP => libc::NF_ARP_IN,
         NfHook::Prerouting => libc::NF_INET_PRE_ROUTING,
         NfHook::Input => libc::NF_INET_LOCAL_IN,
         NfHook::Forward => libc::NF_INET_FORWARD,

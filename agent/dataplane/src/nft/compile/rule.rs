@@ -17,7 +17,7 @@ use crate::{
         instruction::{Instruction, VALUE, register_at},
         keys::{self, DataType, KEYS, Key, Source},
         listing::{Rule, SetKind},
-        syntax::{GREATER, LESS, log, reject_as_unreachable, reject_with_reset},
+        syntax::{DELETE, GREATER, LESS, log, reject_as_unreachable, reject_with_reset},
     },
     nft_attributes as nfta,
 };
@@ -47,7 +47,7 @@ impl Compiler<'_> {
             Statement::Mangle(assignment) => self.assign(assignment)?,
             Statement::SNAT(Some(nat @ NAT { addr: Some(_), .. }))
             | Statement::Masquerade(Some(nat @ NAT { addr: None, .. })) => self.translate(nat)?,
-            Statement::Set(stmt::Set { op: stmt::SetOp::Update, elem, set }) => self.remember(elem, set)?,
+            Statement::Set(stmt::Set { op, elem, set }) => self.edit_set(*op, elem, set)?,
             Statement::Counter(Counter::Anonymous(None)) => Instruction::new("counter", &[]),
             Statement::Notrack => Instruction::new("notrack", &[]),
             Statement::Limit(Limit {
@@ -84,7 +84,7 @@ impl Compiler<'_> {
             && let Some(name) = name.strip_prefix('@')
         {
             let kind = self.sets.get(name).with_context(|| format!("there is no set {name}"))?;
-            let suits = matches!(*kind, SetKind::Plain { key: data, .. } if data == key.data);
+            let suits = matches!(*kind, SetKind::Plain { key: data, .. } | SetKind::Learning { key: data, .. } if data == key.data);
             ensure!(suits, "the set {name} cannot hold {}", key.name);
             return Ok(Instruction::lookup(name, *op == Operator::NEQ));
         }
@@ -134,11 +134,11 @@ impl Compiler<'_> {
         key.store().with_context(|| format!("setting {} is not supported", key.name))
     }
 
-    fn remember(&mut self, value: &Expression, set: &str) -> Result<Instruction> {
+    fn edit_set(&mut self, op: stmt::SetOp, value: &Expression, set: &str) -> Result<Instruction> {
         let (key, name) = (self.load(value)?, set.trim_start_matches('@'));
         let learns = matches!(self.sets.get(name), Some(SetKind::Learning { key: data, .. }) if *data == key.data);
         ensure!(learns, "no set {name} can learn {}", key.name);
-        Ok(Instruction::update(name))
+        Ok(if op == DELETE { Instruction::delete(name) } else { Instruction::update(name) })
     }
 
     fn dispatch(&mut self, VerdictMap { key, data }: &VerdictMap) -> Result<Instruction> {
@@ -156,8 +156,12 @@ impl Compiler<'_> {
             flags |= nfta::NAT_RANDOM_FULLY;
         }
         let mut next_register = VALUE;
-        let mut put = |data: DataType, value| {
-            self.instructions.push(Instruction::constant(next_register, &data.encode(value)?));
+        let mut put = |data: DataType, value: &Expression| {
+            if next_register == VALUE && matches!(value, Expression::Named(_)) {
+                ensure!(self.load(value)?.data == data, unsupported(value));
+            } else {
+                self.instructions.push(Instruction::constant(next_register, &data.encode(value)?));
+            }
             next_register += 1;
             anyhow::Ok(next_register - 1)
         };
@@ -184,10 +188,7 @@ impl Compiler<'_> {
     /// Brings the expression's value into [`VALUE`].
     fn load(&mut self, expression: &Expression) -> Result<Key> {
         if let Expression::BinaryOperation(operation) = expression {
-            let BinaryOperation::AND(value, mask) = &**operation else { return Err(unsupported(expression)) };
-            let key = self.load(value)?;
-            self.instructions.push(Instruction::mask(&key.data.encode(mask)?));
-            return Ok(key);
+            return self.load_bits(operation);
         }
         if let Expression::Named(NamedExpression::Concat(parts)) = expression {
             let [address, protocol, port] = &parts[..] else { return Err(unsupported(expression)) };
@@ -206,6 +207,27 @@ impl Compiler<'_> {
             self.require(keys::PROTOCOL, protocol, key)?;
         }
         self.instructions.push(key.load(VALUE));
+        Ok(key)
+    }
+
+    /// `value & mask`, `value | bits`, or both in that order, as one instruction.
+    fn load_bits(&mut self, operation: &BinaryOperation) -> Result<Key> {
+        let (value, mask, bits) = match operation {
+            BinaryOperation::AND(value, mask) => (value, Some(mask), None),
+            BinaryOperation::OR(both) => match &both[..] {
+                [Expression::BinaryOperation(first), bits] => match &**first {
+                    BinaryOperation::AND(value, mask) => (value, Some(mask), Some(bits)),
+                    _ => return Err(unsupported(operation)),
+                },
+                [value, bits] => (value, None, Some(bits)),
+                _ => return Err(unsupported(operation)),
+            },
+            _ => return Err(unsupported(operation)),
+        };
+        let key = self.load(value)?;
+        let encode =
+            |it: Option<&Expression>, fill| it.map_or(Ok(vec![fill; key.data.len()]), |it| key.data.encode(it));
+        self.instructions.push(Instruction::mask_and_set(&encode(mask, 0xff)?, &encode(bits, 0)?));
         Ok(key)
     }
 

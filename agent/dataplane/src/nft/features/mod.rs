@@ -1,6 +1,8 @@
 //! The features that need rules. Each adds its sets, chains and rules to the table.
 
 mod contacts;
+pub(super) mod egress;
+pub(super) mod gateway;
 mod masquerade;
 pub(super) mod network_policy;
 mod offload;
@@ -36,6 +38,10 @@ impl Rules {
                 transport::add_to(&mut table, tunnel, &self.own_addresses);
             }
             offload::add_to(&mut table, offload, tunnel.map(|tunnel| tunnel.port));
+            if self.has_egress {
+                egress::add_frame(&mut table);
+                gateway::add_to(&mut table, tunnel.map(|tunnel| tunnel.port), offload.is_some());
+            }
             prefix_sets::add_to(&mut table, &self.layout);
         }
         table

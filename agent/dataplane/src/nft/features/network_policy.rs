@@ -20,8 +20,8 @@ use crate::nft::{
     set_elements::SetElement,
     settings::PolicyRules,
     syntax::{
-        GREATER, LESS, Statement, Value, accept, address, any_pod, counter, ct, ct_state, discard, dispatch, endpoint,
-        field, filter_chain, goto, goto_named, is, is_not, is_protocol, log, meta, per_second, rule, stop, test,
+        GREATER, LESS, Statement, accept, address, any_pod, counter, ct, ct_state, discard, dispatch, endpoint, field,
+        filter_chain, goto, goto_named, is, is_not, is_protocol, log, meta, named_set, per_second, rule, stop, test,
     },
 };
 
@@ -116,7 +116,7 @@ fn step(Step { sets, ports, outcome, purpose }: &Step, direction: Direction, is_
     let mut statements = ports.map(|ports| has_port(ports, port)).unwrap_or_default();
     statements.extend(sets.iter().map(|(id, shape)| {
         let peer = address(shape.family, peer);
-        is(if shape.has_ports { endpoint(peer, port) } else { peer }, format!("@{}", set_name(*id)).expression())
+        is(if shape.has_ports { endpoint(peer, port) } else { peer }, named_set(&set_name(*id)))
     }));
     statements.push(match outcome {
         Outcome::Allow => stop(),

@@ -21,7 +21,7 @@ use crate::nft::{
 };
 
 const AFTER_CONNTRACK: i32 = -199;
-const OFFLOAD: Chain = Chain("offload", None);
+pub(super) const OFFLOAD: Chain = Chain("offload", None);
 
 /// The whole conntrack mark of a connection whose last packet was a RST that conntrack did not believe.
 pub const RESET_MARK: u32 = BERTH_ID << 16;

@@ -5,7 +5,7 @@ use nftables::stmt::{Match, Operator};
 use crate::nft::{
     layout::{Layout, PrefixSet},
     model::{Rule, Table},
-    syntax::{Statement, Value, is, masked, members},
+    syntax::{Statement, is, masked, members, named_set},
 };
 
 /// Comes last, so that it sees every feature's rules. None of those may test that an address is *not* in such a set.
@@ -30,6 +30,6 @@ fn twin(rule: &Rule, prefixes: PrefixSet) -> Option<Rule> {
     })?;
     let key = if any.prefix_len() == any.max_prefix_len() { address } else { masked(address, any.netmask()) };
     let mut twin = rule.clone();
-    twin.expr.to_mut()[at] = is(key, format!("@{}", prefixes.name()).expression());
+    twin.expr.to_mut()[at] = is(key, named_set(&prefixes.name()));
     Some(twin)
 }

@@ -40,6 +40,11 @@ pub fn check(claim: &IPClaim, holder: &Holder, node: &Node) -> Result<(), Obstac
             "claim {name} is a node's block, which no pod can hold; name another claim"
         )));
     }
+    if claim.egress_policy().is_some() {
+        return Err(Obstacle::invalid(format!(
+            "claim {name} is an EgressPolicy's, which no pod can hold; name another claim"
+        )));
+    }
     let later =
         |code: Code, why: String| Obstacle::Passing(Some(name.clone()), code.because(format!("claim {name} {why}")));
     let Some((status, facts)) = claim.status.as_ref().zip(ClaimFacts::of(claim)) else {

@@ -133,7 +133,9 @@ impl ClaimApi {
         let claims = Api::<IPClaim>::namespaced(self.client.clone(), &name.namespace);
         let mut claim = claims.get(&name.name).await?;
         let Some(holder) = claim.holder().filter(|_| claim.metadata.version() == version) else { return Ok(()) };
-        if let ClaimWrite::Show(_, entries) = what {
+        if let ClaimWrite::Show(_, entries) = what
+            && !holder.is_gateway()
+        {
             let pods = Api::namespaced(self.client.clone(), &name.namespace);
             network_status::publish(&pods, &holder.pod_name, &holder.pod_uid, entries).await?;
         }

@@ -1,5 +1,6 @@
 //! Answers `berth explain`: gathers the agent's and the kernel's facts, and has them judged.
 
+mod egress;
 mod names;
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
@@ -10,19 +11,19 @@ use berth_dataplane::{
     fastpath::Maps,
     host_firewall::{self, Chains, Packet},
     inspect::{self, Routes, sets},
-    nft::{self, PolicyPart},
+    nft::{self, EgressPart, PolicyPart},
     process,
 };
 use berth_policy::{
     explain::{
         self,
-        facts::{Facts, LocalPod, Service, Way},
+        facts::{Facts, Gateway, LocalPod, Service, Way},
     },
     masquerade::Policy,
     network::{Flow, Protocol},
 };
 use berth_proto::{
-    condition::{FAST_PATH, NETWORK_POLICY, POLICY_VALID, PROGRAMMED},
+    condition::{EGRESS_POLICY, FAST_PATH, NETWORK_POLICY, POLICY_VALID, PROGRAMMED},
     explain::{Explanation, Question, Step, Target},
     kernel::Set,
     net::Family,
@@ -44,6 +45,7 @@ struct Knowledge {
     pods: Vec<LocalPod>,
     policy: Option<Arc<Policy>>,
     network_policy: Option<network_policy::Handle>,
+    egress: egress::Known,
     maps: Option<Arc<Maps>>,
     masquerade_only: bool,
     old_chain: String,
@@ -74,7 +76,12 @@ pub fn from_kernel(question: &Question, silence: &str, old_chain: &str) -> Resul
     anyhow::ensure!(has_table || !pods.is_empty(), "the kernel here has neither berth's pods nor its rules");
     let table = nft::read().ok().flatten();
     let has_policies = table.as_ref().is_some_and(|table| !PolicyPart::within(table).is_empty());
-    let but = if has_policies { ", and leaves out network policy, which is still in force" } else { "" };
+    let but = match (has_policies, table.as_ref().is_some_and(|table| !EgressPart::within(table).is_empty())) {
+        (true, true) => ", and leaves out network policy and egress policy, which are still in force",
+        (true, false) => ", and leaves out network policy, which is still in force",
+        (false, true) => ", and leaves out egress policy, which is still in force",
+        (false, false) => "",
+    };
     let text = format!("{silence}; this answer is from the kernel alone{but}");
     let knowledge = Knowledge {
         policy: table.as_ref().and_then(policy_in).map(|policy| {
@@ -103,7 +110,7 @@ fn judged_flow(facts: &Facts, protocol: Option<&str>) -> Flow {
 
 impl Knowledge {
     fn of_agent(registry: &StatusRegistry) -> Self {
-        let Status { conditions, attachments, policy, settings, .. } = registry.status();
+        let Status { node, conditions, attachments, policy, settings, egress_addresses, .. } = registry.status();
         let pod = |it: AttachmentStatus| LocalPod {
             name: if it.pod.is_empty() { it.key.container_id.clone() } else { it.pod },
             container_id: it.key.container_id,
@@ -112,11 +119,12 @@ impl Knowledge {
             hooking: it.fast_path,
         };
         let failing = |kind| conditions.get(kind).filter(|it| !it.holds());
-        let mut notes: Vec<Step> = ([PROGRAMMED, POLICY_VALID, NETWORK_POLICY].into_iter().filter_map(failing))
-            .filter(|it| it.severity().is_some())
-            .map(|it| format!("{} is False ({}): {}", it.kind, it.reason, it.message))
-            .map(|text| Step { topic: "agent".into(), text, fault: true })
-            .collect();
+        let mut notes: Vec<Step> =
+            ([PROGRAMMED, POLICY_VALID, NETWORK_POLICY, EGRESS_POLICY].into_iter().filter_map(failing))
+                .filter(|it| it.severity().is_some())
+                .map(|it| format!("{} is False ({}): {}", it.kind, it.reason, it.message))
+                .map(|text| Step { topic: "agent".into(), text, fault: true })
+                .collect();
         if policy.source == "defaults" {
             notes.push(Step {
                 topic: "policy".into(),
@@ -129,6 +137,7 @@ impl Knowledge {
             pods: attachments.into_iter().map(pod).collect(),
             policy: registry.policy(),
             network_policy: registry.network_policy(),
+            egress: egress::Known { node, rules: registry.egress(), addresses: egress_addresses },
             masquerade_only: settings.masquerade_only,
             old_chain: settings.masq_chain,
             fast_path_off: failing(FAST_PATH).filter(|_| maps.is_none()).map(|it| it.message.clone()),
@@ -194,6 +203,7 @@ impl Knowledge {
             firewall: None,
             reply_firewall: None,
             network_policy: None,
+            egress: None,
             rival: None,
             service,
             fast_path_off: self.fast_path_off.clone(),
@@ -205,9 +215,12 @@ impl Knowledge {
         for set in [Set::Exempt, Set::Local, Set::Pods, Set::Nodes, Set::Claims, Set::Stable] {
             facts.sets.extend(sets::holds(set, if set == Set::Stable { source } else { target })?.then_some(set));
         }
+        self.egress.judge(&mut facts);
         if let Way::Out(hop) = &facts.way {
             facts.sets.extend(sets::is_uplink(&hop.device)?.then_some(Set::Uplinks));
-            facts.device_address = routes.masquerade_address(hop, target)?;
+            if facts.egress.as_ref().is_none_or(|it| it.gateway == Gateway::Nowhere) {
+                facts.device_address = routes.masquerade_address(hop, target)?;
+            }
             let from = arrival.as_ref().map_or("", |hop| &hop.device);
             let (packet, mut chains) =
                 (Packet { source, destination: target, from, to: &hop.device }, Chains::read(family)?);

@@ -18,6 +18,8 @@ use crate::{
 /// An announcement is not acknowledged, so it is sent again.
 const ANNOUNCEMENTS: u8 = 3;
 const ANNOUNCEMENT_GAP: Duration = Duration::from_secs(1);
+/// A host that missed a failover would otherwise send to the old gateway for as long as it caches neighbours.
+const GATEWAY_REMINDER: Duration = Duration::from_secs(10);
 
 impl Routing {
     pub(super) fn place_claims(&mut self, mut moves: Moves, this_node: NodeId) {
@@ -30,7 +32,17 @@ impl Routing {
             }
         }
         let delta = self.move_claims(moves);
-        if before.is_some() { self.write(delta) } else { self.rewrite() }
+        if before.is_some() {
+            self.write(delta);
+        } else {
+            self.is_settled = false;
+        }
+        // The grants first, so that an export which outlasted a restart is not taken for stale.
+        self.read_grants();
+        self.plan_egress();
+        if before.is_none() {
+            self.rewrite();
+        }
     }
 
     fn move_claims(&mut self, moves: Moves) -> Delta {
@@ -100,9 +112,15 @@ impl Routing {
 
     pub(super) fn announce(&mut self, net: IpNet, round: u8) {
         let Some(link) = self.mesh.claimed(&net).and_then(|it| self.host.survey.links.get(&it.uplink?)) else { return };
+        let is_egress = self.gateway_hold(net.addr()).is_some();
+        if is_egress && !self.egress.served.contains(&net.addr()) {
+            return;
+        }
         self.emit(RoutingEffect::Announce(link.clone().into(), net));
         if round < ANNOUNCEMENTS {
             self.after(ANNOUNCEMENT_GAP, Timer::Announce(net, round + 1));
+        } else if is_egress {
+            self.after(GATEWAY_REMINDER, Timer::Announce(net, round));
         }
     }
 }

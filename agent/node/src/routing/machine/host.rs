@@ -137,6 +137,8 @@ impl Routing {
             self.rewrite();
         }
         self.export_blocks();
+        self.keep_egress_devices();
+        self.plan_egress();
         self.follow_uplinks();
         self.emit(RoutingEffect::FastPath(FastPathCommand::Uplinks(self.uplinks())));
         let (blocks, held) = (self.local.blocks.clone(), self.host.survey.held.clone());
@@ -165,7 +167,7 @@ impl Routing {
     }
 
     /// Whether the node has a block of the family, or holds a claim of it.
-    fn has_pods(&self, family: Family) -> bool {
+    pub(super) fn has_pods(&self, family: Family) -> bool {
         self.has_block(family) || self.mesh.claimed_here().any(|(net, _)| family.has(net.addr()))
     }
 
@@ -184,11 +186,13 @@ impl Routing {
             wanted.extend(devices.map(|link| (sysctl::of_device(Family::V4, &link.name, "forwarding"), "1")));
         }
         wanted.extend(self.claim_sysctls());
+        wanted.extend(self.egress_sysctls());
         self.emit(RoutingEffect::KeepSysctls(wanted));
     }
 
     fn uplinks(&self) -> BTreeSet<u32> {
-        self.host.survey.uplinks.iter().copied().chain(self.tunnel_index()).collect()
+        let own = self.egress_devices().map(|link| link.index).chain(self.tunnel_index());
+        self.host.survey.uplinks.iter().copied().chain(own).collect()
     }
 
     fn is_for_probes(&self, index: u32) -> bool {
@@ -284,7 +288,12 @@ impl Routing {
         let is_ours = match item {
             Item::Route(route) => !route.belongs_to_a_veth(self.settings.export_table),
             Item::Neighbour(entry) | Item::Remote(entry) => self.tunnel_index() == Some(entry.device),
-            Item::Address(..) | Item::NextHop(_) | Item::Group(_) | Item::Rule(_) | Item::Proxy(..) => true,
+            Item::Address(..)
+            | Item::NextHop(_)
+            | Item::Group(_)
+            | Item::Rule(_)
+            | Item::MarkRule(_)
+            | Item::Proxy(..) => true,
         };
         // The notice of a deleted neighbour has no MAC to match it by.
         let is_wanted = || match item {

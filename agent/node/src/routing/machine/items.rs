@@ -56,6 +56,7 @@ impl Routing {
         } else {
             self.write(delta)
         }
+        self.plan_egress();
         self.prune_fallback();
         if self.probes.device.is_none() {
             self.keep_probe_device();
@@ -80,6 +81,14 @@ impl Routing {
             self.emit(RoutingEffect::RevokeLeases);
         }
         self.show_peers();
+    }
+
+    /// A comparison that is under way adds only what the kernel lacks, so a restart shows a routing daemon no change.
+    pub(super) fn write_unless_comparing(&mut self, mut delta: Delta) {
+        delta.items.retain(|_, add| self.is_settled || !*add);
+        if !delta.items.is_empty() {
+            self.write(delta);
+        }
     }
 
     /// Call when the mesh has been made anew. What the kernel lacks then is no drift.
@@ -107,7 +116,13 @@ impl Routing {
             Err(error) => return self.see_written(Purpose::Resync(None), Err(error)),
         };
         self.tunnel.is_in_kernel_use = present.iter().any(|item| matches!(item, Item::Remote(_)));
-        let is_known = |item| self.knows_peers && (self.this_node.is_some() || !is_for_a_claim(item, &present));
+        let knows_egress = self.egress.addresses.is_some() && self.this_node.is_some();
+        self.egress.has_leftovers = !knows_egress && present.iter().any(|item| self.is_for_egress(item));
+        let is_known = |item| {
+            self.knows_peers
+                && (self.this_node.is_some() || !is_for_a_claim(item, &present))
+                && (knows_egress || !self.is_for_egress(item))
+        };
         let extra: Vec<Item> =
             present.iter().filter(|item| !self.mesh.wants(item) && is_known(item)).copied().collect();
         let add: Vec<Item> = self.mesh.items().filter(|item| present.binary_search(item).is_err()).copied().collect();

@@ -4,7 +4,9 @@
 //! the plan in place, and writes only the difference.
 
 mod claims;
+mod egress;
 mod export;
+mod gateway;
 mod host;
 mod items;
 mod probes;
@@ -46,6 +48,10 @@ enum Timer {
     /// With the number of the announcement, from one.
     Announce(IpNet, u8),
     Probe,
+    /// Read which egress addresses this node may serve.
+    Grants,
+    /// Renew other gateways' grants.
+    Renew,
     Tick,
     Audit,
 }
@@ -92,6 +98,7 @@ pub struct Routing {
     tunnel: TunnelState,
     mesh: Mesh,
     probes: probes::Probes,
+    egress: egress::Egress,
     /// Only those that differ from the default.
     traits: BTreeMap<String, PeerTraits>,
     fallback: Fallback,
@@ -118,6 +125,7 @@ impl Routing {
             tunnel: TunnelState::default(),
             mesh: Mesh::default(),
             probes: probes::Probes::default(),
+            egress: egress::Egress::default(),
             traits: BTreeMap::new(),
             fallback: Fallback::default(),
             knows_peers: false,
@@ -151,6 +159,9 @@ impl Routing {
             RoutingEvent::TunnelMade(tunnel, outcome) => self.see_tunnel_made(tunnel, outcome),
             RoutingEvent::TunnelCounted(counts) => self.judge_tunnel(counts),
             RoutingEvent::ProbeDeviceKept(outcome) => self.see_probe_device(outcome),
+            RoutingEvent::EgressDevicesKept(outcome) => self.see_egress_devices(outcome),
+            RoutingEvent::ArpGuarded(outcome) => self.see_arp_guard(outcome),
+            RoutingEvent::GrantsRead(outcome) => self.see_grants(outcome),
             RoutingEvent::Sighted(sighting) => self.see_sighting(sighting),
             RoutingEvent::Knocked(name, is_alive) => self.see_knock(&name, is_alive),
             RoutingEvent::ItemsRead(outcome) => self.compare(outcome),
@@ -177,6 +188,7 @@ impl Routing {
             RoutingCommand::Peers(peers) => self.set_peers(peers),
             RoutingCommand::Peer(name, facts) => self.look_up(vec![(name, facts)], false),
             RoutingCommand::Claims { moves, this_node } => self.place_claims(moves, this_node),
+            RoutingCommand::Egress(addresses) => self.set_egress(addresses),
             RoutingCommand::Barrier { ticket, with_rules: false } => self.emit(RoutingEffect::BarrierPassed(ticket)),
             RoutingCommand::Barrier { ticket, .. } => self.emit(RoutingEffect::Rules(rules::Command::Barrier(ticket))),
         }
@@ -189,6 +201,8 @@ impl Routing {
             Some(Timer::Resync) => self.resync(),
             Some(Timer::Announce(net, round)) => self.announce(net, round),
             Some(Timer::Probe) => self.probe(),
+            Some(Timer::Grants) => self.read_grants(),
+            Some(Timer::Renew) => self.renew_grants(),
             Some(Timer::Tick) => {
                 self.show(Update::Alive("routing"));
                 self.keep_sysctls();

@@ -119,7 +119,7 @@ pub fn is_for_a_claim(item: &Item, present: &[Item]) -> bool {
             [CLAIM_METRIC, UNHELD_METRIC].into_iter().any(|metric| any_route(metric, &|route| net.contains(&route.to)))
         }
         Item::Proxy(..) => true,
-        Item::Address(..) => false,
+        Item::Address(..) | Item::MarkRule(_) => false,
         Item::NextHop(_) | Item::Group(_) => any_claimed(&|_| false),
         Item::Neighbour(entry) => any_claimed(&|route| route.via == Some(entry.address)),
         // A node's end of the tunnel may be there for its claims alone.

@@ -43,6 +43,14 @@ fn tally<T: Ord + Clone>(counts: &mut BTreeMap<T, u32>, changes: &mut BTreeMap<T
     note(changes, thing, add);
 }
 
+fn replace_list(counts: &mut BTreeMap<Item, u32>, list: &mut Vec<Item>, items: Vec<Item>) -> Delta {
+    let (old, mut delta) = (std::mem::replace(list, items), Delta::default());
+    for (items, add) in [(&*list, true), (&old, false)] {
+        items.iter().for_each(|item| tally(counts, &mut delta.items, *item, add));
+    }
+    delta
+}
+
 fn own_block_items(block: IpNet, rules: &RulePlan, probe_device: Option<u32>) -> impl Iterator<Item = Item> + use<> {
     // Packets for free addresses must not follow the default route off the node.
     let unreachable = Item::Route(Route::new(block, UNREACHABLE_METRIC));
@@ -59,7 +67,9 @@ pub struct Mesh {
     /// The nodes that `--tunnel auto` reaches through the tunnel although they are on the link.
     detours: BTreeSet<String>,
     probe_device: Option<u32>,
-    exports: Vec<Route>,
+    exports: Vec<Item>,
+    /// For egress addresses.
+    egress: Vec<Item>,
     /// Whose each routed block is. None overlap.
     owners: BTreeMap<IpNet, String>,
     items: BTreeMap<Item, u32>,
@@ -80,7 +90,7 @@ impl Mesh {
         }
         let (peers, claims) = (std::mem::take(&mut self.peers), std::mem::take(&mut self.claims));
         let (detours, probe_device) = (std::mem::take(&mut self.detours), self.probe_device);
-        let exports = std::mem::take(&mut self.exports);
+        let (exports, egress) = (std::mem::take(&mut self.exports), std::mem::take(&mut self.egress));
         *self = Self { blocks: blocks.into(), underlay, rules, detours, probe_device, ..Self::default() };
         let tunnel = self.underlay.iter().flat_map(|underlay| &underlay.tunnel);
         // A device with no IPv4 address filters sources strictly, whatever its rp_filter. The node's own address will
@@ -96,6 +106,7 @@ impl Mesh {
         }
         self.restore_claims(claims);
         self.set_exports(exports);
+        self.set_egress(egress);
         true
     }
 
@@ -120,12 +131,12 @@ impl Mesh {
         Some(delta)
     }
 
-    pub fn set_exports(&mut self, routes: Vec<Route>) -> Delta {
-        let (old, mut delta) = (std::mem::replace(&mut self.exports, routes), Delta::default());
-        for (routes, add) in [(&self.exports, true), (&old, false)] {
-            routes.iter().for_each(|route| tally(&mut self.items, &mut delta.items, Item::Route(*route), add));
-        }
-        delta
+    pub fn set_exports(&mut self, items: Vec<Item>) -> Delta {
+        replace_list(&mut self.items, &mut self.exports, items)
+    }
+
+    pub fn set_egress(&mut self, items: Vec<Item>) -> Delta {
+        replace_list(&mut self.items, &mut self.egress, items)
     }
 
     pub fn set(&mut self, name: &str, facts: Option<NodeFacts>, delta: &mut Delta) {
@@ -201,6 +212,10 @@ impl Mesh {
 
     pub fn names(&self) -> impl Iterator<Item = &String> {
         self.peers.keys()
+    }
+
+    pub fn rules(&self) -> &RulePlan {
+        &self.rules
     }
 
     pub fn items(&self) -> impl Iterator<Item = &Item> {
