@@ -43,6 +43,8 @@ enum Task {
     BenchGrowth(bench::growth::Args),
     /// Measure the gap in traffic when a fixed address moves between two kubelets.
     BenchMove(bench::moving::Args),
+    /// Measure the gap in traffic when an egress address moves to another gateway.
+    BenchFailover(bench::failover::Args),
     /// Measure how fast masquerade-only mode applies and repairs a policy, and what it costs.
     BenchMasquerade,
     /// Measure ADD and DEL beside a million routes, many connections and a burst of DELs.
@@ -61,6 +63,7 @@ fn main() -> std::process::ExitCode {
         Task::TestKernel(args) => kernel::run(args),
         Task::Chaos(args) => chaos::run(args),
         Task::Bench(args) => bench::run(args),
+        Task::BenchFailover(args) => bench::failover::run(args),
         Task::BenchMove(args) => bench::moving::run(args),
         Task::BenchClaims(args) => bench::claims::run(&args),
         Task::BenchGrowth(args) => bench::growth::run(&args),

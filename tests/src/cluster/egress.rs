@@ -121,7 +121,7 @@ impl Gateways {
     /// Deletes all policies, and waits until their claims have gone and every agent knows.
     #[track_caller]
     pub fn clear(&self) {
-        self.rig.delete(EGRESS_POLICIES);
+        self.rig.request("DELETE", EGRESS_POLICIES, "", &Value::Null).expect("the API server answers");
         let claims = "/apis/berth.dev/v1alpha1/namespaces/kube-system/ipclaims";
         wait_for("the claims to go", || items(&self.rig.get(claims)).is_empty());
         self.rig.nodes.iter().for_each(|it| _ = it.agent().wait_condition("EgressPolicy", "True", "NoPolicies"));

@@ -2,6 +2,7 @@
 
 mod api_faults;
 mod cloud_provider;
+mod egress;
 mod install;
 mod kubeadm;
 mod kubectl;

@@ -38,8 +38,8 @@ pub fn a_dead_or_restarted_agent_changes_nothing_and_drift_is_repaired(lab: &Gat
 
     // While a route, a rule or a device is missing, the check after NAT drops what would leave wrongly.
     for damage in [
-        "ip rule del priority 5000 fwmark 0x1001000/0xff001000 || true",
-        "ip route flush table all proto 98 via 0/0 || true",
+        "ip rule del priority $(ip rule | grep -m1 0xff001000 | cut -d: -f1)",
+        "ip route flush table $(ip rule | grep -m1 0xff001000 | awk '{print $7}')",
         "ip -o link | grep -o 'vx-eg[0-9a-f]*' | xargs -n1 ip link del",
         "nft delete table arp berth",
     ] {
@@ -110,6 +110,7 @@ pub fn an_old_agent_keeps_the_policy_from_being_programmed(lab: &Gateways) {
     };
     replace(launch().args(["--prepare-rollback"]));
     wait_for("the kernel to have nothing that the old agent would leave", || traces(member).is_empty());
+    lab.wait_programmed("partner", "NodesPending");
     let is_on_two =
         |it: &serde_json::Value| it["status"]["addresses"].as_array().unwrap().iter().all(|it| it["node"] == "two");
     lab.wait("the addresses to leave that node", &policy_path("partner"), is_on_two);
@@ -118,7 +119,6 @@ pub fn an_old_agent_keeps_the_policy_from_being_programmed(lab: &Gateways) {
 
     // A node that has never had the new agent lacks the condition altogether.
     let condition = json!([{"type": "berth.dev/EgressPolicy", "$patch": "delete"}]);
-    lab.wait_programmed("partner", "NodesPending");
     lab.patch(&format!("{}/status", member.object.path()), &json!({"status": {"conditions": condition}}));
     lab.wait("the node to be named", &policy_path("partner"), |it| {
         it["status"].to_string().contains("node three does not enforce EgressPolicies yet")

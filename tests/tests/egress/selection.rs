@@ -77,7 +77,7 @@ pub fn a_flow_with_no_address_or_no_gateway_is_dropped_and_counted(lab: &Gateway
     assert_eq!(sources(lab, &mut capture), BTreeSet::new());
 
     // A packet whose mark has no room for the address's number cannot be steered.
-    spec["gatewaySelector"].take();
+    spec.as_object_mut().unwrap().remove("gatewaySelector");
     lab.merge("/api/v1/nodes/one", &json!({"spec": {"unschedulable": true}}));
     lab.apply("partner", &spec);
     for (mark, passes) in [("0x80", true), ("0x80000000", false)] {

@@ -69,11 +69,13 @@ pub fn a_translated_flow_takes_the_fast_path_and_learns_its_mtu(lab: &Gateways) 
         };
         for (family, protocol) in Family::BOTH.into_iter().flat_map(|family| Protocol::BOTH.map(|it| (family, it))) {
             let connection = Connection::open(&pod, protocol, lab.server(family)).unwrap();
+            // The manual's limit: a gateway that tunnels its replies offloads IPv6 UDP one way.
+            let replies = if (name, family, protocol) == ("three", Family::V6, Protocol::Udp) { 500 } else { 0 };
             wait_for(&format!("{protocol:?} over {family:?} to be offloaded on one and {name}"), || {
                 let before = forwarded();
                 let (outcome, traffic) = home.agent().traffic_during(&pod, || connection.round_trips(500, 64));
                 outcome.unwrap();
-                traffic.fast.iter().all(|it| *it > 450) && forwarded() - before < 100
+                traffic.fast.iter().all(|it| *it > 450) && forwarded() - before < replies + 100
             });
         }
         gateway.node.nft("delete table inet spy");
@@ -111,7 +113,7 @@ pub fn network_policy_is_judged_first_and_no_pod_reaches_a_gateways_device(lab: 
         assert_seen(lab, &pod, &addresses[..1]);
         assert_eq!(sources(lab, &mut capture), [addresses[0]].into());
     }
-    lab.delete(policies);
+    lab.delete(&format!("{policies}/partner"));
 
     let policy = lab.get(&policy_path("partner"));
     let number = policy["status"]["addresses"][0]["number"].as_u64().unwrap() as u8;

@@ -53,3 +53,22 @@ fn asked(spec: &Value) -> usize {
     let containers = ["containers", "initContainers"].into_iter().filter_map(|kind| spec[kind].as_array()).flatten();
     containers.filter(|container| container["resources"]["requests"]["berth.dev/ip"] == "1").count()
 }
+
+pub fn a_namespaces_default_class_goes_to_the_pods_that_ask_for_nothing_else(admin: &Api) {
+    let metadata = json!({"name": "classy", "annotations": {"berth.dev/default-class": "fixed,fixed6"}});
+    admin.create("/api/v1/namespaces", &json!({"metadata": metadata}));
+    admin.create("/api/v1/namespaces/classy/serviceaccounts", &json!({"metadata": {"name": "default"}}));
+    let admit = |annotations: Value, is_on_the_host: bool| {
+        let mut pod = pod_on("asking", "own");
+        (pod["metadata"]["annotations"], pod["spec"]["hostNetwork"]) = (annotations, is_on_the_host.into());
+        let pod = admin.create("/api/v1/namespaces/classy/pods?dryRun=All", &pod);
+        (pod["metadata"]["annotations"]["berth.dev/class"].clone(), asked(&pod["spec"]))
+    };
+    wait_for("the policy to be in force", || admit(Value::Null, false) == (json!("fixed,fixed6"), 0));
+    assert_eq!(admit(json!({"a": "b"}), false), (json!("fixed,fixed6"), 0));
+    assert_eq!(admit(json!({"berth.dev/class": "own"}), false), (json!("own"), 0));
+    assert_eq!(admit(json!({"berth.dev/class": ""}), false), (json!(""), 1));
+    assert_eq!(admit(json!({"berth.dev/claim": "db"}), false), (Value::Null, 0));
+    assert_eq!(admit(json!({"berth.dev/ips": "10.128.1.5"}), false), (Value::Null, 1));
+    assert_eq!(admit(Value::Null, true), (Value::Null, 0));
+}

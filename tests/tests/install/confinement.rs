@@ -45,6 +45,7 @@ scenarios! {
             the_controller_changes_only_its_taint_and_its_gate,
             neither_account_reads_secrets_or_makes_pods,
             address_request::pods_that_use_a_block_ask_for_one_address_and_no_others_do,
+            address_request::a_namespaces_default_class_goes_to_the_pods_that_ask_for_nothing_else,
             workstation::local_commands_use_the_chosen_kubeconfig_and_context_and_need_no_kubectl,
             workstation::the_plugin_does_not_depend_on_the_wording_of_kubectls_errors,
             workstation::a_time_that_is_out_of_range_in_a_tenants_claim_stops_no_command,

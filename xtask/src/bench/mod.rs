@@ -7,6 +7,7 @@ mod chart;
 pub mod claims;
 pub mod cluster;
 mod cpu;
+pub mod failover;
 mod forwarding;
 pub mod growth;
 mod host;

@@ -97,13 +97,17 @@ pub struct Track {
     turn: usize,
 }
 
-#[derive(Default)]
 pub struct Gateways {
+    started: Instant,
     tracks: BTreeMap<IpAddr, Track>,
     own: BTreeSet<IpAddr>,
 }
 
 impl Gateways {
+    pub fn new(now: Instant) -> Self {
+        Self { started: now, tracks: BTreeMap::new(), own: BTreeSet::new() }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.tracks.is_empty()
     }
@@ -114,8 +118,10 @@ impl Gateways {
 
     /// Whether no node can be serving the address.
     pub fn is_free(&self, address: IpAddr, now: Instant) -> bool {
-        let has_lapsed = |former: &Former| now >= former.since + GRANT + FAST_PATH;
-        self.track(address).is_none_or(|track| track.gateway.is_none() && track.former.values().all(has_lapsed))
+        let has_lapsed = |since: Instant| now >= since + GRANT + FAST_PATH;
+        let is_unserved = |it: &Track| it.gateway.is_none() && it.former.values().all(|it| has_lapsed(it.since));
+        // The last controller may have granted it under a claim that has gone since.
+        has_lapsed(self.started) && self.track(address).is_none_or(is_unserved)
     }
 
     /// How many addresses a node has.

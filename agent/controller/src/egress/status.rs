@@ -130,6 +130,9 @@ fn gateway_fault(
         Some(fault) => {
             Some(State::no(Reason::GatewayLost, format!("node {node}, the gateway of {address}, {fault}; {cure}")))
         }
+        None if !objects.nodes.named(node).is_some_and(|it| wanted.suits(it)) => {
+            Some(State::no(Reason::NoGateway, format!("node {node} may no longer be the gateway of {address}")))
+        }
         None if !is_confirmed(claim) => {
             Some(State::no(Reason::Programming, format!("node {node} is taking over {address}")))
         }

@@ -25,7 +25,7 @@ const MAX_ANSWERS: usize = 2048;
 
 impl Reconciler<'_> {
     pub(super) async fn keep_gateways(&self) {
-        let (gateways, sockets) = (RefCell::new(Gateways::default()), RefCell::new(Sockets::default()));
+        let (gateways, sockets) = (RefCell::new(Gateways::new(Instant::now())), RefCell::new(Sockets::default()));
         let round_ended = Notify::new();
         let probe = async {
             loop {

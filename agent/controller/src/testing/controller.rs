@@ -59,6 +59,16 @@ impl Controller {
         Kind::ALL.into_iter().for_each(|kind| self.watch(server, kind, usize::MAX));
     }
 
+    #[cfg(test)]
+    pub(crate) fn objects(&self) -> &crate::cache::Objects {
+        self.cache.objects()
+    }
+
+    #[cfg(test)]
+    pub(crate) fn queue(&mut self, writes: Vec<PlannedWrite>) {
+        self.pending.extend(writes);
+    }
+
     /// How many planned writes have not been sent.
     pub fn pending(&self) -> usize {
         self.pending.len()

@@ -264,6 +264,7 @@ impl Egress {
 
     fn show(&self, cx: &mut Context) {
         let state = match (&self.written, &self.routed) {
+            _ if !self.is_on => return,
             _ if self.is_forbidden => {
                 let why = "the agent may not list and watch egresspolicies.berth.dev, so it does not enforce them as they are";
                 State::no(Reason::Forbidden, format!("{why}; apply this release's manifests"))

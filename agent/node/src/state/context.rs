@@ -99,7 +99,7 @@ impl Context {
     }
 
     /// Answers come last, so that a caller who has one finds the status up to date.
-    pub(super) fn take_effects(&mut self) -> Vec<Effect> {
+    pub fn take_effects(&mut self) -> Vec<Effect> {
         let mut effects = std::mem::take(&mut self.effects);
         effects.sort_by_key(|effect| matches!(effect, Effect::Answer(..) | Effect::Started));
         effects

@@ -2,8 +2,15 @@
 
 use std::{env, fs, path::Path};
 
-use berth_dataplane::nft::{Layout, PolicyPart, PolicyRules, PrefixSet, Rules, Scope, Table, Transaction, Writer};
-use berth_policy::{masquerade::Translation, network::testing::RandomCluster};
+use berth_dataplane::nft::{
+    EgressPart, EgressRules, Layout, PolicyPart, PolicyRules, PrefixSet, Rules, Scope, Table, Transaction, Writer,
+};
+use berth_policy::{
+    egress::{Destinations, Outcome, Plan, Step},
+    masquerade::Translation,
+    network::testing::RandomCluster,
+};
+use berth_proto::egress::EgressAddress;
 use berth_tests::lab::{Netns, Run};
 use nftables::helper::{DEFAULT_ARGS, apply_ruleset_raw};
 
@@ -34,15 +41,23 @@ fn models() -> Vec<Rules> {
 }
 
 fn load_with(program: &str, netns: &Netns, table: &Table) {
-    // The crate cannot write these three as nft reads them.
+    // The crate cannot write these four as nft reads them.
     let json = serde_json::to_string(&table.to_nftables(&members()))
         .unwrap()
         .replace(r#""map":"ipv4_addr""#, r#""map":"verdict""#)
         .replace(r#"{"payload":{"protocol":"rt","field":"ipsec"}}"#, r#"{"rt":{"key":"ipsec"}}"#)
+        .replace(r#""op":"add""#, r#""op":"delete""#)
         .replace(r#""notrack""#, r#"{"notrack":null}"#);
     // nft 1.0.6 does not read this flag from JSON, and infers it from the rule that updates the set.
     let json = json.replace(r#""dynamic","#, "").replace(r#","dynamic""#, "");
     netns.enter(|| apply_ruleset_raw(&json, Some(program), DEFAULT_ARGS)).unwrap();
+}
+
+/// nft lists a hash set in the kernel's order, which differs between two sets of the same members.
+fn words(netns: &Netns, program: &str) -> Vec<String> {
+    let mut words: Vec<_> = listed(netns, program).replace(',', " ").split_whitespace().map(String::from).collect();
+    words.sort();
+    words
 }
 
 /// Names the first line that differs.
@@ -95,13 +110,6 @@ fn both_versions_of_nft_list_the_rules_of_network_policy_as_the_newer_lists_its_
 {wanted}",
             read(&theirs)
         );
-        // nft lists a hash set in the kernel's order, which differs between two sets of the same members.
-        let words = |netns, program: &str| {
-            let mut words: Vec<_> =
-                listed(netns, program).replace(',', " ").split_whitespace().map(String::from).collect();
-            words.sort();
-            words
-        };
         for program in ["nft", &new_nft()] {
             assert_eq!(words(&ours, program), words(&theirs, &new_nft()), "{program}, round {round}");
         }
@@ -111,6 +119,36 @@ fn both_versions_of_nft_list_the_rules_of_network_policy_as_the_newer_lists_its_
     }
     for shape in ["inet_service\n", "inet_service; flags interval", "_addr; flags interval", " vmap @", "dport < "] {
         assert!(texts.contains(shape), "no round has {shape:?}");
+    }
+}
+
+#[test]
+fn both_versions_of_nft_list_the_rules_of_egress_policy_as_they_list_their_own() {
+    let (ours, theirs) = (Netns::new(), Netns::new());
+    let addresses = [("192.0.2.130", 1), ("2001:db8::82", 255)]
+        .map(|(it, number)| EgressAddress::new("uid", it.parse().unwrap(), number));
+    let step = |to: [&str; 2], outcomes| {
+        let destinations = Destinations::new(Some(to.map(|it| it.parse().unwrap()).into()), []).into();
+        Step { policy: String::new(), destinations, outcomes }
+    };
+    let plan = Plan(vec![
+        step(["203.0.113.0/24", "2001:db8:1::/48"], addresses.map(Outcome::Translate)),
+        step(["10.0.0.0/8", "fd00::/8"], [Outcome::Masquerade, Outcome::KeepSource]),
+        step(["0.0.0.0/0", "::/0"], [Outcome::NoAddress, Outcome::PodUnknown]),
+    ]);
+    let egress = EgressRules { addresses: addresses.into(), pods: [("berth0".into(), plan.into())].into() };
+    for scope in [FULL, Scope::Pods { offload: None, tunnel: None, probes: false }] {
+        let mut table = Rules { has_egress: true, ..rules(scope) }.table();
+        EgressPart::add_model(&mut table, scope, &egress);
+        let wanted = table.compile(&members()).unwrap();
+        ours.enter(Writer::open).unwrap().commit(&Transaction::replace(&wanted)).unwrap();
+        assert!(!read(&ours).to_string().contains('['), "{}", read(&ours));
+        for program in ["nft", &new_nft()] {
+            load_with(program, &theirs, &table);
+            assert_eq!(read(&theirs).difference(&wanted), None, "{program}\n{}\n{wanted}", read(&theirs));
+            assert_eq!(words(&ours, program), words(&theirs, program), "{program}");
+            theirs.command(program).args(["flush", "ruleset"]).run();
+        }
     }
 }
 

@@ -215,7 +215,7 @@ impl Knowledge {
         for set in [Set::Exempt, Set::Local, Set::Pods, Set::Nodes, Set::Claims, Set::Stable] {
             facts.sets.extend(sets::holds(set, if set == Set::Stable { source } else { target })?.then_some(set));
         }
-        self.egress.judge(&mut facts);
+        self.egress.judge(&mut facts)?;
         if let Way::Out(hop) = &facts.way {
             facts.sets.extend(sets::is_uplink(&hop.device)?.then_some(Set::Uplinks));
             if facts.egress.as_ref().is_none_or(|it| it.gateway == Gateway::Nowhere) {
