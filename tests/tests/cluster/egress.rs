@@ -13,7 +13,7 @@ use crate::workstation::Workstation;
 const HOW_TO: &str = include_str!("../../../docs/egress.md");
 
 pub fn the_how_to_gives_replicas_on_every_node_one_address(ClusterWithPods { cluster, pods }: &ClusterWithPods) {
-    let (station, manual) = (Workstation::new(cluster), HOW_TO.replace("\n   ", "\n"));
+    let station = Workstation::new(cluster);
     let (partner, on_premises) = (Family::V4.masqueraded(), Family::V4.exempt());
     let [partner, on_premises] = [partner, on_premises].map(|address| Echo::start(cluster.outside(), address));
     cluster.create("/api/v1/namespaces", &json!({"metadata": {"name": "pay"}}));
@@ -30,7 +30,9 @@ pub fn the_how_to_gives_replicas_on_every_node_one_address(ClusterWithPods { clu
     let replicas = replicas.map(|running| running());
 
     let mut answer = String::new();
-    for block in manual.split("```").skip(1).step_by(2) {
+    for block in HOW_TO.split("```").skip(1).step_by(2) {
+        // A block in a list is indented as far as its closing fence.
+        let block = block.replace(&block[block.rfind('\n').unwrap()..], "\n");
         block.strip_prefix("yaml").inspect(|objects| cluster.apply(objects));
         for command in block.lines().filter_map(|line| line.strip_prefix("kubectl ")) {
             answer =

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use berth_tests::cluster::Rig;
+use berth_tests::cluster::{EGRESS_POLICIES, Rig};
 use berth_tests::lab::{Family, Node, Run, Scratch, http, wait_for, wait_some};
 use berth_tests::scenarios;
 use serde_json::{Value, json};
@@ -55,11 +55,14 @@ fn scrape() -> Served {
     rig.nodes[0].client();
     rig.add_class("full", "10.17.0.0/31", json!({}));
     ["one", "two"].into_iter().for_each(|name| _ = bound(&rig, name, "full"));
+    let policy = json!({"metadata": {"name": "all"}, "spec": {"sources": [{}], "action": "KeepSource"}});
+    rig.create(EGRESS_POLICIES, &policy);
     let of_controller = wait_some("the controller's figures", || {
         let (_, text) = http(&rig.host, CONTROLLER_PORT, "GET", "/metrics", None).ok()?;
         let has_both =
             |name| text.lines().any(|line| line.starts_with(name) && line.trim_end_matches(".0").ends_with(" 2"));
-        ["berth_class_used", "berth_claim_bind_duration_seconds_count"].into_iter().all(has_both).then_some(text)
+        let has_claims = ["berth_class_used", "berth_claim_bind_duration_seconds_count"].into_iter().all(has_both);
+        (has_claims && text.contains("berth_egress_policy_programmed{")).then_some(text)
     });
     rig.nodes[0].agent().wait_condition("APIConnected", "True", "Connected");
     let texts = [rig.nodes[0].agent().get("/metrics").unwrap().1, of_controller];

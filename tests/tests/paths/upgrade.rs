@@ -74,6 +74,8 @@ fn upgrade_and_roll_back(transport: Transport) {
                 .all(|it| status.message("NetworkPolicy").contains(it))
         });
         assert_eq!([status.condition("NetworkPolicy").1, status.condition("APIConnected").0], ["Forbidden", "True"]);
+        let status = member.agent.wait_condition("EgressPolicy", "False", "Forbidden");
+        assert!(status.message("EgressPolicy").contains("egresspolicies.berth.dev"), "{status}");
         let left = || {
             routing(&member.host).into_iter().filter(|line| line.contains("proto ripng") || line.contains("proto 190"))
         };
@@ -95,7 +97,8 @@ fn upgrade_and_roll_back(transport: Transport) {
     targets.into_iter().for_each(|target| _ = wait_reached(&pod, target));
     host.del_pod(&site.client);
     let refused = cluster.api.agent_requests().into_iter().filter(|request| request.code == 403);
-    let named = [("patch", "nodes"), ("list", "networkpolicies"), ("list", "customresourcedefinitions")];
+    let lists = ["networkpolicies", "customresourcedefinitions", "egresspolicies"].map(|resource| ("list", resource));
+    let named = [&lists[..], &[("patch", "nodes")]].concat();
     let others: Vec<_> = refused.filter(|it| !named.contains(&(&it.verb, &it.resource))).collect();
     assert!(others.is_empty(), "the old manifest lacks a right that no agent names: {others:?}");
 }

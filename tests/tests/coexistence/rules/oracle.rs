@@ -137,7 +137,8 @@ fn both_versions_of_nft_list_the_rules_of_egress_policy_as_they_list_their_own()
         step(["0.0.0.0/0", "::/0"], [Outcome::NoAddress, Outcome::PodUnknown]),
     ]);
     let egress = EgressRules { addresses: addresses.into(), pods: [("berth0".into(), plan.into())].into() };
-    for scope in [FULL, Scope::Pods { offload: None, tunnel: None, probes: false }] {
+    // Without a tunnel no rule updates the sets of grants, so nft would not make them dynamic.
+    for scope in [FULL, Scope::Pods { offload: None, tunnel: Some(TUNNEL), probes: false }] {
         let mut table = Rules { has_egress: true, ..rules(scope) }.table();
         EgressPart::add_model(&mut table, scope, &egress);
         let wanted = table.compile(&members()).unwrap();
