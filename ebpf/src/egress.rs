@@ -1,17 +1,22 @@
 //! Learns a lease from a packet that the stack has forwarded and nftables has marked.
 
-use berth_ebpf_types::{ALWAYS_FITS, INTO_POD, LEASE_NS, Lease, RECEIVED, SLOTS, STACK, TAG_DONE, Tuple, UDP, V4, V6};
+use berth_ebpf_types::{
+    ALWAYS_FITS, INTO_POD, LEASE_NS, Lease, RECEIVED, SLOTS, STACK, TAG_DONE, TAG_NOTED, TAG_WRAPPING, Tuple, UDP, V4,
+    V6,
+};
 
 use crate::{
+    NET, POD, Side, TUNNEL,
     family::{Family, Ipv4, Ipv6},
     leases::{Ways, reverse},
     maps,
-    packet::{ETHERNET, Packet, Skb},
+    packet::{Packet, Skb},
+    tunnel,
 };
 
 #[inline(always)]
-pub fn run<const POD: bool>(skb: Skb) {
-    if POD {
+pub fn run<const SIDE: Side>(skb: Skb) {
+    if SIDE == POD {
         maps::count::<RECEIVED, STACK>(skb.ifindex(), skb.len());
     }
     let marked = skb.mark() & maps::mark() != 0;
@@ -21,28 +26,33 @@ pub fn run<const POD: bool>(skb: Skb) {
         // Redirected, or seen already on a device stacked above this one.
         return;
     }
-    match skb.protocol() {
-        Ipv4::ETHER_TYPE => handle::<V4, Ipv4, POD>(skb, marked),
-        Ipv6::ETHER_TYPE => handle::<V6, Ipv6, POD>(skb, marked),
+    let tag = match skb.protocol() {
+        Ipv4::ETHER_TYPE => handle::<V4, Ipv4, SIDE>(skb, marked),
+        Ipv6::ETHER_TYPE => handle::<V6, Ipv6, SIDE>(skb, marked),
         _ => None,
     };
-    skb.set_tc_index(if POD { 0 } else { TAG_DONE });
+    skb.set_tc_index(tag.unwrap_or(if SIDE == POD { 0 } else { TAG_DONE }));
 }
 
+/// Returns the packet's `tc_index`, if the uplink has more to learn from it.
 #[inline(always)]
-fn handle<const N: usize, F: Family<N>, const POD: bool>(skb: Skb, marked: bool) -> Option<()> {
+fn handle<const N: usize, F: Family<N>, const SIDE: Side>(skb: Skb, marked: bool) -> Option<u32> {
+    if SIDE == NET && !marked && skb.tc_index() & (TAG_WRAPPING | TAG_NOTED) == TAG_WRAPPING {
+        tunnel::learn_wrapping::<N, F>(skb);
+        return None;
+    }
     let packet = Packet::<N>::parse::<F>(skb)?;
     if marked && packet.is_plain() {
-        return learn::<N, F, POD>(skb, &packet);
+        return learn::<N, F, SIDE>(skb, &packet);
     }
     // A new or closing flow. Its tuple may be one that another pod's leases still use.
     let (reply, epoch) = (reverse::<N, F>(&packet.key, packet.key.device), maps::epoch()?);
     Ways::of::<F>(&reply, epoch)?.revoke_answers::<F>(&reply, epoch);
-    Some(())
+    None
 }
 
 #[inline(always)]
-fn learn<const N: usize, F: Family<N>, const POD: bool>(skb: Skb, packet: &Packet<N>) -> Option<()> {
+fn learn<const N: usize, F: Family<N>, const SIDE: Side>(skb: Skb, packet: &Packet<N>) -> Option<u32> {
     let tag = skb.tc_index();
     // SAFETY: the value belongs to this CPU.
     let slot = unsafe { &mut (*F::notes().get_ptr_mut(0)?).slots[tag as usize % SLOTS] };
@@ -62,11 +72,10 @@ fn learn<const N: usize, F: Family<N>, const POD: bool>(skb: Skb, packet: &Packe
     if !only_forwarded {
         return None;
     }
-    let frame = skb.frame::<ETHERNET>()?;
     let mut lease = Lease {
         key: slot.key,
-        to: Tuple { device: skb.ifindex() | if POD { INTO_POD } else { 0 }, ..packet.key },
-        macs: [frame.get(0), frame.get(4), frame.get(8)],
+        to: Tuple { device: skb.ifindex() | if SIDE == POD { INTO_POD } else { 0 }, ..packet.key },
+        macs: skb.macs()?,
         max_len: slot.wire_len.max(ALWAYS_FITS),
         class: slot.class,
         expires: slot.arrived + LEASE_NS,
@@ -74,5 +83,6 @@ fn learn<const N: usize, F: Family<N>, const POD: bool>(skb: Skb, packet: &Packe
         seal: 0,
     };
     lease.seal = lease.sealed(slot.epoch);
-    Ways::store::<F>(&lease, slot.epoch)
+    Ways::store::<F>(&lease, slot.epoch)?;
+    if SIDE == TUNNEL { tunnel::note_departure::<N, F>(&lease, slot, tag) } else { None }
 }

@@ -1,9 +1,10 @@
 //! All that differs between IPv4 and IPv6.
 
 use aya_ebpf::maps::{Array, PerCpuArray};
-use berth_ebpf_types::{Bucket, Notes, Tuple, V4, V6};
+use berth_ebpf_types::{Arrivals, Bucket, Notes, Tuple, V4, V6, Wrapping};
 
 use crate::{
+    checksum::{fold, halves},
     maps,
     packet::{ETHERNET, Skb},
 };
@@ -28,6 +29,8 @@ pub trait Family<const N: usize> {
 
     fn leases() -> &'static Array<Bucket<N>>;
     fn notes() -> &'static PerCpuArray<Notes<N>>;
+    fn wrapping() -> &'static PerCpuArray<Wrapping<N>>;
+    fn arrivals() -> &'static PerCpuArray<Arrivals<N>>;
     /// None for options and fragments. Extension headers show as another protocol.
     fn header(skb: Skb) -> Option<Header<N>>;
     fn tcp_offset_and_flags(skb: Skb) -> Option<[u8; 2]>;
@@ -36,6 +39,14 @@ pub trait Family<const N: usize> {
     fn same_source(a: &Tuple<N>, b: &Tuple<N>) -> bool;
     /// Writes the addresses and ports, and lowers the TTL. `change` is the addresses' checksum difference.
     fn forward(skb: Skb, to: &Tuple<N>, change: u32) -> Option<()>;
+    fn set_ecn(skb: Skb, ecn: u8) -> Option<()>;
+    fn is_header_intact(skb: Skb) -> bool;
+    /// The sum of the whole packet once its checksums are right. The header alone gives it.
+    fn implied_sum(skb: Skb) -> Option<u64>;
+    /// The IP header, as a [`Wrapper`](berth_ebpf_types::Wrapper) keeps it.
+    fn outer_template(skb: Skb) -> Option<[u64; 5]>;
+    /// `len` counts this header. Returns the sums of the header and of its addresses.
+    fn write_outer(skb: Skb, template: &[u64; 5], len: u16, ecn: u8, id: u16) -> Option<[u64; 2]>;
 }
 
 const IP: usize = ETHERNET;
@@ -55,6 +66,16 @@ impl Family<V4> for Ipv4 {
     #[inline(always)]
     fn notes() -> &'static PerCpuArray<Notes<V4>> {
         &maps::NOTES4
+    }
+
+    #[inline(always)]
+    fn wrapping() -> &'static PerCpuArray<Wrapping<V4>> {
+        &maps::WRAPPING4
+    }
+
+    #[inline(always)]
+    fn arrivals() -> &'static PerCpuArray<Arrivals<V4>> {
+        &maps::ARRIVALS4
     }
 
     #[inline(always)]
@@ -102,6 +123,49 @@ impl Family<V4> for Ipv4 {
         frame.set(IP + 10, !fold(sum));
         Some(())
     }
+
+    #[inline(always)]
+    fn set_ecn(skb: Skb, ecn: u8) -> Option<()> {
+        let frame = skb.frame::<{ Self::TRANSPORT }>()?;
+        let old = frame.get::<u16>(IP);
+        let new = old & !3_u16.to_be() | u16::from(ecn).to_be();
+        frame.set(IP, new);
+        frame.set(IP + 10, !fold(u64::from(!frame.get::<u16>(IP + 10)) + u64::from(!old) + u64::from(new)));
+        Some(())
+    }
+
+    #[inline(always)]
+    fn is_header_intact(skb: Skb) -> bool {
+        skb.frame::<{ Self::TRANSPORT }>().is_some_and(|frame| {
+            fold(halves(frame.get(IP)) + halves(frame.get(IP + 8)) + u64::from(frame.get::<u32>(IP + 16))) == u16::MAX
+        })
+    }
+
+    #[inline(always)]
+    fn implied_sum(skb: Skb) -> Option<u64> {
+        let frame = skb.frame::<{ Self::TRANSPORT }>()?;
+        let (protocol, len) = (u16::from(frame.get::<u8>(IP + 9)), u16::from_be(frame.get(IP + 2)).wrapping_sub(20));
+        // The header sums to zero, and the rest to the complement of the pseudo-header.
+        Some(halves(!frame.get::<u64>(IP + 12)) + u64::from(!protocol.to_be()) + u64::from(!len.to_be()))
+    }
+
+    #[inline(always)]
+    fn outer_template(skb: Skb) -> Option<[u64; 5]> {
+        let frame = skb.frame::<{ Self::TRANSPORT }>()?;
+        let first = frame.get::<u64>(IP) & 0xfffc_0000_0000_ffff_u64.to_be();
+        Some([first, frame.get::<u16>(IP + 8).into(), frame.get(IP + 12), 0, 0])
+    }
+
+    #[inline(always)]
+    fn write_outer(skb: Skb, template: &[u64; 5], len: u16, ecn: u8, id: u16) -> Option<[u64; 2]> {
+        let (frame, &[first, ttl_and_protocol, addresses, ..]) = (skb.frame::<{ Self::TRANSPORT }>()?, template);
+        let first = first | (u64::from(ecn) << 48 | u64::from(len) << 32 | u64::from(id) << 16).to_be();
+        frame.set(IP, first);
+        frame.set(IP + 8, ttl_and_protocol as u16);
+        frame.set(IP + 10, !fold(halves(first) + ttl_and_protocol + halves(addresses)));
+        frame.set(IP + 12, addresses);
+        Some([0, halves(addresses)])
+    }
 }
 
 pub struct Ipv6;
@@ -118,6 +182,16 @@ impl Family<V6> for Ipv6 {
     #[inline(always)]
     fn notes() -> &'static PerCpuArray<Notes<V6>> {
         &maps::NOTES6
+    }
+
+    #[inline(always)]
+    fn wrapping() -> &'static PerCpuArray<Wrapping<V6>> {
+        &maps::WRAPPING6
+    }
+
+    #[inline(always)]
+    fn arrivals() -> &'static PerCpuArray<Arrivals<V6>> {
+        &maps::ARRIVALS6
     }
 
     #[inline(always)]
@@ -168,19 +242,50 @@ impl Family<V6> for Ipv6 {
         skb.add_to_received_sum(change + u32::from(!1_u16.to_be()));
         Some(())
     }
-}
 
-/// What replacing `old` with `new` adds to a ones' complement sum. It fits 16 bits.
-#[inline(always)]
-pub fn difference<const N: usize>(old: &[u64; N], new: &[u64; N]) -> u32 {
-    let halves = |word: u64| (word >> 32) + (word & 0xffff_ffff);
-    fold(old.iter().zip(new).map(|(old, new)| halves(!old) + halves(*new)).sum()).into()
-}
+    #[inline(always)]
+    fn set_ecn(skb: Skb, ecn: u8) -> Option<()> {
+        let frame = skb.frame::<{ Self::TRANSPORT }>()?;
+        let old = frame.get::<u16>(IP);
+        let new = old & !0x30_u16.to_be() | (u16::from(ecn) << 4).to_be();
+        frame.set(IP, new);
+        skb.add_to_received_sum(u32::from(!old) + u32::from(new));
+        Some(())
+    }
 
-/// Reduces a ones' complement sum of under 48 bits.
-#[inline(always)]
-fn fold(sum: u64) -> u16 {
-    let sum = (sum & 0xffff) + (sum >> 16 & 0xffff) + (sum >> 32);
-    let sum = (sum & 0xffff) + (sum >> 16);
-    (sum + (sum >> 16)) as u16
+    #[inline(always)]
+    fn is_header_intact(_: Skb) -> bool {
+        true
+    }
+
+    #[inline(always)]
+    fn implied_sum(skb: Skb) -> Option<u64> {
+        let frame = skb.frame::<{ Self::TRANSPORT }>()?;
+        // The pseudo-header cancels the addresses, the length and the protocol.
+        Some(
+            u64::from(frame.get::<u32>(IP))
+                + u64::from(frame.get::<u16>(IP + 6))
+                + u64::from(!u16::from(frame.get::<u8>(IP + 6)).to_be()),
+        )
+    }
+
+    #[inline(always)]
+    fn outer_template(skb: Skb) -> Option<[u64; 5]> {
+        let frame = skb.frame::<{ Self::TRANSPORT }>()?;
+        let first = frame.get::<u64>(IP) & 0xffcf_ffff_0000_ffff_u64.to_be();
+        Some([first, frame.get(IP + 8), frame.get(IP + 16), frame.get(IP + 24), frame.get(IP + 32)])
+    }
+
+    #[inline(always)]
+    fn write_outer(skb: Skb, template: &[u64; 5], len: u16, ecn: u8, _: u16) -> Option<[u64; 2]> {
+        let (frame, &[first, a, b, c, d]) = (skb.frame::<{ Self::TRANSPORT }>()?, template);
+        let first = first | (u64::from(ecn) << 52 | u64::from(len.wrapping_sub(40)) << 16).to_be();
+        frame.set(IP, first);
+        frame.set(IP + 8, a);
+        frame.set(IP + 16, b);
+        frame.set(IP + 24, c);
+        frame.set(IP + 32, d);
+        let addresses = halves(a) + halves(b) + halves(c) + halves(d);
+        Some([halves(first) + addresses, addresses])
+    }
 }

@@ -5,7 +5,7 @@
 //! the answers, so a lease that translates its source lives only as long as that entry is in the table.
 
 use aya_ebpf::helpers::bpf_ktime_get_coarse_ns;
-use berth_ebpf_types::{Bucket, Lease, Tuple, UDP};
+use berth_ebpf_types::{Bucket, LEASE_NS, Lease, Tuple, UDP};
 
 use crate::{family::Family, maps};
 
@@ -45,31 +45,48 @@ impl<const N: usize> Ways<N> {
         (holds(&lease, key) && now < lease.expires && lease.seal == lease.sealed(epoch)).then_some(lease)
     }
 
-    /// The flow's own entry, or else the one that ends first, whose flow loses it.
+    /// The flow's own entry, or else one that has ended.
+    ///
+    /// No flow loses a live lease. The busier a flow, the sooner it renews its own or takes one that has ended, so a full
+    /// table goes to the flows that gain most.
     #[inline(always)]
-    fn vacate<F: Family<N>>(&mut self, key: &Tuple<N>, to: &Tuple<N>, epoch: u64) -> &mut Lease<N> {
+    fn vacate<F: Family<N>>(&mut self, key: &Tuple<N>, to: &Tuple<N>, epoch: u64, now: u64) -> Option<&mut Lease<N>> {
         let is_own = |way: &Lease<N>| way.key.same_flow(key) && (way.key.device == key.device || is_placeholder(way));
         let [first, second] = self.both();
         let way = if is_own(first) || (!is_own(second) && first.expires <= second.expires) { first } else { second };
+        if !is_own(way) && now < way.expires && way.seal == way.sealed(epoch) {
+            return None;
+        }
         if !leads(way, key, to) {
             revoke_requests::<N, F>(way, epoch);
         }
-        way
+        Some(way)
     }
 
-    #[inline(always)]
+    /// None if there is no room.
+    #[inline(never)]
     pub fn store<F: Family<N>>(lease: &Lease<N>, epoch: u64) -> Option<()> {
-        *Self::of::<F>(&lease.key, epoch)?.vacate::<F>(&lease.key, &lease.to, epoch) = *lease;
-        if F::same_source(&lease.key, &lease.to) {
-            return Some(());
+        let (mut own, now) = (Self::of::<F>(&lease.key, epoch)?, lease.expires - LEASE_NS);
+        let stored = own.vacate::<F>(&lease.key, &lease.to, epoch, now)?;
+        *stored = *lease;
+        if !F::same_source(&lease.key, &lease.to) && Self::hold_answers::<F>(lease, epoch, now).is_none() {
+            stored.expires = 0;
+            return None;
         }
-        let protocol = lease.key.device & UDP;
-        let (key, to) = (reverse::<N, F>(&lease.to, protocol), reverse::<N, F>(&lease.key, 0));
+        Some(())
+    }
+
+    /// Makes sure that the table has an entry for the answers to a lease that translates its source.
+    #[inline(always)]
+    fn hold_answers<F: Family<N>>(lease: &Lease<N>, epoch: u64, now: u64) -> Option<()> {
+        let (key, to) = (reverse::<N, F>(&lease.to, lease.key.device & UDP), reverse::<N, F>(&lease.key, 0));
         let mut ways = Self::of::<F>(&key, epoch)?;
         let [first, second] = ways.both();
-        if !leads(first, &key, &to) && !leads(second, &key, &to) {
-            let way = ways.vacate::<F>(&key, &to, epoch);
+        let is_leased = |way: &Lease<N>| leads(way, &key, &to) && !is_placeholder(way);
+        if !is_leased(first) && !is_leased(second) {
+            let way = ways.vacate::<F>(&key, &to, epoch, now)?;
             (way.key, way.to, way.expires) = (key, to, lease.expires);
+            way.seal = way.sealed(epoch);
         }
         Some(())
     }
@@ -120,7 +137,7 @@ pub fn reverse<const N: usize, F: Family<N>>(tuple: &Tuple<N>, device: u32) -> T
 }
 
 /// Ends the lease whose source `answers` translates back, if it does.
-#[inline(always)]
+#[inline(never)]
 fn revoke_requests<const N: usize, F: Family<N>>(answers: &Lease<N>, epoch: u64) {
     let key = reverse::<N, F>(&answers.to, answers.key.device & UDP);
     if !F::same_source(&key, &reverse::<N, F>(&answers.key, 0))

@@ -4,13 +4,17 @@
 //! packet that nftables has marked into a lease. The oldest kernel they are tested on is 6.1.
 #![no_std]
 #![no_main]
+#![feature(asm_experimental_arch)]
 
+mod checksum;
 mod egress;
 mod family;
 mod ingress;
 mod leases;
 mod maps;
 mod packet;
+mod tunnel;
+mod vxlan;
 
 use aya_ebpf::{macros::classifier, programs::TcContext};
 use packet::Skb;
@@ -18,25 +22,42 @@ use packet::Skb;
 /// Hands the packet to the next program or filter, under TCX and clsact alike.
 const NEXT: i32 = -1;
 
+/// The kind of device that a program is on.
+type Side = u8;
+const POD: Side = 0;
+const NET: Side = 1;
+const TUNNEL: Side = 2;
+
 #[classifier]
 pub fn berth_from_pod(context: TcContext) -> i32 {
-    ingress::run::<true>(Skb::new(&context))
+    ingress::run::<POD>(Skb::new(&context))
 }
 
 #[classifier]
 pub fn berth_from_net(context: TcContext) -> i32 {
-    ingress::run::<false>(Skb::new(&context))
+    ingress::run::<NET>(Skb::new(&context))
+}
+
+#[classifier]
+pub fn berth_from_tunnel(context: TcContext) -> i32 {
+    ingress::run::<TUNNEL>(Skb::new(&context))
 }
 
 #[classifier]
 pub fn berth_to_pod(context: TcContext) -> i32 {
-    egress::run::<true>(Skb::new(&context));
+    egress::run::<POD>(Skb::new(&context));
     NEXT
 }
 
 #[classifier]
 pub fn berth_to_net(context: TcContext) -> i32 {
-    egress::run::<false>(Skb::new(&context));
+    egress::run::<NET>(Skb::new(&context));
+    NEXT
+}
+
+#[classifier]
+pub fn berth_to_tunnel(context: TcContext) -> i32 {
+    egress::run::<TUNNEL>(Skb::new(&context));
     NEXT
 }
 

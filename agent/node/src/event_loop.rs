@@ -127,7 +127,6 @@ impl EventLoop {
             Effect::EgressRules { ticket, rules, revokes_leases } => {
                 channels.rules.send(rules::Command::Egress { ticket, rules, revokes_leases });
             }
-            Effect::RevokeLeases => channels.leases.revoke(),
             Effect::Status(update) => channels.status.apply(update),
             Effect::Started => _ = started.send(()),
         }
@@ -173,7 +172,7 @@ impl EventLoop {
                 let message = format!("cannot delete freed addresses' conntrack entries: {error}");
                 channels.status.warn(None, Reason::FlushFailed, &message);
             }
-            channels.leases.revoke();
+            channels.leases.revoke_within(&ranges);
             channels.tell_state(Event::Flushed);
         });
     }

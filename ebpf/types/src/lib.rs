@@ -5,7 +5,7 @@
 //! source and a destination address fill together: [`V4`] or [`V6`].
 #![no_std]
 
-/// Changes with any layout here. It is part of the pin path, as nothing else checks a pinned map.
+/// Changes with the layout of any pinned map. It is part of the pin path, as nothing else checks a pinned map.
 pub const LAYOUT: u32 = 1;
 
 /// Words in a pair of IPv4 addresses.
@@ -29,8 +29,22 @@ pub const INTO_POD: u32 = 1 << 31;
 pub const TAG_DONE: u32 = 0xffff;
 /// Set in the `tc_index` of a noted packet, above its serial number.
 pub const TAG_NOTED: u32 = 0x4000;
+/// Set in place of [`TAG_NOTED`] once such a packet has earned a lease that ends at the tunnel's device.
+pub const TAG_WRAPPING: u32 = 0x8000;
 /// Batched receive notes several packets before the stack forwards the first.
 pub const SLOTS: usize = 16;
+/// The tunnel's device queues a whole batch before it passes on the first.
+pub const ARRIVALS: usize = 64;
+
+/// Set in the `class` of a lease that also writes the tunnel's headers: see [`Lease::wrapper`].
+///
+/// This and [`UNWRAPS`] take the bits that no packet's class has, so the first release's programs pass such leases over.
+pub const WRAPS: u16 = 1;
+/// Set in the `class` of a lease for the tunnel's outer packets. Their inner frames count as arriving on `to.device`, if
+/// they have its `macs` and its [`Lease::vni`].
+pub const UNWRAPS: u16 = 2;
+/// How many different outer headers are kept.
+pub const WRAPPERS: u32 = 4096;
 
 /// One direction of a flow at one device.
 #[repr(C)]
@@ -103,7 +117,67 @@ impl<const N: usize> Lease<N> {
         let rest = mix_all(&[a | b << 32, c | limits, self.expires, u64::from(self.priority)], epoch, 10);
         fold(self.key.digest(epoch, 0).wrapping_add(self.to.digest(epoch, 5)).wrapping_add(rest))
     }
+
+    /// With [`WRAPS`], `macs` holds the digest of a [`Wrapper`], and then the outer ports.
+    #[inline(always)]
+    pub fn wrapper(&self) -> u64 {
+        u64::from(self.macs[0]) | u64::from(self.macs[1]) << 32
+    }
+
+    #[inline(always)]
+    pub fn outer_ports(&self) -> u32 {
+        self.macs[2]
+    }
+
+    #[inline(always)]
+    pub fn set_wrapper(&mut self, digest: u64, outer_ports: u32) {
+        self.macs = [digest as u32, (digest >> 32) as u32, outer_ports];
+    }
+
+    /// With [`UNWRAPS`], `priority` holds the second half of the VXLAN header.
+    #[inline(always)]
+    pub fn vni(&self) -> u32 {
+        self.priority
+    }
 }
+
+/// The outer headers that flows to one node share. It is the value of the hash `WRAPPERS`, keyed by its digest.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Wrapper {
+    /// The IP header of either family, with zeros for its length, ECN, ID and checksum.
+    pub ip: [u64; 5],
+    pub macs: [u32; 3],
+    /// The uplink.
+    pub device: u32,
+    pub inner_macs: [u32; 3],
+    /// The second half of the VXLAN header.
+    pub vni: u32,
+}
+
+impl Wrapper {
+    #[inline(always)]
+    pub fn digest(&self) -> u64 {
+        let ([a, b, c], [d, e, f]) = (self.macs.map(u64::from), self.inner_macs.map(u64::from));
+        let rest = [a | b << 32, c | u64::from(self.device) << 32, d | e << 32, f | u64::from(self.vni) << 32];
+        mix_all(&self.ip, 0, 0).wrapping_add(mix_all(&rest, 0, 5))
+    }
+}
+
+/// A packet between the tunnel's device and the uplink. It is the value of the per-CPU arrays `WRAPPING4` and `WRAPPING6`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Wrapping<const N: usize> {
+    pub lease: Lease<N>,
+    pub epoch: u64,
+    /// The packet's `tc_index`, or zero once used.
+    pub tag: u32,
+    pub wire_len: u32,
+}
+
+/// Packets between the uplink and the tunnel's device, each with its VNI in `fixed`. It is the value of the per-CPU
+/// arrays `ARRIVALS4` and `ARRIVALS6`.
+pub type Arrivals<const N: usize> = [Slot<N>; ARRIVALS];
 
 /// The value of the arrays `LEASES4` and `LEASES6`.
 pub type Bucket<const N: usize> = [Lease<N>; 2];

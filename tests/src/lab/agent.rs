@@ -89,6 +89,16 @@ impl Launch {
         )])
     }
 
+    /// The same, for nodes whose tunnel runs over `underlay`. For IPv6 they must have no other address.
+    pub fn peered_over(self, underlay: Family, own: &Node, peer: &Node) -> Self {
+        let [v4, v6] = Family::BOTH;
+        if underlay == v4 {
+            return self.peered(own, peer);
+        }
+        let peer = format!("--peer={}={},{}", peer.ip(v6), peer.block(v4), peer.block(v6));
+        self.args([format!("--node-address={}", own.ip(v6)), peer])
+    }
+
     /// Starts the agent and waits until it is ready.
     #[track_caller]
     pub fn start(self) -> Agent {

@@ -9,7 +9,7 @@ use berth_tests::lab::{Echo, Family, Flow, Listener, Node, Pair, Protocol, deliv
 use crate::world::{CHAT, Mode, World, chat, cluster_ip, invisible, listen, outlast_leases};
 
 /// Sends both ways for one second without minding loss, so that no lease ends for want of traffic.
-fn keep_busy(pairs: &[&Pair]) {
+pub fn keep_busy(pairs: &[&Pair]) {
     let start = Instant::now();
     wait_for("one second", || {
         for socket in pairs.iter().flat_map(|pair| [&pair.client, &pair.server]) {
@@ -20,7 +20,7 @@ fn keep_busy(pairs: &[&Pair]) {
 }
 
 /// Whether a datagram sent now arrives. Veths deliver within the sender's system call.
-fn passes(from: &socket2::Socket, mut to: &socket2::Socket) -> bool {
+pub fn passes(from: &socket2::Socket, mut to: &socket2::Socket) -> bool {
     to.set_read_timeout(Some(Duration::from_millis(100))).unwrap();
     from.take_error().unwrap();
     to.take_error().unwrap();

@@ -11,4 +11,6 @@ mod isolation;
 mod packets;
 mod paths;
 mod settings;
+mod table;
+mod tunnel;
 mod world;

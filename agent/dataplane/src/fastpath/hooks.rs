@@ -15,7 +15,10 @@ use aya::{
         tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle},
     },
 };
-use berth_proto::kernel::BERTH_ID;
+use berth_proto::{
+    egress::DEVICE_PREFIX,
+    kernel::{BERTH_ID, TUNNEL},
+};
 use nix::errno::Errno;
 
 use super::programs::{PROGRAMS, program};
@@ -59,7 +62,7 @@ impl Direction {
     }
 
     fn program(self, device: &Device) -> usize {
-        self.pick(0, 2) + usize::from(!device.is_pod)
+        self.pick(0, 3) + usize::from(!device.is_pod) + usize::from(is_tunnel(&device.name))
     }
 
     fn pin(self, root: &Path, index: u32) -> PathBuf {
@@ -77,6 +80,10 @@ impl Direction {
     }
 }
 
+fn is_tunnel(name: &str) -> bool {
+    name == TUNNEL || name.starts_with(DEVICE_PREFIX)
+}
+
 pub fn is_own_filter(filter: &Filter) -> bool {
     Direction::BOTH.iter().any(|direction| direction.priority() == filter.priority)
 }
@@ -88,12 +95,13 @@ pub fn qdisc_note(root: &Path, index: u32) -> PathBuf {
 
 /// Whether a redirect would bypass another program's tc rules on the device.
 pub fn is_shaped(host: &mut Netlink, link: &Link, is_pod: bool) -> Result<bool> {
-    // A redirect to an uplink still passes its egress filters and qdisc. One into a pod does not.
-    if is_pod && !matches!(link.qdisc.as_str(), "noqueue" | "noop") {
+    // A redirect to an uplink still passes its egress filters and qdisc. One into a pod or past a tunnel does not.
+    let is_skipped = is_pod || is_tunnel(&link.name);
+    if is_skipped && !matches!(link.qdisc.as_str(), "noqueue" | "noop") {
         return Ok(true);
     }
     let mut filters = host.filters(link.index, true)?;
-    if is_pod {
+    if is_skipped {
         filters.extend(host.filters(link.index, false)?);
     }
     Ok(!filters.iter().all(is_own_filter))

@@ -9,14 +9,17 @@ use std::{
 use anyhow::{Context, Result};
 use aya::{
     Ebpf,
-    maps::{Array, Map, MapData, MapError, PerCpuArray, PerCpuHashMap, PerCpuValues},
+    maps::{Array, IterableMap, Map, MapData, MapError, PerCpuArray, PerCpuHashMap, PerCpuValues},
 };
 use berth_ebpf_types::{self as types, Bucket, FAST, Lease, Notes, RECEIVED, SENT, STACK, Tuple, V4, V6};
 use berth_proto::{
     explain::{self, Flow},
     status::{Counts, Traffic},
 };
+use ipnet::IpNet;
 use nix::time::{ClockId, clock_gettime};
+
+use super::sweep;
 
 /// A bucket of leases, wrapped so that aya can copy it out of a map.
 #[derive(Clone, Copy)]
@@ -60,6 +63,16 @@ impl Maps {
         // Random, as the epoch also keys the table's hash against senders who choose their ports.
         if let Err(error) = self.lock().epoch.set(0, RandomState::new().hash_one(0), 0) {
             tracing::warn!("cannot revoke the fast path's leases, which will run out instead: {error}");
+        }
+    }
+
+    /// Ends the leases that have one of these addresses at either end, before or after translation.
+    pub fn revoke_leases_within(&self, ranges: &[IpNet]) {
+        let inner = self.lock();
+        let outcome = sweep::revoke::<V4>(inner.leases.0.map(), ranges, inner.flows)
+            .and_then(|()| sweep::revoke::<V6>(inner.leases.1.map(), ranges, inner.flows));
+        if let Err(error) = outcome {
+            tracing::warn!("cannot revoke the leases of freed addresses, which will run out instead: {error}");
         }
     }
 
@@ -132,8 +145,9 @@ impl Maps {
     pub fn bytes(&self, pods: usize) -> u64 {
         let inner = self.lock();
         let leases = inner.flows as usize * (size_of::<Lease<V4>>() + size_of::<Lease<V6>>());
-        let per_cpu = size_of::<Notes<V4>>() + size_of::<Notes<V6>>() + pods * size_of::<types::Traffic>();
-        (leases + inner.cpus * per_cpu) as u64
+        let wrappers = types::WRAPPERS as usize * size_of::<types::Wrapper>();
+        let per_cpu = notes_size::<V4>() + notes_size::<V6>() + pods * size_of::<types::Traffic>();
+        (leases + wrappers + inner.cpus * per_cpu) as u64
     }
 }
 
@@ -150,6 +164,10 @@ impl Inner {
         };
         leases.get(&(key.bucket(epoch) & (leases.len() - 1)), 0).is_ok_and(|bucket| bucket.0.iter().any(is_live))
     }
+}
+
+fn notes_size<const N: usize>() -> usize {
+    size_of::<Notes<N>>() + size_of::<types::Wrapping<N>>() + size_of::<types::Arrivals<N>>()
 }
 
 fn words<const N: usize>(bytes: &[u8]) -> [u64; N] {

@@ -3,6 +3,7 @@
 mod hooks;
 mod maps;
 mod programs;
+mod sweep;
 
 use std::{
     fs,

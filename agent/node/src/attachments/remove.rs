@@ -127,7 +127,6 @@ impl Attachments {
             }
         }
         self.doomed.remove(key);
-        cx.emit(Effect::RevokeLeases);
         cx.show(Update::AttachmentGone(key.clone()));
         for range in attachment.addresses.iter().copied().map(IpNet::from).chain(attachment.claimed.iter().copied()) {
             cx.signal(Signal::Stale(range));

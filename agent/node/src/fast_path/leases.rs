@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use berth_dataplane::fastpath::Maps;
+use ipnet::IpNet;
 
 /// It holds None while the fast path is off.
 #[derive(Clone, Default)]
@@ -12,5 +13,10 @@ impl Leases {
     /// Sends every flow's next packet through the stack, after a change that may concern it.
     pub fn revoke(&self) {
         self.0.iter().for_each(|maps| maps.revoke_leases());
+    }
+
+    /// The same for the flows of these addresses alone.
+    pub fn revoke_within(&self, ranges: &[IpNet]) {
+        self.0.iter().for_each(|maps| maps.revoke_leases_within(ranges));
     }
 }

@@ -89,7 +89,7 @@ pub fn start(
         reconciler: Reconciler::new(&config, scope, stored_policy, present.as_ref()),
         timers: DelayQueue::default(),
         writer,
-        leases: leases.clone(),
+        leases,
         file: config.file,
         watch,
         old_chain: config.old_chain,
@@ -101,10 +101,6 @@ pub fn start(
     spawn("nftables", move || {
         loop {
             for commit in monitor.wait()? {
-                // A new firewall rule then holds at once, and not only when the leases end.
-                if !commit.is_own {
-                    leases.revoke();
-                }
                 if commit.touched_ours || commit.touched_host_firewall {
                     sender.send(Input::Commit(commit)).ok().context("the rules thread has stopped")?;
                 }

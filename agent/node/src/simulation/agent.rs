@@ -136,7 +136,6 @@ impl Agent {
             | Effect::FastPath(_)
             | Effect::NetworkPolicy(_)
             | Effect::EgressRules { .. }
-            | Effect::RevokeLeases
             | Effect::Status(_) => {}
         }
     }

@@ -39,8 +39,6 @@ pub enum Effect {
         rules: Option<Arc<EgressRules>>,
         revokes_leases: bool,
     },
-    /// Send every flow's next packet through the stack, and not by the fast path.
-    RevokeLeases,
     Status(Update),
     /// Every attachment from before the start has been checked, and the host has been surveyed.
     Started,

@@ -1,0 +1,47 @@
+//! Which flows keep their leases.
+
+use std::time::Instant;
+
+use berth_ebpf_types::LEASE_NS;
+use berth_tests::lab::{Family, Node, Pair, Pod, Protocol, wait_for};
+
+use crate::world::{Mode, World, chat};
+
+/// Requires that the pod's one flow takes the stack only to renew its leases, though `disturb` runs before each chat.
+#[track_caller]
+fn assert_undisturbed(world: &World, pod: &Pod, pair: &Pair, mut disturb: impl FnMut()) {
+    const CHATS: u64 = 8;
+    wait_for("a run that is quick enough to tell", || {
+        let start = Instant::now();
+        let ((), traffic) = world.agent.traffic_during(pod, || (0..CHATS).for_each(|_| (disturb(), chat(pair)).1));
+        let renewals = 1 + start.elapsed().as_nanos() as u64 / (LEASE_NS - LEASE_NS / 20);
+        renewals < CHATS / 2 && traffic.stack.iter().all(|stack| *stack <= renewals)
+    });
+}
+
+#[test]
+fn a_foreign_transaction_costs_no_flow_its_lease() {
+    let world = World::new(Mode::On);
+    let pod = world.pod();
+    let pair = world.masqueraded(&pod, Protocol::Udp, Family::V4);
+    assert_undisturbed(&world, &pod, &pair, || world.foreign_rules("forward", "tcp dport 9 drop"));
+}
+
+#[test]
+fn a_del_ends_its_own_pods_leases_and_no_others() {
+    let world = World::new(Mode::On);
+    let pod = world.pod();
+    let pair = world.masqueraded(&pod, Protocol::Udp, Family::V6);
+    assert_undisturbed(&world, &pod, &pair, || world.node.del_pod(&world.node.add_pod()));
+}
+
+#[test]
+fn light_flows_do_not_evict_a_busy_one() {
+    World::on(Node::new(), Mode::On, &["--fast-path-flows=8"]).in_both_families(|world, family| {
+        let (busy, light) = (world.pod(), world.pod());
+        let open = |_| Pair::open(Protocol::Udp, &light, &world.node.outside, family.exempt());
+        let others: Vec<_> = (0..40).map(open).collect();
+        let pair = Pair::open(Protocol::Udp, &busy, &world.node.outside, family.exempt());
+        assert_undisturbed(world, &busy, &pair, || others.iter().for_each(|it| it.round_trip(b"light").unwrap()));
+    });
+}
