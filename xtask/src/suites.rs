@@ -1,5 +1,6 @@
 //! The workspace's test binaries, and what they and the benchmarks need in order to run.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -26,9 +27,14 @@ pub fn rerun_in_lab() -> Result<()> {
 
 /// The same, with those of the cluster suites.
 pub fn rerun_with_cluster() -> Result<()> {
+    rerun_with_cluster_and(&[])
+}
+
+pub fn rerun_with_cluster_and(variables: &[(&str, &OsStr)]) -> Result<()> {
     tools::for_namespace_tests()?;
     let (binaries, kubernetes) = (dist::binaries()?, tools::for_cluster_tests()?);
-    rerun_as_root(&[("BERTH_BIN_DIR", binaries.as_os_str()), ("BERTH_KUBERNETES_DIR", kubernetes.as_os_str())])
+    let folders = [("BERTH_BIN_DIR", binaries.as_os_str()), ("BERTH_KUBERNETES_DIR", kubernetes.as_os_str())];
+    rerun_as_root(&[&folders, variables].concat())
 }
 
 /// Builds them all at once, so that dependencies are compiled once.

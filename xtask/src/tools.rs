@@ -57,6 +57,12 @@ pub fn prometheus() -> Result<PathBuf> {
     Ok(unpacked("prometheus")?.join("usr/bin"))
 }
 
+/// Installs iperf3 and wrk, and returns the path of nginx, unpacked for the same reason.
+pub fn for_load() -> Result<PathBuf> {
+    programs(&[("iperf3", "iperf3"), ("wrk", "wrk")])?;
+    Ok(unpacked("nginx")?.join("usr/sbin/nginx"))
+}
+
 /// The folder of Debian's FRR, unpacked, since installing it would start its daemons.
 pub fn frr() -> Result<PathBuf> {
     apt(&["libc-ares2", "libcap2", "libjson-c5", "libyang2"])?;

@@ -8,7 +8,16 @@ use serde_json::json;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Network {
     Berth,
+    FastPathOff,
     Baseline,
+    /// The baseline with a bridge in place of ptp, as flannel sets it up.
+    Bridge,
+}
+
+impl Network {
+    fn is_berth(self) -> bool {
+        matches!(self, Self::Berth | Self::FastPathOff)
+    }
 }
 
 pub const NETWORKS: [Network; 2] = [Network::Berth, Network::Baseline];
@@ -40,7 +49,8 @@ COMMIT
 ";
 
 pub struct Host {
-    /// None on the baseline.
+    network: Network,
+    /// None without berth.
     pub agent: Option<Agent>,
     pub node: Node,
 }
@@ -56,7 +66,7 @@ impl Host {
     pub fn pair(network: Network, tunnel: bool) -> [Self; 2] {
         let [a, b] = Node::several();
         let [launch_a, launch_b] = [(&a, &b), (&b, &a)].map(|(own, peer)| {
-            if network == Network::Baseline {
+            if !network.is_berth() {
                 route_by_hand(own, peer, tunnel);
             }
             own.agent().peered(own, peer).args(["--tunnel", if tunnel { "always" } else { "never" }])
@@ -64,14 +74,24 @@ impl Host {
         [Self::start(network, a, launch_a), Self::start(network, b, launch_b)]
     }
 
+    /// The same for berth, where the nodes' own addresses are of one family.
+    pub fn pair_over(underlay: Family, tunnel: bool) -> [Self; 2] {
+        let [a, b] = Node::several();
+        let [launch_a, launch_b] = [(&a, &b), (&b, &a)].map(|(own, peer)| {
+            own.agent().peered_over(underlay, own, peer).args(["--tunnel", if tunnel { "always" } else { "auto" }])
+        });
+        [Self::start(Network::Berth, a, launch_a), Self::start(Network::Berth, b, launch_b)]
+    }
+
     pub fn start(network: Network, node: Node, launch: Launch) -> Self {
         for family in Family::BOTH {
             restore(&node, family, KUBE_PROXY);
-            if network == Network::Baseline {
+            if !network.is_berth() {
                 restore(&node, family, &ip_masq_agent(family));
             }
         }
-        Self { agent: (network == Network::Berth).then(|| launch.args(["--fast-path=on"]).start()), node }
+        let launch = launch.args(["--fast-path", if network == Network::Berth { "on" } else { "off" }]);
+        Self { network, agent: network.is_berth().then(|| launch.start()), node }
     }
 
     /// A call of the node's plugin. berth gives a pod both families, the baseline only `family`.
@@ -83,7 +103,10 @@ impl Host {
         let (ranges, routes) =
             (json!([[{"subnet": self.node.block(family)}]]), json!([{"dst": family.pick("0.0.0.0/0", "::/0")}]));
         let ipam = json!({"type": "host-local", "ranges": ranges, "routes": routes, "dataDir": self.node.state_dir()});
-        call.plugin("ptp").set("ipam", ipam)
+        match self.network {
+            Network::Bridge => call.plugin("bridge").set("isGateway", true).set("hairpinMode", true).set("ipam", ipam),
+            _ => call.plugin("ptp").set("ipam", ipam),
+        }
     }
 
     /// A pod that is ready to be measured.
@@ -92,16 +115,25 @@ impl Host {
         let call = self.cni("ADD", &pod, family);
         let tunnelled = self.agent.is_none() && self.node.succeeds("ip link show dev tunnel");
         pod.result = if tunnelled { call.set("mtu", 1450) } else { call }.run().ok();
-        self.agent.iter().for_each(|agent| agent.wait_hooked(&pod));
+        self.agent.iter().filter(|_| self.network == Network::Berth).for_each(|agent| agent.wait_hooked(&pod));
         pod
     }
 
-    /// Makes a ClusterIP that leads to every port of `backend`, and returns it.
-    pub fn service(&self, backend: IpAddr) -> IpAddr {
+    /// Makes a ClusterIP that leads to every port of `backend`, and returns it. The rules of `others` come first.
+    pub fn service(&self, backend: IpAddr, others: u16) -> IpAddr {
         let family = Family::of(backend);
         let address = family.address("10.96.0.10", "fd00:96::10");
+        let other = |number: u16| {
+            let [high, low] = number.to_be_bytes();
+            format!(
+                ":KUBE-SVC-{number} - [0:0]\n:KUBE-SEP-{number} - [0:0]
+-A KUBE-SERVICES -d 10.97.{high}.{low} -p tcp --dport 80 -j KUBE-SVC-{number}\n-A KUBE-SVC-{number} -j KUBE-SEP-{number}
+-A KUBE-SEP-{number} -p tcp -j DNAT --to-destination 10.245.{high}.{low}:80\n"
+            )
+        };
+        let others: String = (0..others).map(other).collect();
         let rules = format!(
-            "*nat\n:KUBE-SVC - [0:0]\n-F KUBE-SERVICES\n-A KUBE-SERVICES -d {address} -j KUBE-SVC
+            "*nat\n:KUBE-SVC - [0:0]\n-F KUBE-SERVICES\n{others}-A KUBE-SERVICES -d {address} -j KUBE-SVC
 -A KUBE-SVC -s {backend} -j MARK --or-mark 0x4000\n-A KUBE-SVC -j DNAT --to-destination {backend}\nCOMMIT\n"
         );
         restore(&self.node, family, &rules);

@@ -13,7 +13,7 @@ use crate::shell::say;
 const ADD: &str = "ADD, dual-stack against IPv4";
 const DEL: &str = "DEL";
 const BURST: &str = "110 ADDs at once";
-const MEMORY: &str = "Resident memory with 250 pods";
+const MEMORY: &str = "Resident memory and eBPF maps, with 250 pods";
 const ADD_250: &str = "The 250th ADD against the first";
 const ADD_2000: &str = "The 2,000th ADD against the first";
 pub const NAMES: [&str; 6] = [ADD, DEL, BURST, MEMORY, ADD_250, ADD_2000];
@@ -67,9 +67,7 @@ fn faster(name: &str, [berth, baseline]: &[Vec<f64>; 2], least: f64) -> Row {
         name: name.into(),
         berth: milliseconds(berth),
         baseline: milliseconds(baseline),
-        result: Spread::of_ratios(baseline, berth),
-        over_bare: None,
-        target: Target::AtLeast(least),
+        ..Row::new(Spread::of_ratios(baseline, berth), Target::AtLeast(least))
     }
 }
 
@@ -128,10 +126,7 @@ fn crowded(to_2000: bool) -> Vec<Row> {
         rows.push(Row {
             name: name.into(),
             berth: format!("{}, from {}", milliseconds(&late), milliseconds(&first)),
-            baseline: String::new(),
-            result: Spread::of_ratios(&late, &first),
-            over_bare: None,
-            target: Target::AtMost(most),
+            ..Row::new(Spread::of_ratios(&late, &first), Target::AtMost(most))
         });
     }
     rows
@@ -141,12 +136,10 @@ fn memory(host: &Host) -> Row {
     wait_hooked(host);
     let agent = host.agent.as_ref().expect("berth has an agent");
     let maps = agent.status()["fastPath"]["mapBytes"].as_f64().expect("the status gives the maps' size") / 1_048_576.0;
+    let resident = agent.memory_mib("VmRSS");
     Row {
         name: MEMORY.into(),
-        berth: format!("eBPF maps: {maps:.1} MiB more"),
-        baseline: String::new(),
-        result: Spread::of(&[agent.memory_mib("VmRSS")]),
-        over_bare: None,
-        target: Target::Mebibytes(20.0),
+        berth: format!("{resident:.1} and {maps:.1} MiB"),
+        ..Row::new(Spread::of(&[resident + maps]), Target::Mebibytes(24.0))
     }
 }

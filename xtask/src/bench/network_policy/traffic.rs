@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::{Row, add_namespace, policies, prepare, start, wait_policies};
 use crate::{
-    bench::{cpu::Meter, forwarding::exchange, report::Spread},
+    bench::{cpu::Meter, report::Spread, work::exchange},
     shell::say,
 };
 
