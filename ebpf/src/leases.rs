@@ -21,7 +21,7 @@ pub struct Ways<const N: usize>(*mut Bucket<N>);
 impl<const N: usize> Ways<N> {
     #[inline(always)]
     pub fn of<F: Family<N>>(key: &Tuple<N>, epoch: u64) -> Option<Self> {
-        F::leases().get_ptr_mut(key.bucket(epoch) & maps::bucket_mask()).map(Self)
+        F::leases().get_ptr_mut(key.bucket(epoch) & maps::bucket_mask::<N>()).map(Self)
     }
 
     /// Other CPUs write these at any time. What is read here only picks a way: nothing is done

@@ -43,6 +43,9 @@ static IDS: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
 static MARK: u32 = 0x1000;
 #[unsafe(no_mangle)]
 static BUCKET_MASK: u32 = 16383;
+/// More bits of that mask, for IPv4 alone.
+#[unsafe(no_mangle)]
+static BUCKET_MASK4: u32 = 0;
 
 /// The mark bit by which nftables allows a lease.
 #[inline(always)]
@@ -52,9 +55,11 @@ pub fn mark() -> u32 {
 }
 
 #[inline(always)]
-pub fn bucket_mask() -> u32 {
+pub fn bucket_mask<const N: usize>() -> u32 {
     // SAFETY: as in `mark`.
-    unsafe { (&raw const BUCKET_MASK).read_volatile() }
+    unsafe {
+        (&raw const BUCKET_MASK).read_volatile() | if N == V4 { (&raw const BUCKET_MASK4).read_volatile() } else { 0 }
+    }
 }
 
 #[inline(always)]

@@ -86,7 +86,7 @@ pub struct Args {
     #[arg(long, env = "BERTH_FAST_PATH_MARK", value_name = "BIT", default_value = "0x1000", value_parser = mark)]
     fast_path_mark: u32,
 
-    /// Leases per address family, a power of two.
+    /// Leases for IPv6, a power of two. IPv4 gets twice as many.
     #[arg(long, env = "BERTH_FAST_PATH_FLOWS", value_name = "COUNT", default_value = "32768", value_parser = flows)]
     fast_path_flows: u32,
 

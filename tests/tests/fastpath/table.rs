@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use berth_ebpf_types::LEASE_NS;
-use berth_tests::lab::{Family, Node, Pair, Pod, Protocol, wait_for};
+use berth_tests::lab::{Echo, Family, Flow, Node, Pair, Pod, Protocol, released, wait_for};
 
 use crate::world::{Mode, World, chat};
 
@@ -44,4 +44,30 @@ fn light_flows_do_not_evict_a_busy_one() {
         let pair = Pair::open(Protocol::Udp, &busy, &world.node.outside, family.exempt());
         assert_undisturbed(world, &busy, &pair, || others.iter().for_each(|it| it.round_trip(b"light").unwrap()));
     });
+}
+
+#[test]
+fn an_upgrade_and_a_rollback_resize_the_table_under_traffic_and_the_upgrade_keeps_the_counters() {
+    let node = Node::new();
+    let old = |node: &Node| Mode::On.agent(node).program(released("berth")).start();
+    let mut world = World { mode: Mode::On, agent: old(&node), node };
+    let (pod, server) = (world.pod(), Echo::start(&world.node.outside, Family::V4.masqueraded()));
+    let flow = Flow::start(&pod, Protocol::Udp, server.address);
+    let counted = |world: &World| world.agent.status().attachment(&pod)["traffic"]["sent"]["fastPackets"].as_u64();
+    flow.advance(1000);
+    flow.stop().assert_unbroken();
+    let before = counted(&world);
+    world.agent.terminate();
+    world.agent = Mode::On.agent(&world.node).start();
+    world.wait_state(&pod, "Hooked");
+    assert!(before > Some(500) && counted(&world) == before, "{before:?}");
+
+    let flow = Flow::start(&pod, Protocol::Udp, server.address);
+    for start in [old, |node: &Node| Mode::On.agent(node).start()] {
+        world.agent.terminate();
+        world.agent = start(&world.node);
+        world.wait_state(&pod, "Hooked");
+        world.masqueraded(&pod, Protocol::Tcp, Family::V4);
+    }
+    flow.stop().assert_unbroken();
 }

@@ -69,7 +69,7 @@ impl Maps {
     /// Ends the leases that have one of these addresses at either end, before or after translation.
     pub fn revoke_leases_within(&self, ranges: &[IpNet]) {
         let inner = self.lock();
-        let outcome = sweep::revoke::<V4>(inner.leases.0.map(), ranges, inner.flows)
+        let outcome = sweep::revoke::<V4>(inner.leases.0.map(), ranges, 2 * inner.flows)
             .and_then(|()| sweep::revoke::<V6>(inner.leases.1.map(), ranges, inner.flows));
         if let Err(error) = outcome {
             tracing::warn!("cannot revoke the leases of freed addresses, which will run out instead: {error}");
@@ -144,7 +144,7 @@ impl Maps {
     /// The size of the maps' values with this many pods.
     pub fn bytes(&self, pods: usize) -> u64 {
         let inner = self.lock();
-        let leases = inner.flows as usize * (size_of::<Lease<V4>>() + size_of::<Lease<V6>>());
+        let leases = inner.flows as usize * (2 * size_of::<Lease<V4>>() + size_of::<Lease<V6>>());
         let wrappers = types::WRAPPERS as usize * size_of::<types::Wrapper>();
         let per_cpu = notes_size::<V4>() + notes_size::<V6>() + pods * size_of::<types::Traffic>();
         (leases + wrappers + inner.cpus * per_cpu) as u64

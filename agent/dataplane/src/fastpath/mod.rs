@@ -32,7 +32,7 @@ pub struct Settings {
     pub bpffs: PathBuf,
     /// The bit of the packet mark that the rules and the programs share.
     pub mark: u32,
-    /// How many flows of each family can have a lease: a power of two, at least 2.
+    /// How many IPv6 leases there can be: a power of two, at least 2. IPv4's are half the size, and twice as many.
     pub flows: u32,
     /// None picks by the kernel's version.
     pub hook: Option<Hook>,
@@ -70,12 +70,13 @@ pub fn load(settings: &Settings) -> Result<(Hooks, Maps)> {
 fn load_with(settings: &Settings, maps: &Path) -> Result<Ebpf> {
     fs::create_dir_all(maps).with_context(|| format!("cannot create {}", maps.display()))?;
     let buckets = settings.flows / 2;
-    let mask = buckets - 1;
+    let [mask4, mask6] = [2 * buckets - 1, buckets - 1];
     let mut loader = EbpfLoader::new();
     // The programs read no kernel structure, so they need no relocation against the kernel's types.
-    loader.btf(None).override_global("MARK", &settings.mark, true).override_global("BUCKET_MASK", &mask, true);
+    loader.btf(None).override_global("MARK", &settings.mark, true);
+    loader.override_global("BUCKET_MASK", &mask6, true).override_global("BUCKET_MASK4", &mask4, true);
     loader
-        .map_max_entries("LEASES4", buckets)
+        .map_max_entries("LEASES4", 2 * buckets)
         .map_max_entries("LEASES6", buckets)
         .map_max_entries("TRAFFIC", MAX_COUNTED);
     for (name, kind, value_size, entries) in map_layouts(buckets) {
@@ -83,7 +84,10 @@ fn load_with(settings: &Settings, maps: &Path) -> Result<Ebpf> {
         // aya reuses a pinned map without checking its layout, and the verifier accepts any value that is large enough.
         if let Ok(map) = MapInfo::from_pin(&pin) {
             let found = (map.map_type()?, map.key_size(), map.value_size() as usize, map.max_entries());
-            ensure!(found == (kind, 4, value_size, entries), "the pinned map {name} has another shape");
+            // The first release's IPv4 leases go this way. The other maps stay, and with them the counters.
+            if found != (kind, 4, value_size, entries) {
+                fs::remove_file(&pin)?;
+            }
         }
         loader.map_pin_path(name, pin);
     }
@@ -97,7 +101,7 @@ fn load_with(settings: &Settings, maps: &Path) -> Result<Ebpf> {
 /// Each map's name, type, value size and number of entries.
 fn map_layouts(buckets: u32) -> [(&'static str, MapType, usize, u32); 8] {
     [
-        ("LEASES4", MapType::Array, size_of::<Bucket<V4>>(), buckets),
+        ("LEASES4", MapType::Array, size_of::<Bucket<V4>>(), 2 * buckets),
         ("LEASES6", MapType::Array, size_of::<Bucket<V6>>(), buckets),
         ("NOTES4", MapType::PerCpuArray, size_of::<Notes<V4>>(), 1),
         ("NOTES6", MapType::PerCpuArray, size_of::<Notes<V6>>(), 1),

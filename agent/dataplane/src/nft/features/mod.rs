@@ -58,7 +58,7 @@ pub(crate) fn probes_alone() -> Table {
 /// Why the counting rules of a chain drop packets.
 pub fn drop_cause(chain: &str) -> Option<Dropped> {
     let causes = [
-        (pod_sources::SOURCES, Dropped::ForgedSource),
+        (pod_sources::FORGED, Dropped::ForgedSource),
         (masquerade::INVALID, Dropped::Untranslatable),
         (FORWARD, Dropped::TunnelSender),
         (INPUT, Dropped::TunnelSender),

@@ -10,11 +10,13 @@ use nftables::{
 
 use crate::nft::{
     model::{Chain, Table},
-    syntax::{counter, discard, fib, field, filter_chain, is, per_second, pod, rule, stop},
+    syntax::{counter, discard, fib, field, filter_chain, goto, is, per_second, pod, rule, stop},
 };
 
 /// Before conntrack, so that a forged packet cannot disturb another pod's connection.
-pub(super) const SOURCES: Chain = filter_chain("sources", NfHook::Prerouting, -350);
+const SOURCES: Chain = filter_chain("sources", NfHook::Prerouting, -350);
+/// For a pod's packet from an address that the node does not route to that pod.
+pub(super) const FORGED: Chain = Chain("forged", None);
 const LINK_LOCAL: IpNet = IpNet::new_assert(std::net::IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0)), 10);
 
 pub(super) fn add_to(table: &mut Table) {
@@ -23,9 +25,9 @@ pub(super) fn add_to(table: &mut Table) {
         let from_the_link = is(field("ip6", "saddr"), LINK_LOCAL);
         // Each such source takes an entry in the neighbour table, which all pods share.
         let statements = [is(field("icmpv6", "type"), kind), from_the_link, per_second(5, 20), stop()];
-        table.append(SOURCES, [rule("neighbour discovery", statements)]);
+        table.append(FORGED, [rule("neighbour discovery", statements)]);
     }
     let no_route_back = is(fib(FibResult::Oif, &[FibFlag::Saddr, FibFlag::Iif]), false);
-    let forged = [pod(MetaKey::Iifname), no_route_back, counter(), discard()];
-    table.append(SOURCES, [rule("a pod's source is forged", forged)]);
+    table.append(FORGED, [rule("a pod's source is forged", [counter(), discard()])]);
+    table.append(SOURCES, [rule("not the pod's own source", [pod(MetaKey::Iifname), no_route_back, goto(FORGED)])]);
 }

@@ -4,7 +4,7 @@
 use berth_proto::kernel::{BERTH_ID, PROBE_DEVICE};
 use nftables::expr::MetaKey::{Iifname, Oifname};
 
-use super::pod_sources::SOURCES;
+use super::pod_sources::FORGED;
 use crate::{
     nft::{
         model::{Chain, Table},
@@ -25,7 +25,7 @@ pub(super) fn add_to(table: &mut Table) {
     let answer_it = |conditions: Vec<Statement>| {
         rule("answer another node's probe", probe().into_iter().chain(conditions).chain([show(), reject_with_reset()]))
     };
-    table.append(SOURCES, [rule("a probe borrows its source", [is_own(), stop()])]);
+    table.append(FORGED, [rule("a probe borrows its source", [is_own(), stop()])]);
     let is_stray = [is(meta(Oifname), PROBE_DEVICE), ct_state("new"), reject_as_unreachable()];
     table.append(FORWARD, [answer_it(vec![from_afar(), pod(Oifname)]), rule("no pod has this address", is_stray)]);
     // An earlier plugin's bridge makes the first address of an IPv6 block one of the node's.

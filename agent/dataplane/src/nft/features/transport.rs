@@ -15,21 +15,35 @@ use nftables::{
 };
 
 use crate::nft::{
-    model::{Rule, Table},
+    model::{Chain, Rule, Table},
     settings::TunnelRules,
     syntax::{
         FORWARD, INPUT, SYN, Statement, address, any_pod, counter, ct, ct_reply, ct_state, ct_status, discard,
-        filter_chain, has_bits, has_flag, in_set, is, is_family, is_local, is_not, is_to_udp_port, masked, members,
-        meta, next_hop, not_in_set, pod, rule, segment_size, set, snat, snat_chain, transport_bits,
+        filter_chain, has_bits, has_flag, in_set, is, is_family, is_local, is_not, is_to_udp_port, jump, masked,
+        members, meta, next_hop, not_in_set, pod, rule, segment_size, set, snat, snat_chain, transport_bits,
     },
 };
+
+const UNROUTED: Chain = filter_chain("unrouted", NfHook::Prerouting, 1000);
+const ROUTED: Chain = filter_chain("routed", NfHook::Forward, -1000);
+const MARK: Chain = Chain("mark_translated", None);
+const UNMARK: Chain = Chain("unmark_translated", None);
+const TRANSIT: Chain = Chain("transit", None);
+/// conntrack's status bits for source and destination NAT.
+const NAT: u32 = 0x30;
 
 pub(super) fn add_to(table: &mut Table, TunnelRules { port, mark }: TunnelRules, own_addresses: &[IpAddr]) {
     table.append(FORWARD, [guard(port, pod(Iifname))]);
     table.append(INPUT, Family::BOTH.map(|family| guard(port, not_in_set("saddr", Set::Nodes, family))));
     table.append(INPUT, limit_segments());
-    table.append(filter_chain("unrouted", NfHook::Prerouting, 1000), mark_translated(0, mark));
-    table.append(filter_chain("routed", NfHook::Forward, -1000), mark_translated(mark, 0).chain(pass_transit()));
+    table.append(MARK, mark_translated(0, mark));
+    table.append(UNMARK, mark_translated(mark, 0));
+    table.append(TRANSIT, pass_transit());
+    // Every packet meets these, so each has one cheap test for the few that need more.
+    table
+        .append(UNROUTED, [rule("a pod's translated packet", [has_bits(ct("status"), NAT), pod(Iifname), jump(MARK)])]);
+    table.append(ROUTED, [rule("marked for its route", [is(meta(Mark), mark), jump(UNMARK)])]);
+    table.append(ROUTED, [rule("half a connection", [ct_state("invalid"), jump(TRANSIT)])]);
     // Ahead of kube-proxy.
     table.append(snat_chain("to_pods", 90), use_node_address(own_addresses));
 }
@@ -46,7 +60,7 @@ fn guard(port: u16, sender: Statement) -> Rule {
 fn mark_translated(from: u32, to: u32) -> impl Iterator<Item = Rule> {
     [("reply", "dnat"), ("original", "snat")].into_iter().flat_map(move |(direction, nat)| {
         Family::BOTH.map(|family| {
-            let is_translated = [is(meta(Mark), from), ct_status(nat), is(ct("direction"), direction)];
+            let is_translated = [is(ct("direction"), direction), ct_status(nat), is(meta(Mark), from)];
             let to_a_node = [pod(Iifname), in_set("daddr", Set::Nodes, family), set(meta(Mark), to)];
             rule("leaves as the node, so not by the tunnel", is_translated.into_iter().chain(to_a_node))
         })
@@ -63,10 +77,7 @@ fn to_pods(family: Family) -> [Statement; 2] {
 fn pass_transit() -> impl Iterator<Item = Rule> {
     let no_pod = |end| is_not(meta(end), any_pod());
     Family::BOTH.into_iter().flat_map(to_pods).map(move |to_pods| {
-        rule(
-            "only passes through",
-            [ct_state("invalid"), no_pod(Iifname), no_pod(Oifname), to_pods, Statement::Notrack],
-        )
+        rule("only passes through", [no_pod(Iifname), no_pod(Oifname), to_pods, Statement::Notrack])
     })
 }
 
