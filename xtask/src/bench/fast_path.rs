@@ -109,7 +109,7 @@ fn many_flows(count: usize, busy: usize, target: Target) -> Result<Row> {
     let flows = [Flows::open(&routes[0], count)?, Flows::open(&routes[1], count)?];
     flows.iter().try_for_each(|flows| flows.round_trips(&Vec::from_iter(0..count)))?;
     let (mut random, mut share) = (fastrand::Rng::with_seed(1), String::new());
-    let costs = in_turns(7, |side| {
+    let costs = in_turns(11, |side| {
         let pick = |trip: usize| random.usize(..if busy > 0 && trip.is_multiple_of(2) { busy } else { count });
         let (picks, meter) =
             (Vec::from_iter((0..2 * TRIPS).map(pick)), Meter::new(routes[side].agents().map(Agent::pid))?);

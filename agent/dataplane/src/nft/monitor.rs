@@ -14,8 +14,6 @@ use crate::{
 pub struct Commit {
     /// None when notifications were lost, and anything may have changed.
     pub generation: Option<u32>,
-    /// The trusted writer made it.
-    pub is_own: bool,
     pub touched_ours: bool,
     /// It changed a chain of another table, or iptables' nat table.
     pub touched_host_firewall: bool,
@@ -47,12 +45,7 @@ impl Monitor {
                 // The kernel drops all notifications, and reports no more losses, until the queue is empty.
                 while self.socket.recv(&mut &mut [0][..], libc::MSG_DONTWAIT).is_ok() {}
                 self.current = Commit::default();
-                return Ok(vec![Commit {
-                    generation: None,
-                    is_own: false,
-                    touched_ours: true,
-                    touched_host_firewall: true,
-                }]);
+                return Ok(vec![Commit { generation: None, touched_ours: true, touched_host_firewall: true }]);
             }
             Err(error) if error.kind() == ErrorKind::Interrupted => return Ok(Vec::new()),
             received => received?,
@@ -62,8 +55,7 @@ impl Monitor {
             let kind = i32::from(message.kind() & 0xff);
             if kind == libc::NFT_MSG_NEWGEN {
                 let generation = netfilter::number(message, nfta::GENERATION_ID);
-                let is_own = Some(message.sender()) == self.own_port;
-                commits.push(Commit { generation, is_own, ..std::mem::take(&mut self.current) });
+                commits.push(Commit { generation, ..std::mem::take(&mut self.current) });
                 continue;
             }
             let table = netfilter::value(message, nfta::TABLE).and_then(|name| name.strip_suffix(&[0]));

@@ -60,7 +60,7 @@ fn read(listing: Option<Listing>) -> Input {
 }
 
 fn tampering(generation: Option<u32>) -> Input {
-    Input::Commit(Commit { generation, is_own: false, touched_ours: true, touched_host_firewall: false })
+    Input::Commit(Commit { generation, touched_ours: true, touched_host_firewall: false })
 }
 
 fn pod_range(add: bool) -> Input {
