@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 
+use aya::util::KernelVersion;
 use berth_tests::lab::{Capture, Family, Launch, Node, Packet, Pair, Pod, Protocol, deliver, released, wait_for};
 
 use crate::changes::{keep_busy, passes};
@@ -49,9 +50,24 @@ impl Link {
     fn open(&self, protocol: Protocol, family: Family) -> Pair {
         let pair = Pair::open(protocol, &self.client, &self.server, self.server.ip(family));
         for world in [&self.near, &self.far] {
-            skips_the_device(world, || chat(&pair));
+            self.skips_the_device(world, &pair, 64);
         }
         pair
+    }
+
+    /// Chats until the node's device sees few of the packets. With the fast path off it must see all.
+    #[track_caller]
+    fn skips_the_device(&self, world: &World, pair: &Pair, size: usize) {
+        // The manual's limit for old kernels.
+        let unwraps = self.underlay == Family::of(pair.local().ip())
+            || KernelVersion::current().unwrap() >= KernelVersion::new(6, 3, 0);
+        let wanted = [world.mode == Mode::Off, world.mode == Mode::Off || !unwraps];
+        wait_for("the flow to skip the tunnel's device", || {
+            let before = device_packets(world);
+            chat_sized(pair, size);
+            let seen = device_packets(world).into_iter().zip(before).map(|(after, before)| after - before);
+            seen.zip(wanted).all(|(seen, sees_all)| if sees_all { seen >= CHAT } else { seen < CHAT / 4 })
+        });
     }
 
     /// Has the nodes and the pods make and check every segment and checksum themselves.
@@ -83,17 +99,6 @@ impl Link {
 fn device_packets(world: &World) -> [u64; 2] {
     let link = world.node.json("ip -j -s link show vx-berth");
     ["tx", "rx"].map(|way| link[0]["stats64"][way]["packets"].as_u64().unwrap())
-}
-
-/// Repeats `work`, which makes [`CHAT`] round trips, until the device sees few of them. With the fast path off it sees all.
-#[track_caller]
-fn skips_the_device(world: &World, mut work: impl FnMut()) {
-    wait_for("the flow to skip the tunnel's device", || {
-        let before = device_packets(world);
-        work();
-        let mut seen = device_packets(world).into_iter().zip(before).map(|(after, before)| after - before);
-        seen.all(|seen| if world.mode == Mode::Off { seen >= CHAT } else { seen < CHAT / 4 })
-    });
 }
 
 fn sum(bytes: &[u8]) -> u16 {
@@ -144,7 +149,7 @@ fn the_wire_has_the_same_headers_and_right_checksums() {
         for (family, protocol) in Family::BOTH.into_iter().flat_map(|family| Protocol::BOTH.map(|it| (family, it))) {
             let pair = link.open(protocol, family);
             for size in [1, 333, 1300] {
-                skips_the_device(&link.near, || chat_sized(&pair, size));
+                link.skips_the_device(&link.near, &pair, size);
             }
         }
         for outer in wire.packets() {
@@ -215,9 +220,9 @@ fn a_translated_flow_skips_the_device() {
             let server = listen(&link.server, Protocol::Tcp, family);
             link.near.serve(cluster_ip(family), server.address);
             let pair = server.pair(&link.client, None, cluster_ip(family));
-            skips_the_device(&link.near, || chat(&pair));
+            link.skips_the_device(&link.near, &pair, 64);
             link.without_offloads();
-            skips_the_device(&link.near, || chat_sized(&pair, 777));
+            link.skips_the_device(&link.near, &pair, 777);
         }
     });
 }
@@ -232,7 +237,7 @@ fn a_node_of_the_first_release_or_without_the_fast_path_is_a_working_peer() {
                 Family::BOTH.into_iter().flat_map(|it| Protocol::BOTH.map(|protocol| (it, protocol)))
             {
                 let pair = Pair::open(protocol, &link.client, &link.server, link.server.ip(family));
-                skips_the_device(&link.near, || chat_sized(&pair, 1001));
+                link.skips_the_device(&link.near, &pair, 1001);
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Walks a table of leases in place. A system call for each bucket would take a hundred times as long.
 
-use std::{net::IpAddr, num::NonZeroUsize, os::fd::AsFd};
+use std::{net::IpAddr, num::NonZeroUsize, os::fd::AsFd, time::Duration};
 
 use aya::maps::MapData;
 use berth_ebpf_types::{Lease, V4};
@@ -9,6 +9,7 @@ use ipnet::IpNet;
 use nix::{
     errno::Errno,
     sys::mman::{MapFlags, ProtFlags, mmap, munmap},
+    time::{ClockId, clock_gettime},
 };
 
 /// Ends those of the map's `count` leases that have an address in one of the ranges.
@@ -18,6 +19,7 @@ pub fn revoke<const N: usize>(map: &MapData, ranges: &[IpNet], count: u32) -> ni
         return Ok(());
     }
     let len = NonZeroUsize::new(count as usize * size_of::<Lease<N>>()).ok_or(Errno::EINVAL)?;
+    let now = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE)?).as_nanos() as u64;
     let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
     // SAFETY: the kernel picks the address, and refuses a length beyond the map's.
     let table = unsafe { mmap(None, len, access, MapFlags::MAP_SHARED, map.fd().as_fd(), 0) }?;
@@ -26,7 +28,7 @@ pub fn revoke<const N: usize>(map: &MapData, ranges: &[IpNet], count: u32) -> ni
         // At worst a race ends a lease that has just been stored.
         unsafe {
             let lease = table.cast::<Lease<N>>().as_ptr().add(at);
-            if (&raw const (*lease).expires).read_volatile() != 0 && concerns(&lease.read_volatile(), &ranges) {
+            if (&raw const (*lease).expires).read_volatile() > now && concerns(&lease.read_volatile(), &ranges) {
                 (&raw mut (*lease).expires).write_volatile(0);
             }
         }
