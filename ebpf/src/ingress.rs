@@ -28,15 +28,30 @@ struct Moment {
     now: u64,
 }
 
+/// Its two steps are functions apart, since kernel 6.1 allows a chain of calls only 512 bytes of stack.
 #[inline(always)]
-pub fn run<const SIDE: Side>(skb: Skb) -> i32 {
-    let len = skb.len();
-    // A tagged frame belongs to a VLAN device, and a marked packet to someone's policy.
-    let is_eligible = skb.pkt_type() == PACKET_HOST && skb.vlan_present() == 0 && skb.mark() == 0;
-    if SIDE == TUNNEL && is_eligible {
+pub fn run_on_tunnel(skb: Skb) -> i32 {
+    #[inline(never)]
+    fn repeat_or_note(skb: Skb) -> i32 {
+        run::<TUNNEL>(skb)
+    }
+    if is_eligible(skb) {
         tunnel::learn_unwrapping::<V4, Ipv4>(skb);
         tunnel::learn_unwrapping::<V6, Ipv6>(skb);
     }
+    repeat_or_note(skb)
+}
+
+/// A tagged frame belongs to a VLAN device, and a marked packet to someone's policy.
+#[inline(always)]
+fn is_eligible(skb: Skb) -> bool {
+    skb.pkt_type() == PACKET_HOST && skb.vlan_present() == 0 && skb.mark() == 0
+}
+
+#[inline(always)]
+pub fn run<const SIDE: Side>(skb: Skb) -> i32 {
+    let len = skb.len();
+    let is_eligible = is_eligible(skb);
     skb.set_tc_index(0);
     let verdict = match skb.protocol() {
         Ipv4::ETHER_TYPE if is_eligible => handle::<V4, Ipv4, SIDE>(skb),
@@ -72,7 +87,10 @@ fn handle<const N: usize, F: Family<N>, const SIDE: Side>(skb: Skb) -> Option<i3
             // Its inner packet may lack a lease, but the outer one needs no note.
             return if SIDE == NET { repeat_unwrapping::<N, F>(skb, &packet, &lease, moment) } else { None };
         }
-        if let Some(wrapper) = maps::wrapper(lease.wrapper()) {
+        // No lease leads from the tunnel back into it.
+        if SIDE != TUNNEL
+            && let Some(wrapper) = maps::wrapper(lease.wrapper())
+        {
             return Some(or_drop(repeat_wrapping::<N, F>(skb, &packet, &lease, &wrapper)));
         }
     }

@@ -1,7 +1,8 @@
 //! berth's fast path: the stack decides what happens to a flow, and these programs repeat it.
 //!
 //! Ingress either repeats a lease or notes the packet and lets it pass. Egress turns a noted
-//! packet that nftables has marked into a lease. The oldest kernel they are tested on is 6.1.
+//! packet that nftables has marked into a lease. The tunnel's devices have programs of their own, which
+//! also teach a lease the outer headers. The oldest kernel they are tested on is 6.1.
 #![no_std]
 #![no_main]
 #![feature(asm_experimental_arch)]
@@ -40,7 +41,7 @@ pub fn berth_from_net(context: TcContext) -> i32 {
 
 #[classifier]
 pub fn berth_from_tunnel(context: TcContext) -> i32 {
-    ingress::run::<TUNNEL>(Skb::new(&context))
+    ingress::run_on_tunnel(Skb::new(&context))
 }
 
 #[classifier]

@@ -17,7 +17,7 @@ use crate::{
 /// At the tunnel's device, for a packet that has earned `lease`. Returns its new `tc_index`.
 #[inline(always)]
 pub fn note_departure<const N: usize, F: Family<N>>(lease: &Lease<N>, slot: &Slot<N>, tag: u32) -> Option<u32> {
-    let tag = tag % TAG_NOTED | TAG_WRAPPING;
+    let tag = (tag % TAG_NOTED) | TAG_WRAPPING;
     let noted = Wrapping { lease: *lease, epoch: slot.epoch, tag, wire_len: slot.wire_len.into() };
     // SAFETY: the value belongs to this CPU.
     unsafe { *F::wrapping().get_ptr_mut(0)? = noted };

@@ -63,7 +63,13 @@ fn segmented() -> Result<Row> {
         host.node.sh("ethtool -K eth0 tx off gro on");
         host.node.outside.sh(&format!("ethtool -K {port} tso off"));
     }
-    Ok(gain(Work::Bulk, Work::Bulk.costs(&routes)?, Target::None))
+    let row = gain(Work::Bulk, Work::Bulk.costs(&routes)?, Target::None);
+    let [on, off] = routes.each_ref().map(|route| {
+        let received = &route.server.json("ip -j -s link show eth0")[0]["stats64"]["rx"];
+        let [bytes, packets] = ["bytes", "packets"].map(|unit| received[unit].as_f64().unwrap_or(f64::NAN));
+        format!("{:.0} kB a packet", 1e-3 * bytes / packets)
+    });
+    Ok(Row { berth: format!("{}, {on}", row.berth), baseline: format!("{}, {off}", row.baseline), ..row })
 }
 
 /// UDP flows between two pods: one from each client's socket to each server's.
