@@ -55,7 +55,9 @@ fn scrape() -> Served {
     rig.nodes[0].client();
     rig.add_class("full", "10.17.0.0/31", json!({}));
     ["one", "two"].into_iter().for_each(|name| _ = bound(&rig, name, "full"));
-    let policy = json!({"metadata": {"name": "all"}, "spec": {"sources": [{}], "action": "KeepSource"}});
+    let spec = json!({"sources": [{}], "action": "KeepSource"});
+    let policy =
+        json!({"apiVersion": "berth.dev/v1alpha1", "kind": "EgressPolicy", "metadata": {"name": "all"}, "spec": spec});
     rig.create(EGRESS_POLICIES, &policy);
     let of_controller = wait_some("the controller's figures", || {
         let (_, text) = http(&rig.host, CONTROLLER_PORT, "GET", "/metrics", None).ok()?;
