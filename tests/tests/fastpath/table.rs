@@ -1,8 +1,11 @@
 //! Which flows keep their leases.
 
+use std::mem::offset_of;
 use std::time::Instant;
 
-use berth_ebpf_types::LEASE_NS;
+use aya::maps::{Array, Map, MapData};
+use berth_ebpf_types::{LEASE_NS, Lease, V4};
+use berth_proto::net::octets;
 use berth_tests::lab::{Echo, Family, Flow, Node, Pair, Pod, Protocol, released, wait_for};
 
 use crate::world::{Mode, World, chat};
@@ -29,10 +32,24 @@ fn a_foreign_transaction_costs_no_flow_its_lease() {
 
 #[test]
 fn a_del_ends_its_own_pods_leases_and_no_others() {
-    let world = World::new(Mode::On);
-    let pod = world.pod();
-    let pair = world.masqueraded(&pod, Protocol::Udp, Family::V6);
-    assert_undisturbed(&world, &pod, &pair, || world.node.del_pod(&world.node.add_pod()));
+    const WORDS: usize = size_of::<Lease<V4>>() / 8;
+    const EXPIRES: usize = offset_of!(Lease<V4>, expires) / 8;
+    let world = World::on(Node::new(), Mode::On, &["--fast-path-flows=64"]);
+    let pinned = |name| Map::Array(MapData::from_pin(world.node.bpffs().join("berth/maps-1-64").join(name)).unwrap());
+    let epoch = Array::<_, u64>::try_from(pinned("EPOCH")).unwrap();
+    let mut leases = Array::<_, [[u64; WORDS]; 2]>::try_from(pinned("LEASES4")).unwrap();
+    let pods = [world.pod(), world.pod()];
+    // Real leases would soon end by themselves. These two fill the last bucket.
+    let endless = pods.each_ref().map(|pod| {
+        let (source, mut words) = (octets(pod.ip(Family::V4)).try_into().unwrap(), [0; WORDS]);
+        (words[0], words[EXPIRES]) = (u32::from_ne_bytes(source).into(), u64::MAX);
+        words
+    });
+    leases.set(63, endless, 0).unwrap();
+    let before = epoch.get(&0, 0).unwrap();
+    world.node.del_pod(&pods[1]);
+    wait_for("the pod's lease to end", || leases.get(&63, 0).unwrap()[1][EXPIRES] == 0);
+    assert_eq!((leases.get(&63, 0).unwrap()[0], epoch.get(&0, 0).unwrap()), (endless[0], before));
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
+use std::io::Read;
 
 use aya::util::KernelVersion;
 use berth_tests::lab::{Capture, Family, Launch, Node, Packet, Pair, Pod, Protocol, deliver, released, wait_for};
@@ -264,21 +265,20 @@ fn congestion_marks_cross_as_rfc_6040_says() {
             assert_eq!(sent.each_ref().map(|outer| outer.tos), [0, 1, 2, 2]);
 
             let mut arrivals = Capture::start(&link.server, "eth0");
-            let arrived = [0, 1, 2, 3].map(|outer_ecn| {
-                sent.each_ref().map(|outer| {
+            let unchanged = [0, 1, 2, 3].map(Some);
+            let table = [unchanged, [0, 1, 1, 3].map(Some), unchanged, [None, Some(3), Some(3), Some(3)]];
+            for (outer_ecn, row) in (0..).zip(table) {
+                for (outer, outcome) in sent.iter().zip(row) {
                     chat(&pair);
-                    let (mut bytes, before) = (outer.bytes.clone(), arrivals.packets().len());
+                    let mut bytes = outer.bytes.clone();
                     set_ecn(&mut bytes, outer_ecn);
                     link.inject(&port, &resealed(bytes));
-                    pair.client.send(b"closes").unwrap();
-                    let mut datagram = [0; 6];
-                    while std::io::Read::read(&mut &pair.server, &mut datagram).is_ok_and(|_| datagram != *b"closes") {}
-                    let found = arrivals.packets()[before..].iter().find(|it| it.bytes.ends_with(b"marked"));
-                    found.inspect(|it| assert!(it.source.is_ipv6() || sum(&it.bytes[..20]) == 0)).map(|it| it.tos)
-                })
-            });
-            let unchanged = [0, 1, 2, 3].map(Some);
-            assert_eq!(arrived, [unchanged, [0, 1, 1, 3].map(Some), unchanged, [None, Some(3), Some(3), Some(3)]]);
+                    outcome.inspect(|_| (&pair.server).read_exact(&mut [0; 6]).unwrap());
+                }
+            }
+            let arrived = arrivals.packets().iter().filter(|it| it.bytes.ends_with(b"marked"));
+            assert!(arrived.clone().all(|it| it.source.is_ipv6() || sum(&it.bytes[..20]) == 0));
+            assert_eq!(Vec::from_iter(arrived.map(|it| it.tos)), Vec::from_iter(table.into_iter().flatten().flatten()));
         }
     });
 }
@@ -364,6 +364,7 @@ fn a_packet_that_the_stack_would_fragment_is_left_to_it() {
         let mut wire = link.wire();
         // The node may also answer that the packet is too large.
         (0..20).for_each(|_| _ = pair.client.send(&[7; 1200]));
+        wire.wait_packet("a part of one", |it| it.destination.ip() == far && it.bytes.len() > 900);
         let sizes = wire.packets().iter().filter(|it| it.destination.ip() == far).map(|it| it.bytes.len());
         assert!(sizes.max().is_some_and(|most| most <= 1000));
     });
