@@ -17,13 +17,18 @@ pub fn a_dead_or_restarted_agent_changes_nothing_and_drift_is_repaired(lab: &Gat
     let placed = lab.wait_programmed("partner", "InSync");
     let pods = lab.nodes.each_ref().map(|member| lab.start_pod(member, "pay", "api"));
     let mut capture = capture(lab);
-    let flows: Vec<_> =
-        pods.iter().flat_map(|pod| Family::BOTH.map(|it| Flow::start(pod, Protocol::Udp, lab.server(it)))).collect();
+    let start_flows = || -> Vec<_> {
+        pods.iter().flat_map(|pod| Family::BOTH.map(|it| Flow::start(pod, Protocol::Udp, lab.server(it)))).collect()
+    };
+    let flows = start_flows();
     let are_exported = || placed.iter().all(|(address, node)| is_exported(lab.member(node), *address));
     lab.nodes.iter().for_each(|member| member.agent().kill());
     flows[0].advance(LONGER_THAN_A_GRANT);
+    flows.into_iter().for_each(|flow| flow.stop().assert_unbroken());
+    // A flush drops the packets that wait for a neighbour, so no flow runs meanwhile.
     lab.outside().ip_batch("neighbour flush dev lan");
     pods.iter().for_each(|pod| assert_seen(lab, pod, &addresses));
+    let flows = start_flows();
     for member in &lab.nodes {
         let mut agent = member.agent();
         agent.respawn();
@@ -32,6 +37,7 @@ pub fn a_dead_or_restarted_agent_changes_nothing_and_drift_is_repaired(lab: &Gat
             agent.get("/status").is_ok_and(|(_, text)| text.contains("Enforced"))
         });
     }
+    flows.iter().for_each(|flow| flow.advance(100));
     flows.into_iter().for_each(|flow| flow.stop().assert_unbroken());
     assert_eq!(lab.wait_programmed("partner", "InSync"), placed);
     assert!(lab.nodes.iter().all(|member| member.agent().status()["repairs"] == json!({})));
@@ -39,7 +45,7 @@ pub fn a_dead_or_restarted_agent_changes_nothing_and_drift_is_repaired(lab: &Gat
     // While a route, a rule or a device is missing, the check after NAT drops what would leave wrongly.
     for damage in [
         "ip rule del priority $(ip rule | grep -m1 0xff001000 | cut -d: -f1)",
-        "ip route flush table $(ip rule | grep -m1 0xff001000 | awk '{print $7}')",
+        "ip -4 route show table all | grep -o 'table 124700[0-9]*' | sort -u | xargs -rn2 ip route flush",
         "ip -o link | grep -o 'vx-eg[0-9a-f]*' | xargs -n1 ip link del",
         "nft delete table arp berth",
     ] {
