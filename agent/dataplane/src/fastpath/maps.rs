@@ -37,19 +37,18 @@ struct Inner {
     drops: PerCpuArray<MapData, u64>,
     traffic: PerCpuHashMap<MapData, u32, types::Traffic>,
     leases: (Array<MapData, MapBucket<V4>>, Array<MapData, MapBucket<V6>>),
-    flows: u32,
     cpus: usize,
 }
 
 impl Maps {
-    pub(super) fn take(ebpf: &mut Ebpf, flows: u32) -> Result<Self> {
+    pub(super) fn take(ebpf: &mut Ebpf) -> Result<Self> {
         fn take<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<T> {
             Ok(ebpf.take_map(name).with_context(|| format!("the eBPF object lacks {name}"))?.try_into()?)
         }
         let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
         let (epoch, resets, traffic) = (take(ebpf, "EPOCH")?, take(ebpf, "RESETS")?, take(ebpf, "TRAFFIC")?);
         let leases = (take(ebpf, "LEASES4")?, take(ebpf, "LEASES6")?);
-        let maps = Self(Mutex::new(Inner { epoch, resets, drops: take(ebpf, "DROPS")?, traffic, leases, flows, cpus }));
+        let maps = Self(Mutex::new(Inner { epoch, resets, drops: take(ebpf, "DROPS")?, traffic, leases, cpus }));
         maps.revoke_leases();
         Ok(maps)
     }
@@ -69,8 +68,11 @@ impl Maps {
     /// Ends the leases that have one of these addresses at either end, before or after translation.
     pub fn revoke_leases_within(&self, ranges: &[IpNet]) {
         let inner = self.lock();
-        let outcome = sweep::revoke::<V4>(inner.leases.0.map(), ranges, 2 * inner.flows)
-            .and_then(|()| sweep::revoke::<V6>(inner.leases.1.map(), ranges, inner.flows));
+        let (v4, v6) = &inner.leases;
+        let outcome = coarse_now().and_then(|now| {
+            sweep::revoke::<V4>(v4.map(), capacity(v4), ranges, now)?;
+            sweep::revoke::<V6>(v6.map(), capacity(v6), ranges, now)
+        });
         if let Err(error) = outcome {
             tracing::warn!("cannot revoke the leases of freed addresses, which will run out instead: {error}");
         }
@@ -144,7 +146,8 @@ impl Maps {
     /// The size of the maps' values with this many pods.
     pub fn bytes(&self, pods: usize) -> u64 {
         let inner = self.lock();
-        let leases = inner.flows as usize * (2 * size_of::<Lease<V4>>() + size_of::<Lease<V6>>());
+        let leases =
+            capacity(&inner.leases.0) * size_of::<Lease<V4>>() + capacity(&inner.leases.1) * size_of::<Lease<V6>>();
         let wrappers = types::WRAPPERS as usize * size_of::<types::Wrapper>();
         let per_cpu = notes_size::<V4>() + notes_size::<V6>() + pods * size_of::<types::Traffic>();
         (leases + wrappers + inner.cpus * per_cpu) as u64
@@ -153,17 +156,27 @@ impl Maps {
 
 impl Inner {
     fn has_lease<const N: usize>(&self, leases: &Array<MapData, MapBucket<N>>, key: &Tuple<N>) -> bool {
-        let (Ok(epoch), Ok(now)) = (self.epoch.get(&0, 0), clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE)) else {
+        let (Ok(epoch), Ok(now)) = (self.epoch.get(&0, 0), coarse_now()) else {
             return false;
         };
         let is_live = |lease: &Lease<N>| {
             lease.key.device == key.device
                 && lease.key.same_flow(key)
-                && std::time::Duration::from(now).as_nanos() < lease.expires.into()
+                && now < lease.expires
                 && lease.seal == lease.sealed(epoch)
         };
         leases.get(&(key.bucket(epoch) & (leases.len() - 1)), 0).is_ok_and(|bucket| bucket.0.iter().any(is_live))
     }
+}
+
+/// The time as the programs read it, in nanoseconds.
+fn coarse_now() -> nix::Result<u64> {
+    Ok(std::time::Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE)?).as_nanos() as u64)
+}
+
+/// How many leases the table has room for.
+fn capacity<const N: usize>(table: &Array<MapData, MapBucket<N>>) -> usize {
+    table.len() as usize * size_of::<Bucket<N>>() / size_of::<Lease<N>>()
 }
 
 fn notes_size<const N: usize>() -> usize {

@@ -63,7 +63,7 @@ pub fn load(settings: &Settings) -> Result<(Hooks, Maps)> {
     }
     let has_tcx = || KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(6, 6, 0));
     let hook = settings.hook.unwrap_or_else(|| if has_tcx() { Hook::Tcx } else { Hook::Clsact });
-    let maps = Maps::take(&mut ebpf, settings.flows)?;
+    let maps = Maps::take(&mut ebpf)?;
     Ok((Hooks::new(ebpf, hook, root)?, maps))
 }
 

@@ -1,6 +1,6 @@
 //! Walks a table of leases in place. A system call for each bucket would take a hundred times as long.
 
-use std::{net::IpAddr, num::NonZeroUsize, os::fd::AsFd, time::Duration};
+use std::{net::IpAddr, num::NonZeroUsize, os::fd::AsFd};
 
 use aya::maps::MapData;
 use berth_ebpf_types::{Lease, V4};
@@ -9,21 +9,19 @@ use ipnet::IpNet;
 use nix::{
     errno::Errno,
     sys::mman::{MapFlags, ProtFlags, mmap, munmap},
-    time::{ClockId, clock_gettime},
 };
 
 /// Ends those of the map's `count` leases that have an address in one of the ranges.
-pub fn revoke<const N: usize>(map: &MapData, ranges: &[IpNet], count: u32) -> nix::Result<()> {
+pub fn revoke<const N: usize>(map: &MapData, count: usize, ranges: &[IpNet], now: u64) -> nix::Result<()> {
     let ranges = IpNet::aggregate(&ranges.iter().copied().filter(|it| it.addr().is_ipv4() == (N == V4)).collect());
     if ranges.is_empty() {
         return Ok(());
     }
-    let len = NonZeroUsize::new(count as usize * size_of::<Lease<N>>()).ok_or(Errno::EINVAL)?;
-    let now = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE)?).as_nanos() as u64;
+    let len = NonZeroUsize::new(count * size_of::<Lease<N>>()).ok_or(Errno::EINVAL)?;
     let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
     // SAFETY: the kernel picks the address, and refuses a length beyond the map's.
     let table = unsafe { mmap(None, len, access, MapFlags::MAP_SHARED, map.fd().as_fd(), 0) }?;
-    for at in 0..count as usize {
+    for at in 0..count {
         // SAFETY: in bounds, and any bytes make a lease. The programs write here too, so the accesses are volatile.
         // At worst a race ends a lease that has just been stored.
         unsafe {
