@@ -18,9 +18,9 @@ use super::offload::OFFLOAD;
 use crate::nft::{
     model::{Chain, Rule, Table},
     syntax::{
-        Expression, FORWARD, INPUT, LEAVING, Statement, Value, accept, address, counter, ct_reply, ct_state, discard,
-        field, filter_chain, forget, goto, is, is_not, is_to_udp_port, members, meta, named_set, not_in_set, pod,
-        remember, rule, set, transport_bits,
+        Expression, FORWARD, INPUT, LEAVING, Statement, Value, accept, address, counter, ct_reply, discard, field,
+        filter_chain, forget, goto, is, is_not, is_to_udp_port, members, meta, named_set, not_in_set, pod, remember,
+        rule, set, transport_bits,
     },
 };
 
@@ -79,9 +79,6 @@ pub(super) fn add_to(table: &mut Table, tunnel_port: Option<u16>, offloads: bool
     for family in Family::BOTH.into_iter().filter(|_| offloads) {
         let is_translated = is(ct_reply(family.pick("ip daddr", "ip6 daddr")), named_set(&grants(family)));
         let to_uplink = is(meta(Oifname), members(Set::Uplinks, Family::V4));
-        table.append(
-            LEAVING,
-            [rule("through this gateway", [is_translated, to_uplink, ct_state("established"), goto(OFFLOAD)])],
-        );
+        table.append(LEAVING, [rule("through this gateway", [is_translated, to_uplink, goto(OFFLOAD)])]);
     }
 }

@@ -29,6 +29,9 @@ impl Rules {
         snat_counters::add_to(&mut table, &self.snat);
         masquerade::add_to(&mut table, self);
         if let Scope::Pods { offload, tunnel, probes } = self.scope {
+            if offload.is_some() {
+                offload::add_candidates(&mut table);
+            }
             if probes {
                 probes::add_to(&mut table);
             }

@@ -15,8 +15,8 @@ use nftables::{
 use crate::nft::{
     model::{Chain, Rule, Table},
     syntax::{
-        FIN, FORWARD, GREATER, INPUT, LEAVING, RST, SYN, Statement, ct, ct_state, filter_chain, goto, has_bits,
-        has_flag, is, is_not, is_protocol, is_to_udp_port, members, meta, route_has_ipsec, rule, set, stop, test,
+        FIN, FORWARD, GREATER, INPUT, LEAVING, RST, SYN, Statement, accept, ct, field, filter_chain, has_flag, is,
+        is_not, is_protocol, jump, masked, members, meta, route_has_ipsec, rule, set, stop, test,
     },
 };
 
@@ -36,7 +36,8 @@ pub(super) fn add_to(table: &mut Table, mark: Option<u32>, tunnel_port: Option<u
     table.append(filter_chain("received", NfHook::Prerouting, AFTER_CONNTRACK), outlived());
     table.append(filter_chain("sent", NfHook::Output, AFTER_CONNTRACK), outlived());
     table.append(OFFLOAD, allow_leases(mark, tunnel_port));
-    table.append(LEAVING, candidates(mark));
+    let decrypted = rule("decrypted by IPsec", [is(meta(Mark), mark), set(meta(Mark), 0), stop()]);
+    table.append(LEAVING, [decrypted, note_reset()]);
 }
 
 /// conntrack cannot tell a true RST from a stray one once it has missed packets, and keeps the entry for days.
@@ -45,7 +46,7 @@ fn note_reset() -> Rule {
     rule("conntrack ignored a RST", [has_flag(RST), is_open(), is(ct("mark"), 0), set(ct("mark"), RESET_MARK)])
 }
 
-/// The kernel tells this to a forward chain and to no later one, so the mark carries it to [`candidates`].
+/// The kernel tells this to a forward chain and to no later one, so the mark carries it to [`LEAVING`].
 fn note_ipsec(mark: u32) -> Rule {
     rule("decrypted by IPsec", [is(meta(Secpath), true), is(meta(Mark), 0), set(meta(Mark), mark)])
 }
@@ -55,34 +56,32 @@ fn is_open() -> Statement {
     test(ct("expiration"), GREATER, 120)
 }
 
+/// The rules that most packets end at. They come first, since a packet pays for each rule that it meets.
+///
 /// A veth joins the link group once it has the programs, so a new pod needs no transaction.
-fn candidates(mark: u32) -> Vec<Rule> {
+pub(super) fn add_candidates(table: &mut Table) {
     let hooked = |end| is(meta(end), BERTH_ID);
     let to_uplink = is(meta(Oifname), members(Set::Uplinks, Family::V4));
-    vec![
-        rule("decrypted by IPsec", [is(meta(Mark), mark), set(meta(Mark), 0), stop()]),
-        rule("conntrack must see these", [has_flag(FIN | SYN), stop()]),
-        note_reset(),
-        rule("to a hooked pod", [hooked(Oifgroup), is_not(meta(Iif), 0), ct_state("established"), goto(OFFLOAD)]),
-        rule("from a hooked pod", [hooked(Iifgroup), to_uplink, ct_state("established"), goto(OFFLOAD)]),
-    ]
+    let to_pod = rule("to a hooked pod", [hooked(Oifgroup), is_not(meta(Iif), 0), jump(OFFLOAD)]);
+    table.append(LEAVING, [to_pod, rule("from a hooked pod", [hooked(Iifgroup), to_uplink, jump(OFFLOAD)])]);
 }
 
-fn allow_leases(mark: u32, tunnel_port: Option<u16>) -> Vec<Rule> {
+fn allow_leases(mark: u32, tunnel_port: Option<u16>) -> [Rule; 2] {
+    const SEEN_REPLY: u32 = 1 << 1;
     const SEQUENCE_ADJUSTED: u32 = 1 << 6;
     const HELPED: u32 = 1 << 13;
-    let bar = |why, condition| rule(why, [condition, stop()]);
-    let allow = |conditions: Vec<Statement>| {
-        rule("allow a lease", conditions.into_iter().chain([set(meta(Mark), mark), stop()]))
-    };
-    let mut rules = vec![
-        bar("another program has marked the packet", is_not(meta(Mark), 0)),
-        bar("a helper reads or edits the payload", has_bits(ct("status"), SEQUENCE_ADJUSTED | HELPED)),
-        bar("bound for IPsec", is(route_has_ipsec(), true)),
-        // A connection that has a mark has no room for the note of a RST.
-        allow(vec![is_protocol("tcp"), is_open(), is(ct("mark"), 0)]),
+    // No other program has marked the packet, no helper reads or edits its payload, and it is not bound for IPsec.
+    let is_plain = [
+        is(meta(Mark), 0),
+        is(masked(ct("status"), SEEN_REPLY | SEQUENCE_ADJUSTED | HELPED), SEEN_REPLY),
+        is(route_has_ipsec(), false),
     ];
-    rules.extend(tunnel_port.map(|port| bar("the tunnel's guard must see it", is_to_udp_port(port))));
-    rules.push(allow(vec![is_protocol("udp")]));
-    rules
+    let allow = |own: Vec<Statement>| {
+        rule("allow a lease", own.into_iter().chain(is_plain.clone()).chain([set(meta(Mark), mark), accept()]))
+    };
+    // The tunnel's guard must see each packet for its port.
+    let udp = tunnel_port.map_or(is_protocol("udp"), |port| is_not(field("udp", "dport"), u32::from(port)));
+    // conntrack must see these flags. A connection that has a mark has no room for the note of a RST.
+    let tcp = vec![is(masked(field("tcp", "flags"), FIN | SYN | RST), 0), is_open(), is(ct("mark"), 0)];
+    [allow(vec![udp]), allow(tcp)]
 }

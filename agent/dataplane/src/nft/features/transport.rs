@@ -20,7 +20,7 @@ use crate::nft::{
     syntax::{
         FORWARD, INPUT, SYN, Statement, address, any_pod, counter, ct, ct_reply, ct_state, ct_status, discard,
         filter_chain, has_bits, has_flag, in_set, is, is_family, is_local, is_not, is_to_udp_port, jump, masked,
-        members, meta, next_hop, not_in_set, pod, rule, segment_size, set, snat, snat_chain, transport_bits,
+        members, meta, next_hop, not_in_set, pod, rule, segment_size, set, snat, snat_chain, stop, transport_bits,
     },
 };
 
@@ -58,13 +58,12 @@ fn guard(port: u16, sender: Statement) -> Rule {
 /// connection takes the network. A firewall between the nodes must see both halves. The mark goes from `from`
 /// to `to`, and is there for the routing decision alone.
 fn mark_translated(from: u32, to: u32) -> impl Iterator<Item = Rule> {
-    [("reply", "dnat"), ("original", "snat")].into_iter().flat_map(move |(direction, nat)| {
-        Family::BOTH.map(|family| {
-            let is_translated = [is(ct("direction"), direction), ct_status(nat), is(meta(Mark), from)];
-            let to_a_node = [pod(Iifname), in_set("daddr", Set::Nodes, family), set(meta(Mark), to)];
-            rule("leaves as the node, so not by the tunnel", is_translated.into_iter().chain(to_a_node))
-        })
-    })
+    let others = Family::BOTH.map(|family| rule("not for a node", [not_in_set("daddr", Set::Nodes, family), stop()]));
+    others.into_iter().chain([("reply", "dnat"), ("original", "snat")].map(|(direction, nat)| {
+        let is_translated = [is(ct("direction"), direction), ct_status(nat), pod(Iifname)];
+        let mark = [is(meta(Mark), from), set(meta(Mark), to)];
+        rule("leaves as the node, so not by the tunnel", is_translated.into_iter().chain(mark))
+    }))
 }
 
 /// The two tests for a packet to a pod of another node, or to a claimed address.
