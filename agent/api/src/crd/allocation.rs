@@ -12,7 +12,11 @@ use super::values::{self, Address, immutable};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
 #[kube(group = "berth.dev", version = "v1alpha1", kind = "IPAllocation")]
-#[kube(category = "berth", derive = "PartialEq", doc = "An address or prefix that is taken. Only berth writes these.")]
+#[kube(
+    category = "berth",
+    derive = "PartialEq",
+    doc = "Reserves one address or prefix of a pool. Only berth writes IPAllocations."
+)]
 #[kube(
     printcolumn = r#"{"name": "Address", "type": "string", "jsonPath": ".spec.address"}"#,
     printcolumn = r#"{"name": "Pool", "type": "string", "jsonPath": ".spec.pool"}"#,
@@ -36,16 +40,16 @@ pub struct IPAllocationSpec {
     #[serde(default)]
     #[schemars(schema_with = "values::scope")]
     pub scope: Scope,
-    /// The roles of the scope within which the address is unique. With none, it is unique in the cluster.
+    /// The scope keys within whose values the address is unique. If empty, the address is unique in the cluster.
     #[serde(default)]
     pub unique_within: Vec<String>,
-    /// The claim that has it, or had it.
+    /// The IPClaim that has this address or, if the address is retained, the one that had it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub claim: Option<ClaimRef>,
-    /// The pool that it became.
+    /// The name of the carved pool that was made from this prefix.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub carved_pool: Option<String>,
-    /// Set while it waits for a new claim of the same namespace and name.
+    /// Set while the address is retained: its claim was deleted, and it is kept for one of the same namespace and name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retained: Option<Retention>,
 }

@@ -16,7 +16,7 @@ use crate::names::{EGRESS_CLAIM_PREFIX, EGRESS_POLICY, GATEWAY, NAMESPACE, NODE_
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
 #[kube(group = "berth.dev", version = "v1alpha1", kind = "IPClaim", namespaced, status = "IPClaimStatus")]
-#[kube(category = "berth", derive = "PartialEq", doc = "An address or prefix that a workload keeps.")]
+#[kube(category = "berth", derive = "PartialEq", doc = "A request for an address or prefix that outlives pods.")]
 #[kube(selectable = ".status.shared", selectable = ".status.holder.nodeName")]
 #[kube(
     printcolumn = r#"{"name": "Class", "type": "string", "jsonPath": ".status.className"}"#,
@@ -33,21 +33,22 @@ use crate::names::{EGRESS_CLAIM_PREFIX, EGRESS_POLICY, GATEWAY, NAMESPACE, NODE_
     immutable("className"), immutable("ipFamily"), immutable("address"), immutable("scope"),
 ]))]
 pub struct IPClaimSpec {
-    /// The IPClass to draw on.
+    /// The IPClass that the address comes from.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 253))]
     pub class_name: Option<String>,
-    /// Without a className, this family's default class applies.
+    /// IPv4 or IPv6. If className is not set, the claim uses the default class of this family.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ip_family: Option<IpFamily>,
     /// A particular address, or prefix, to ask for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub address: Option<Address>,
-    /// Values for the roles that the class and its pools need.
+    /// Values for the scope keys that the class and its pools need, such as `example.com/rack: a`.
+    /// If a key is omitted, berth copies it from the labels of the pod's node.
     #[serde(default)]
     #[schemars(schema_with = "values::scope")]
     pub scope: Scope,
-    /// Overrides the class's.
+    /// What happens to the address when this claim is deleted. Overrides the class's reclaimPolicy.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reclaim_policy: Option<ReclaimPolicy>,
 }
@@ -62,7 +63,7 @@ pub struct IPClaimStatus {
     /// The address or prefix, once the claim is bound.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub address: Option<Address>,
-    /// The name of its IPAllocation.
+    /// The name of the IPAllocation that reserves the address.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allocation: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -71,22 +72,22 @@ pub struct IPClaimStatus {
     pub pool: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pool_prefix_length: Option<u8>,
-    /// The claim's scope, with the roles that came from a node.
+    /// The claim's scope, including the scope keys that berth copied from a node's labels.
     #[serde(default, skip_serializing_if = "Scope::is_empty")]
     pub scope: Scope,
-    /// The labels that a node needs to carry the address.
+    /// The labels that a node must have to hold this claim.
     #[serde(default, skip_serializing_if = "Scope::is_empty")]
     pub node_selector: Scope,
-    /// Whether a claim in another scope may have the same address. Only one of them can be held at a time.
+    /// Whether a claim in another scope may have the same address. Only one such claim can be held at a time.
     #[serde(default)]
     pub shared: bool,
-    /// The class's setting.
+    /// Copied from the class. If false, the pod's outbound traffic keeps this address as its source.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub masquerade: Option<bool>,
-    /// The class's setting.
+    /// Copied from the class. If true, the holder's node answers ARP and NDP for the address on its uplink.
     #[serde(default)]
     pub announce: bool,
-    /// Who carries the address now.
+    /// The one node, and pod, that may use the address now.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub holder: Option<Holder>,
     #[serde(default)]

@@ -35,42 +35,44 @@ use crate::names::IS_NODE_BLOCK_CLASS;
 ]))]
 pub struct IPClassSpec {
     pub ip_family: IpFamily,
-    /// Claims get a prefix of this length. Without it they get one address.
+    /// Each claim gets a prefix of this length. If not set, each claim gets a single address.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 128))]
     pub prefix_length: Option<u8>,
-    /// What becomes of the address when its claim is deleted.
+    /// What happens to an address when its claim is deleted.
+    /// Delete frees it. Retain keeps it for a later claim of the same namespace, name and class.
     #[serde(default)]
     pub reclaim_policy: ReclaimPolicy,
-    /// How long a retained address is kept, such as 72h. Without it, until it is released.
+    /// How long a retained address is kept, such as 72h. If not set, it is kept until `berth release` frees it.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 32), pattern(r"^([0-9]{1,6}(\.[0-9]+)?(ms|s|m|h))+$"))]
     pub retention_lease: Option<String>,
-    /// The class whose prefixes become this class's pools.
+    /// The parent class. The controller takes prefixes from it on demand, and makes each one a pool of this class.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 253))]
     pub parent_class_name: Option<String>,
-    /// One pool is carved for each combination of these roles' values.
+    /// Scope keys. The controller carves one pool from the parent class for each combination of their values.
+    /// For example, `example.com/rack` gives each rack a pool of its own.
     #[serde(default)]
     #[schemars(schema_with = "values::roles")]
     pub pool_per: Vec<String>,
-    /// Claims that differ in one of these roles may have the same address.
+    /// Scope keys. Two claims that have different values for one of these keys may get the same address.
     #[serde(default)]
     #[schemars(schema_with = "values::roles")]
     pub unique_within: Vec<String>,
-    /// Kept back in every pool of the class.
+    /// Addresses that are never given to claims, in every pool of this class.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reservations: Option<Reservations>,
-    /// The namespaces that may use the class. Without it, all may.
+    /// The namespaces that may use this class. If not set, every namespace may.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub namespace_selector: Option<Selector>,
-    /// With false, the address is the source of all its pod's outbound traffic. The default is true.
+    /// If false, all of a pod's outbound traffic keeps the claimed address as its source. The default is true.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub masquerade: Option<bool>,
     /// Whether the holder's node answers ARP and NDP for the address on its uplink.
     #[serde(default)]
     pub announce: bool,
-    /// IPAMClaims for these networks use this class.
+    /// An IPAMClaim uses this class if its spec.network is in this list.
     #[serde(default)]
     #[schemars(length(max = 256), inner(length(max = 253)))]
     pub networks: Vec<String>,
@@ -79,10 +81,10 @@ pub struct IPClassSpec {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct IPClassStatus {
-    /// How many pools give out its addresses.
+    /// How many pools give out addresses for this class.
     #[schemars(range(max = u32::MAX))]
     pub pools: u32,
-    /// The scope that used and capacity describe.
+    /// The scope with the largest share of its addresses in use. The fields used and capacity describe this scope.
     pub fullest_scope: Scope,
     pub used: String,
     pub capacity: String,

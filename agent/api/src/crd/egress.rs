@@ -19,7 +19,7 @@ use crate::{names::EGRESS_CLAIM_PREFIX, objects::MetadataExt};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
 #[kube(group = "berth.dev", version = "v1alpha1", kind = "EgressPolicy", plural = "egresspolicies")]
 #[kube(status = "EgressPolicyStatus", category = "berth", derive = "PartialEq")]
-#[kube(doc = "The source address that some pods have towards some destinations outside the cluster.")]
+#[kube(doc = "Sets the source address of selected pods' traffic to selected destinations outside the cluster.")]
 #[kube(
     printcolumn = r#"{"name": "Priority", "type": "integer", "jsonPath": ".spec.priority"}"#,
     printcolumn = r#"{"name": "Action", "type": "string", "jsonPath": ".spec.action"}"#,
@@ -38,13 +38,14 @@ use crate::{names::EGRESS_CLAIM_PREFIX, objects::MetadataExt};
     ),
 ]))]
 pub struct EgressPolicySpec {
-    /// Of the policies that match a flow, the one with the lowest priority wins. Ties go by name.
+    /// If several policies match a flow, the one with the lowest number wins. Ties are broken by the policy's name.
     #[serde(default = "default_priority")]
     pub priority: i32,
-    /// The policy selects the pods that match any entry.
+    /// The pods that the policy applies to. A pod is selected if it matches any entry.
     #[schemars(length(min = 1, max = 32))]
     pub sources: Vec<EgressSource>,
-    /// Addresses or CIDRs. The default is all. Pods, nodes and Services never count.
+    /// The destination addresses or CIDRs that the policy applies to. The default is every destination.
+    /// The policy never applies to traffic to pods, nodes or Services.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 1024))]
     pub destinations: Option<Vec<Address>>,
@@ -53,11 +54,12 @@ pub struct EgressPolicySpec {
     #[schemars(length(max = 1024))]
     pub except: Vec<Address>,
     pub action: EgressAction,
-    /// For Translate. Each is backed by an IPClaim in kube-system, and each pod uses one of each family.
+    /// The egress addresses, for the action Translate. The controller makes an IPClaim in kube-system for each.
+    /// Each pod uses one of these addresses per IP family.
     #[serde(default)]
     #[schemars(length(max = 16))]
     pub addresses: Vec<AddressRequest>,
-    /// For Translate: the nodes that may be gateways. The default is any node where the address is valid.
+    /// The nodes that may be gateways, for the action Translate. The default is any node where the address is valid.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "selector")]
     pub gateway_selector: Option<Selector>,
@@ -70,17 +72,18 @@ fn default_priority() -> i32 {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct EgressSource {
-    /// The default is every namespace.
+    /// Selects namespaces by their labels. The default is every namespace.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "selector")]
     pub namespace_selector: Option<Selector>,
-    /// The default is every pod of those namespaces.
+    /// Selects pods in those namespaces by their labels. The default is every pod.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "selector")]
     pub pod_selector: Option<Selector>,
 }
 
-/// Translate gives a flow one of the policy's addresses, Masquerade its node's, and KeepSource its pod's.
+/// Which source address matching traffic gets.
+/// Translate uses one of the policy's addresses, Masquerade uses the node's address, and KeepSource keeps the pod's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum EgressAction {
     Translate,
@@ -94,13 +97,13 @@ pub enum EgressAction {
     rule("!has(self.address) || !self.address.contains('/')", "must be one address, and not a CIDR"),
 ]))]
 pub struct AddressRequest {
-    /// The IPClass to draw on. It must give single addresses.
+    /// The IPClass that the address comes from. The class must give single addresses, not prefixes.
     #[schemars(length(min = 1, max = 253))]
     pub class_name: String,
     /// A particular address to ask for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub address: Option<Address>,
-    /// Values for the roles that the class and its pools need.
+    /// Values for the scope keys that the class and its pools need, such as `example.com/rack: a`.
     #[serde(default)]
     #[schemars(schema_with = "values::scope")]
     pub scope: Scope,
@@ -109,9 +112,9 @@ pub struct AddressRequest {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct EgressPolicyStatus {
-    /// Those that are allocated.
+    /// The policy's egress addresses that have been allocated.
     pub addresses: Vec<AddressInUse>,
-    /// The last generation of the spec that every Ready node had in its kernel.
+    /// The latest generation of the spec that every Ready node has programmed into its kernel.
     pub observed_generation: i64,
     #[schemars(schema_with = "values::conditions")]
     pub conditions: Conditions,
@@ -121,12 +124,12 @@ pub struct EgressPolicyStatus {
 pub struct AddressInUse {
     #[schemars(with = "String")]
     pub address: IpAddr,
-    /// Its gateway.
+    /// The gateway: the node that sends traffic from this address.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
-    /// Its IPClaim in kube-system.
+    /// The name of this address's IPClaim, in kube-system.
     pub claim: String,
-    /// Tells it from the cluster's other egress addresses in the tunnel.
+    /// The number that identifies this egress address in the tunnel. It is unique in the cluster.
     #[schemars(range(min = 1, max = 255))]
     pub number: u8,
 }

@@ -19,7 +19,7 @@ use crate::names;
     printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
 )]
 pub struct IPAMClaimSpec {
-    /// Picks the classes that list it in their networks, or else the default classes.
+    /// The network's name. The claim uses the IPClasses that list it in spec.networks, or else the default classes.
     pub network: String,
     /// The pod's interface.
     pub interface: String,

@@ -10,7 +10,7 @@ use super::values::{self, Address, Reservations, immutable};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
 #[kube(group = "berth.dev", version = "v1alpha1", kind = "IPPool", status = "IPPoolStatus")]
-#[kube(category = "berth", derive = "PartialEq", doc = "A range of addresses that backs one or more classes.")]
+#[kube(category = "berth", derive = "PartialEq", doc = "A range from which one or more classes give out addresses.")]
 #[kube(
     printcolumn = r#"{"name": "CIDR", "type": "string", "jsonPath": ".spec.cidr"}"#,
     printcolumn = r#"{"name": "Classes", "type": "string", "jsonPath": ".spec.classNames"}"#,
@@ -24,16 +24,16 @@ use super::values::{self, Address, Reservations, immutable};
 #[schemars(extend("x-kubernetes-validations" = [immutable("cidr"), immutable("scope")]))]
 pub struct IPPoolSpec {
     pub cidr: Address,
-    /// The classes that draw on it. They must agree on prefixLength and uniqueWithin.
+    /// The IPClasses that take addresses from this pool. They must have the same prefixLength and uniqueWithin.
     #[schemars(length(min = 1, max = 64), inner(length(min = 1, max = 253)))]
     pub class_names: Vec<String>,
-    /// It serves only claims whose scope has these values.
+    /// The pool serves only claims whose scope has these keys and values, such as `example.com/rack: a`.
     #[serde(default)]
     #[schemars(schema_with = "values::scope")]
     pub scope: Scope,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reservations: Option<Reservations>,
-    /// Stops new allocations.
+    /// If true, the pool makes no new allocations. Existing allocations stay.
     #[serde(default)]
     pub drain: bool,
 }
@@ -41,18 +41,18 @@ pub struct IPPoolSpec {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct IPPoolStatus {
-    /// The prefix length of all its allocations, fixed when the pool is first used.
+    /// The prefix length of every allocation in this pool. It is set when the pool is first used, and never changes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allocation_length: Option<u8>,
-    /// Fixed with allocationLength.
+    /// The uniqueWithin of the pool's classes. It is set when the pool is first used, and never changes.
     pub unique_within: Vec<String>,
-    /// Allocations in its fullest scope, without reservations.
+    /// The number of allocations in the pool's fullest scope, not counting reservations.
     pub used: String,
-    /// What one scope can have, without reservations.
+    /// The number of allocations that the pool can make in one scope, not counting reservations.
     pub capacity: String,
-    /// While it is draining or being deleted: the first 32 of those who remain.
+    /// While the pool is draining or being deleted, the first 32 allocations that remain in it.
     pub remaining: Vec<String>,
-    /// The latest releases, oldest first. They are given out again last.
+    /// The most recently released addresses, oldest first. The pool reuses them last.
     #[schemars(with = "Vec<String>")]
     pub resting: Vec<Address>,
     #[schemars(schema_with = "values::conditions")]

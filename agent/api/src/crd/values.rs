@@ -95,15 +95,15 @@ impl JsonSchema for Address {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Reservations {
-    /// How many of a pool's first addresses, or prefixes, are kept back.
+    /// How many addresses, or prefixes, at the start of a pool are never given to claims.
     #[serde(default)]
     #[schemars(range(max = u32::MAX))]
     pub leading: u32,
-    /// How many of its last are.
+    /// How many addresses, or prefixes, at the end of a pool are never given to claims.
     #[serde(default)]
     #[schemars(range(max = u32::MAX))]
     pub trailing: u32,
-    /// Each is an address, a CIDR or FIRST-LAST.
+    /// Other addresses to reserve. Each entry is an address, a CIDR, or a range such as 10.0.0.10-10.0.0.20.
     #[serde(default)]
     #[schemars(length(max = 256), inner(length(max = 91), pattern(r"^[0-9a-fA-F:.]+(/[0-9]+|-[0-9a-fA-F:.]+)?$")))]
     pub ranges: Vec<String>,
