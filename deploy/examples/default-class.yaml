@@ -1,5 +1,5 @@
-# All the set-up that a first fixed address needs. Change the CIDR to a range that nothing else uses:
-# no node, no node's podCIDR and no Service.
+# A default class and its pool: all that you need before you create a first fixed address.
+# Change the CIDR to a range that overlaps no node's address, no podCIDR and no Service range.
 apiVersion: berth.dev/v1alpha1
 kind: IPClass
 metadata:

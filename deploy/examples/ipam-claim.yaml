@@ -1,4 +1,5 @@
-# The same with an IPAMClaim: the addresses appear in its status.ips. Apply default-class.yaml first.
+# A pod that keeps its addresses through an IPAMClaim. They appear in the IPAMClaim's status.ips.
+# Apply default-class.yaml first.
 apiVersion: k8s.cni.cncf.io/v1alpha1
 kind: IPAMClaim
 metadata:

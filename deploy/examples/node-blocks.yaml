@@ -1,5 +1,5 @@
-# Nodes get blocks of eight addresses as they need them, each from its own rack's pool.
-# Nodes need the label example.com/rack, and no podCIDRs. A pool without a scope would serve every node.
+# Nodes get growing blocks of eight addresses as they need them, each from its own rack's pool.
+# Nodes must have the label example.com/rack, and no podCIDRs. A pool without a scope would serve every node.
 apiVersion: berth.dev/v1alpha1
 kind: IPClass
 metadata:

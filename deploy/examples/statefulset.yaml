@@ -1,4 +1,5 @@
-# Each slot gets a claim, db-0.fixed and db-1.fixed, and keeps it until it is scaled away. Apply default-class.yaml first.
+# Each replica gets a generated claim, db-0.fixed and db-1.fixed, and keeps it until a scale-down removes that replica.
+# Apply default-class.yaml first.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
