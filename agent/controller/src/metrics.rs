@@ -64,13 +64,13 @@ impl Meters {
         gauge(
             &mut registry,
             "controller_synced",
-            "Whether it leads and its watches are current",
+            "Whether this replica leads and its watches are current",
             contents.is_some().into(),
         );
-        registry.register("controller_write_errors", "Writes that the API server failed", self.write_errors.clone());
+        registry.register("controller_write_errors", "Writes to the API server that failed", self.write_errors.clone());
         registry.register(
             "claim_bind_duration_seconds",
-            "From seeing a claim to binding it",
+            "Time from when the controller sees a claim until it binds it",
             self.bind_seconds.clone(),
         );
         registry.register(
@@ -112,12 +112,18 @@ fn supply(registry: &mut Registry, contents: Contents) {
         });
         gauges(registry, name, help, series);
     };
-    by_pool("pool_used", "Units taken in the pool's fullest scope", |pool| pool.usage.used() as f64);
-    by_pool("pool_capacity", "Units that one scope of the pool can have", |pool| pool.capacity() as f64);
-    by_pool("pool_ready", "Whether the pool gives out more", |pool| u8::from(pool.state.holds).into());
+    by_pool("pool_used", "Addresses or prefixes allocated in the pool's fullest scope", |pool| {
+        pool.usage.used() as f64
+    });
+    by_pool("pool_capacity", "Addresses or prefixes that the pool can allocate in one scope", |pool| {
+        pool.capacity() as f64
+    });
+    by_pool("pool_ready", "Whether the pool is Ready to make new allocations", |pool| {
+        u8::from(pool.state.holds).into()
+    });
     for (name, help, which) in [
-        ("class_used", "Units taken in the class's fullest scope", 0),
-        ("class_capacity", "Units that the class's pools have for that scope", 1),
+        ("class_used", "Addresses or prefixes allocated in the class's fullest scope", 0),
+        ("class_capacity", "Addresses or prefixes that the class's pools can allocate in its fullest scope", 1),
     ] {
         let series = contents.objects.classes.by_name().filter_map(|(name, class)| {
             let (shape, status) = (contents.index.shapes.get(name)?.as_ref().ok()?, class.status.as_ref()?);
@@ -153,6 +159,11 @@ fn claims(registry: &mut Registry, Contents { objects, observed, .. }: Contents)
     gauges(registry, "claims", "IPClaims", series);
     let retained = objects.allocations.all().filter(|it| it.spec.retained.is_some()).count();
     let down = observed.down_agents.as_ref().map_or(0, BTreeMap::len);
-    gauge(registry, "allocations_retained", "Addresses and prefixes that wait for a claim", retained);
+    gauge(
+        registry,
+        "allocations_retained",
+        "Addresses and prefixes that are retained after their claim was deleted",
+        retained,
+    );
     gauge(registry, "agents_down", "Nodes whose agent is down", down);
 }

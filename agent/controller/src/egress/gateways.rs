@@ -71,7 +71,8 @@ pub struct Gateway {
 impl Gateway {
     /// Why it should make way, if it should.
     pub fn fault(&self) -> Option<&'static str> {
-        let unconfirmed = (self.unconfirmed >= UNCONFIRMED_ROUNDS).then_some("has not confirmed that it serves");
+        let unconfirmed =
+            (self.unconfirmed >= UNCONFIRMED_ROUNDS).then_some("has not confirmed that it serves the address");
         (self.missed >= LOST_ROUNDS).then_some("does not answer probes").or(unconfirmed)
     }
 }

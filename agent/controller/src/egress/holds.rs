@@ -41,7 +41,7 @@ pub fn plan(objects: &Objects, gateways: &Gateways, now: Instant, time: Timestam
         (Some(wanted), None) => gateways.is_free(wanted.address.address, now).then(|| planner.give(wanted))?,
         (Some(wanted), Some(holder)) if holder.is_gateway() => planner.review(wanted, &holder.node_name),
         (None, Some(holder)) if holder.is_gateway() && claims::is_unwanted(objects, claim) => {
-            let write = planner.end(claim, Reason::Released, "its EgressPolicy no longer has it")?;
+            let write = planner.end(claim, Reason::Released, "the EgressPolicy no longer uses this address")?;
             Some(claims::if_policy_is_as_known(objects, claim, write))
         }
         _ => None,
@@ -70,7 +70,7 @@ impl<'a> Planner<'a> {
         status.holder = Some(Holder::gateway(name, &node.facts.uid));
         status.conditions.set(
             PROGRAMMED,
-            &State::no(Reason::Programming, format!("node {name} is to be its gateway")),
+            &State::no(Reason::Programming, format!("node {name} was picked as the gateway of this address")),
             self.time,
         );
         Some(PlannedWrite::status(Kind::Claim, &wanted.claim.metadata, status))
@@ -80,7 +80,11 @@ impl<'a> Planner<'a> {
     fn review(&self, wanted: &Wanted, name: &str) -> Option<PlannedWrite> {
         let (node, address) = (self.objects.nodes.named(name)?, wanted.address.address);
         if !wanted.suits(node) {
-            return self.end(wanted.claim, Reason::Released, &format!("node {name} no longer has a gateway's labels"));
+            return self.end(
+                wanted.claim,
+                Reason::Released,
+                &format!("node {name} no longer has the labels that a gateway of this address needs"),
+            );
         }
         let (track, (next, successor)) = (self.gateways.track(address)?, self.best(wanted)?);
         match track.gateway.as_ref()?.fault() {
@@ -91,9 +95,11 @@ impl<'a> Planner<'a> {
                 let message = format!("{why}, so another node takes over");
                 Some(write.warn(Kind::EgressPolicy.key_of(policy), policy.uid(), Reason::GatewayLost, &message))
             }
-            None if node.is_cordoned && !successor.is_cordoned && !track.disappointing.contains(next) => {
-                self.end(wanted.claim, Reason::Released, &format!("node {name} is cordoned, and hands over"))
-            }
+            None if node.is_cordoned && !successor.is_cordoned && !track.disappointing.contains(next) => self.end(
+                wanted.claim,
+                Reason::Released,
+                &format!("node {name} is cordoned, so another node takes over as the gateway"),
+            ),
             None => None,
         }
     }

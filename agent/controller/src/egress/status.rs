@@ -32,7 +32,7 @@ pub fn plan(objects: &Objects, gateways: &Gateways, time: Timestamp) -> Vec<Plan
             .or(nodes.behind.as_ref().filter(|_| status.observed_generation != policy.generation()));
         let programmed = match pending {
             Some(why) => State::no(Reason::NodesPending, why),
-            None if !allocated.holds => State::no(Reason::Pending, "not all its addresses are allocated"),
+            None if !allocated.holds => State::no(Reason::Pending, "not all of the policy's addresses are allocated"),
             None => addresses
                 .iter()
                 .find_map(|it| gateway_fault(objects, gateways, policy, it))
@@ -70,7 +70,10 @@ pub fn usable(claim: &IPClaim) -> Result<IpAddr, State> {
         let class = status.class_name.as_deref().unwrap_or_default();
         State::no(
             Reason::AddressInvalid,
-            format!("the class {class} has a prefixLength or uniqueWithin; name another class"),
+            format!(
+                "the class {class} has a prefixLength or uniqueWithin, so it cannot give egress addresses; name \
+                 another class"
+            ),
         )
     })
 }
@@ -86,8 +89,9 @@ fn addresses(objects: &Objects, policy: &EgressPolicy, numbers: &mut Numbers) ->
         let claim = objects.claims.get(NAMESPACE, &name).filter(|claim| claim.egress_policy().is_some());
         let missing = || State::no(Reason::Pending, format!("waiting for the claim {NAMESPACE}/{name}"));
         let in_use = claim.ok_or_else(missing).and_then(usable).and_then(|address| {
-            let too_many =
-                || State::no(Reason::TooManyAddresses, "the cluster has 255 egress addresses, which is the most");
+            let too_many = || {
+                State::no(Reason::TooManyAddresses, "the cluster already has 255 egress addresses, which is the limit")
+            };
             let number = numbers.give(policy, address).ok_or_else(too_many)?;
             let node = claim.and_then(IPClaim::holder).filter(|it| it.is_gateway()).map(|it| it.node_name.clone());
             Ok(AddressInUse { address, node, claim: name.clone(), number })
@@ -113,14 +117,17 @@ fn gateway_fault(
     let AddressInUse { address, node, claim, number } = in_use;
     let (claim, track) = (objects.claims.get(NAMESPACE, claim)?, gateways.track(*address));
     let wanted = Wanted { policy, claim, address: EgressAddress::new(policy.metadata.uid(), *address, *number) };
-    let cure =
-        "the controller's node must reach the gateways' VXLAN port, and they must forward from their vx-eg devices";
+    let cure = "the controller's node must reach the gateways' VXLAN port, and the gateways must forward packets from \
+        their vx-eg devices";
     let Some(node) = node else {
         let why = match track {
             _ if objects.nodes.all().all(|node| wanted.could_move_to(node).is_none()) => {
-                "no Ready node has a tunnel, and the labels that gatewaySelector and the address's pool ask for".into()
+                "no Ready node has both a tunnel and the labels that gatewaySelector and the address's pool ask for"
+                    .into()
             }
-            Some(track) if !track.willing.is_empty() => "the last one's grant must end first".into(),
+            Some(track) if !track.willing.is_empty() => {
+                "waiting for the previous gateway's grant (its permission to use the address) to expire".into()
+            }
             _ => format!("no node has answered a probe yet; {cure}"),
         };
         return Some(State::no(Reason::NoGateway, format!("{address} has no gateway: {why}")));
@@ -130,9 +137,10 @@ fn gateway_fault(
         Some(fault) => {
             Some(State::no(Reason::GatewayLost, format!("node {node}, the gateway of {address}, {fault}; {cure}")))
         }
-        None if !objects.nodes.named(node).is_some_and(|it| wanted.suits(it)) => {
-            Some(State::no(Reason::NoGateway, format!("node {node} may no longer be the gateway of {address}")))
-        }
+        None if !objects.nodes.named(node).is_some_and(|it| wanted.suits(it)) => Some(State::no(
+            Reason::NoGateway,
+            format!("node {node} is no longer eligible to be the gateway of {address}"),
+        )),
         None if !is_confirmed(claim) => {
             Some(State::no(Reason::Programming, format!("node {node} is taking over {address}")))
         }

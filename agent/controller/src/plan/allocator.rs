@@ -125,7 +125,8 @@ impl<'a> Allocator<'a> {
         let need = |roles| {
             let why = |role| {
                 format!(
-                    "the class {class} needs a value for the role {role} in spec.scope, or as a label of the pod's node"
+                    "the class {class} needs a value for the scope key {role} in spec.scope, or as a label of the \
+                     pod's node"
                 )
             };
             scope::project(known, roles).map_err(|role| State::no(Reason::MissingRole, why(role)))
@@ -135,7 +136,7 @@ impl<'a> Allocator<'a> {
         if let Some(wanted) = wanted.filter(|it| it.family() != shape.family || it.0.prefix_len() != shape.length) {
             return Err(State::no(
                 Reason::AddressInvalid,
-                format!("{wanted} is no {what}, as the class {class} gives"),
+                format!("{wanted} does not fit the class {class}, which gives each claim one {what}"),
             )
             .into());
         }

@@ -92,9 +92,11 @@ fn advance<'a>(
     let before = allocator.count();
     let outcomes: Vec<_> = group.iter().map(|claim| progress(snapshot, allocator, topology, claim)).collect();
     let refusal = group.iter().zip(&outcomes).find_map(|(claim, outcome)| match outcome {
-        Err(Obstacle::Refused(state)) => {
-            Some(format!("{} is needed with it, and failed: {}", claim.metadata.name(), state.message))
-        }
+        Err(Obstacle::Refused(state)) => Some(format!(
+            "the same pod also needs the claim {}, which failed: {}",
+            claim.metadata.name(),
+            state.message
+        )),
         _ => None,
     });
     if let Some(why) = refusal {

@@ -43,8 +43,8 @@ fn readiness(snapshot: &Snapshot, class: &str) -> State {
         Ok(Some(parent)) if readiness(snapshot, &parent).holds => {
             State::yes(Reason::CarvedOnDemand, format!("its pools are carved from the class {parent}"))
         }
-        Ok(Some(parent)) => State::no(Reason::NoPool, format!("no pool backs its parent class {parent}")),
-        Ok(None) => State::no(Reason::NoPool, format!("no pool backs it{}", closed_pools(snapshot, class))),
+        Ok(Some(parent)) => State::no(Reason::NoPool, format!("no pool serves the parent class {parent}")),
+        Ok(None) => State::no(Reason::NoPool, format!("no pool serves this class{}", closed_pools(snapshot, class))),
     }
 }
 
@@ -54,7 +54,7 @@ pub fn closed_pools(snapshot: &Snapshot, class: &str) -> String {
     let closed = naming.filter(|pool| !(pool.state.holds && pool.serves(class)));
     let reason = |pool: &PoolState| if pool.state.holds { Reason::ClassMismatch } else { pool.state.reason };
     let text = list(closed.take(8).map(|pool| format!("{} ({})", pool.name(), reason(pool))));
-    if text.is_empty() { text } else { format!("; not in use: {text}") }
+    if text.is_empty() { text } else { format!("; pools that name the class but cannot serve it: {text}") }
 }
 
 /// The scope with the largest share in use, its use and its capacity.

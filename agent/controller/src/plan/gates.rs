@@ -62,10 +62,10 @@ fn confinement(snapshot: &Snapshot, pod: &PodFacts, gate: &Gate) -> Result<Scope
             let fault = match labels.insert(key.clone(), value.clone()).filter(|other| *other != value) {
                 Some(other) => format!("but another of its claims needs {key}={other}"),
                 None if is_label_value(&value) => continue,
-                None => "which no label can be".into(),
+                None => "which is not a valid label value".into(),
             };
             return Err(Some(format!(
-                "no node can carry its addresses: the claim {name} needs {key}={value}, {fault}"
+                "no node can hold the pod's claims: the claim {name} needs {key}={value}, {fault}"
             )));
         }
     }

@@ -97,7 +97,7 @@ fn serve(snapshot: &Snapshot, ipam: &IPAMClaim, own: &[&IPClaim], writes: &mut V
 fn state(own: &[&IPClaim]) -> Option<State> {
     if own.is_empty() {
         let why = no_default_class("either family").message;
-        return Some(State::no(Reason::NoDefaultClass, format!("no class lists its network, and {why}")));
+        return Some(State::no(Reason::NoDefaultClass, format!("no class lists the IPAMClaim's network, and {why}")));
     }
     if own.iter().all(|claim| claim.address().is_some()) {
         return Some(State::yes(Reason::SuccessfulAllocation, "its addresses are allocated"));

@@ -63,9 +63,12 @@ impl<'a> PoolState<'a> {
         let taken = list(self.withheld.iter().filter(|(unit, _)| self.is_taken(**unit)).take(8).map(describe));
         if !taken.is_empty() {
             let cure = "`berth inventory` shows the claim; delete it";
-            return State::yes(Reason::AddressInUse, format!("it gave out {taken} before that was known: {cure}"));
+            return State::yes(
+                Reason::AddressInUse,
+                format!("the pool gave out {taken} before berth knew that the network uses it: {cure}"),
+            );
         }
-        let spared = format!("it does not give out {}", list(self.withheld.iter().take(8).map(describe)));
+        let spared = format!("the pool does not give out {}", list(self.withheld.iter().take(8).map(describe)));
         let parts = [self.state.message.as_str(), &spared];
         State::yes(self.state.reason, parts.join("; ").trim_start_matches("; "))
     }
@@ -107,8 +110,8 @@ impl<'a> PoolState<'a> {
         let owners = list(self.allocations(objects).take(3).map(|allocation| allocation.spec.owner()));
         let message = match self.usage.allocations.len() {
             0 => "no allocation remains".into(),
-            count @ ..=3 => format!("waiting for {count} to go: {owners}"),
-            count => format!("waiting for {count} to go: {owners} and more"),
+            count @ ..=3 => format!("waiting for the remaining allocations ({count}) to be released: {owners}"),
+            count => format!("waiting for the remaining allocations ({count}) to be released: {owners} and more"),
         };
         State::no(reason, message)
     }
@@ -138,7 +141,8 @@ pub fn of_all<'a>(Contents { objects, index, observed, .. }: Contents<'a>) -> Ve
             let is_reserved = wanted.keys().all(|name| objects.allocations.named(name).is_some());
             pool.reservations = Some(wanted);
             if !(pool.object.metadata.has_finalizer() && pool.is_accepted() && is_reserved) {
-                pool.state = State::no(Reason::Preparing, "recording its size and its reservations");
+                pool.state =
+                    State::no(Reason::Preparing, "the controller is recording the pool's size and reservations");
             } else if pool.object.spec.drain {
                 pool.state = pool.emptying(objects, Reason::Draining);
             } else if !pool.withheld.is_empty() {
@@ -176,7 +180,15 @@ fn conflict(objects: &Objects, index: &Index, pools: &[PoolState], roots: &Range
     let own = match pool.carve() {
         // Its allocation in the parent pool is what keeps a carved pool apart from the others.
         Some(carve) if objects.allocations.named(&carve.name).is_some_and(|it| it.metadata.uid() == carve.uid) => None,
-        Some(carve) => return Some(State::no(Reason::CarveLost, format!("its allocation {} has gone", carve.name))),
+        Some(carve) => {
+            return Some(State::no(
+                Reason::CarveLost,
+                format!(
+                    "the allocation {}, which reserved this carved pool's range in its parent pool, no longer exists",
+                    carve.name
+                ),
+            ));
+        }
         None => {
             // If two controllers accept two pools at once, neither is used.
             let wins = |position: usize, other: &PoolState| {

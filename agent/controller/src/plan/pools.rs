@@ -121,7 +121,10 @@ fn fullness(snapshot: &Snapshot, pool: &PoolState, old: Option<&Condition>) -> S
             format!("the pool has reached {}% of its capacity; {cure}", NEARLY_FULL_SHARE[0]),
         )
     } else if snapshot.observed.running_out.contains(pool.name()) {
-        State::yes(Reason::RunningOut, format!("at the pace of the last hours, the pool is full within a day; {cure}"))
+        State::yes(
+            Reason::RunningOut,
+            format!("at the rate of the last few hours, the pool will be full within a day; {cure}"),
+        )
     } else {
         State::no(Reason::HasRoom, "")
     }

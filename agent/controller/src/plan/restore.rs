@@ -24,7 +24,11 @@ pub fn write_back(snapshot: &Snapshot, lost: &IPAllocation) -> PlannedWrite {
         allocation.spec.retained = Some(Retention { since, until });
     }
     let (spec, pool) = (&lost.spec, snapshot.objects.pools.named(&lost.spec.pool));
-    let message = format!("a restore of etcd lost {}, which berth keeps for the {}", spec.address, spec.owner());
+    let message = format!(
+        "a restore of etcd lost the allocation of {}, so berth recreates it for the {}",
+        spec.address,
+        spec.owner()
+    );
     let uid = pool.map(|pool| pool.metadata.uid()).unwrap_or_default();
     PlannedWrite::create(Kind::Allocation, &allocation).warn(
         Kind::Pool.key("", &spec.pool),

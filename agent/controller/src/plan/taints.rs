@@ -49,7 +49,7 @@ pub fn plan(Contents { objects, index, observed, .. }: Contents, queue: &mut Wor
         let is_marked_down = node.capacity.taint(AGENT_DOWN_TAINT).is_some();
         let down = observed.down_agents.as_ref().map(|down| down.get(name));
         if is_full != full.is_some() && dwell.is_none() {
-            let why = format!("the node has no free pod address, and is tainted {FULL_TAINT} until it has");
+            let why = format!("the node has no free pod address, and is tainted {FULL_TAINT} until it has one");
             plan.writes.push(set(FULL_TAINT, is_full.then_some((Reason::NodeFull, why))));
         } else if let Some(trouble) = down.filter(|trouble| trouble.is_some() != is_marked_down) {
             let why =

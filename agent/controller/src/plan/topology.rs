@@ -191,7 +191,8 @@ fn no_node(query: &Query, roles: &BTreeSet<String>) -> State {
         false => format!(" and has {}, as its other claims need", scope::show(&query.fixed)),
     };
     let why = format!(
-        "{} must come from a node's labels, but no node suits the pod's selector, affinity and tolerations{within}",
+        "the scope's {} must come from a node's labels, but no node suits the pod's selector, affinity and \
+         tolerations{within}",
         list(roles)
     );
     State::no(Reason::NoMatchingNode, why)

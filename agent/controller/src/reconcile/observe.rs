@@ -33,7 +33,8 @@ impl Reconciler<'_> {
         loop {
             match if may_taint { self.api.has_policy().await.map(|has_policy| !has_policy) } else { Ok(false) } {
                 Ok(is_needed) if self.cache.borrow_mut().set_needs_taints(is_needed) => {
-                    let how = if is_needed { "tainted, for want of the admission policy" } else { "not tainted" };
+                    let how =
+                        if is_needed { "tainted, because the admission policy is not in force" } else { "not tainted" };
                     tracing::info!("full nodes are {how}");
                     self.wake(Affected::BOTH);
                 }
