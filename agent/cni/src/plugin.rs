@@ -115,7 +115,7 @@ impl Call {
         if let Err(error) =
             Tombstones::beside(&self.socket).leave(&Tombstone { key: key.clone(), attempt: attempt.into() })
         {
-            eprintln!("berth-cni: cannot leave word for the agent: {error}");
+            eprintln!("berth-cni: cannot record this call for the agent to clean up later: {error}");
         }
     }
 }

@@ -114,9 +114,10 @@ impl Agent {
         let standalone = self.pods.as_ref().and_then(|pods| pods.standalone.as_ref());
         let address = watch::Sender::new(standalone.and_then(|it| it.node.addresses.first().copied()));
         let cure = match self.cluster {
-            Some(_) => "wait for its cloud provider, or give --metrics-listen an address",
+            Some(_) => "wait for the cloud provider to give the Node an address, or give --metrics-listen an address",
             None => {
-                "this agent reads no Node, so restart its pod once the Node has one, or give --metrics-listen an address"
+                "this agent reads no Node, so restart its pod once the Node has an address, or give --metrics-listen \
+                 an address"
             }
         };
         match self.metrics {

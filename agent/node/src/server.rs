@@ -30,7 +30,7 @@ pub fn bind(path: &Path) -> Result<UnixListener> {
     let bind = || -> Result<UnixListener> {
         DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(Path::new("/")))?;
         if let Ok(old) = fs::symlink_metadata(path) {
-            ensure!(old.file_type().is_socket(), "something else is there");
+            ensure!(old.file_type().is_socket(), "a file that is not a socket is at that path");
             ensure!(std::os::unix::net::UnixStream::connect(path).is_err(), "another berth agent is listening there");
             fs::remove_file(path)?;
         }

@@ -163,7 +163,7 @@ impl NodeHandle {
             None => {
                 drop(policy_inbox);
                 rules.send(rules::Command::NetworkPolicy(0, PolicyUpdate::Off));
-                let off = State::no(Reason::Disabled, "--network-policy off leaves it to another engine");
+                let off = State::no(Reason::Disabled, "--network-policy off leaves network policy to another engine");
                 settings.network_policy.inspect(|_| status.set_condition(NETWORK_POLICY, &off));
                 None
             }
@@ -246,10 +246,10 @@ fn recover(
         .strays
         .iter()
         .try_for_each(|name| host.delete_link(name).with_context(|| format!("cannot delete {name}")))?;
-    for (item, outcome) in host.adopt().context("cannot take over the last agent's routes")? {
+    for (item, outcome) in host.adopt().context("cannot take over the previous agent's routes")? {
         match outcome {
             Ok(()) => tracing::debug!("adopted {item}"),
-            Err(error) => tracing::warn!("cannot give {item} the present route protocol: {error}"),
+            Err(error) => tracing::warn!("cannot give {item} the current route protocol number: {error}"),
         }
     }
     for attachment in ledger.attachments() {
@@ -293,7 +293,9 @@ fn do_without_egress(settings: &PodSettings, channels: &Channels) {
     channels.rules.send(rules::Command::Egress { ticket: 0, rules: None, revokes_leases: false });
     _ = channels.routing.send(RoutingInput::Command(RoutingCommand::Egress([].into())));
     if settings.has_egress_policy {
-        channels.status.set_condition(EGRESS_POLICY, &State::no(Reason::Disabled, "--prepare-rollback turns it off"));
+        channels
+            .status
+            .set_condition(EGRESS_POLICY, &State::no(Reason::Disabled, "--prepare-rollback turns EgressPolicies off"));
     }
 }
 
@@ -315,7 +317,7 @@ fn follow_probes(settings: &PodSettings, channels: Channels) -> Result<Result<pr
     let (sender, mut receiver) = match sockets {
         Ok(sockets) => sockets,
         Err(error) => {
-            return Ok(Err(State::no(Reason::Unsupported, format!("this node cannot probe others: {error:#}"))));
+            return Ok(Err(State::no(Reason::Unsupported, format!("this node cannot probe other nodes: {error:#}"))));
         }
     };
     let follow = move || {

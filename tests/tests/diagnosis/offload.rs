@@ -15,7 +15,7 @@ fn a_flow_is_called_active_only_while_the_programs_carry_it() {
         let server = Echo::start(&node.outside, family.masqueraded());
         let ask = |sender: &Pod| explain(node, name(sender), server.address);
         let until = |state: &str| wait_some(state, || Some(ask(pod)).filter(|answer| answer.0["fastPath"] == state));
-        ask(pod).is("fastPath", "Eligible").says("fast path", "there is none now");
+        ask(pod).is("fastPath", "Eligible").says("fast path", "there is no such flow now");
 
         let flow = Flow::start(pod, protocol, server.address);
         let seen = server.sources().pop_first().unwrap();
@@ -23,7 +23,8 @@ fn a_flow_is_called_active_only_while_the_programs_carry_it() {
         assert!(fast_packets(&flow) > 0);
         flow.stop();
         wait_for("conntrack to see the end", || ask(pod).0["flows"][0]["closed"] == (protocol == Protocol::Tcp));
-        until("Eligible").says("fast path", if protocol == Protocol::Tcp { "there is none now" } else { "idle" });
+        until("Eligible")
+            .says("fast path", if protocol == Protocol::Tcp { "there is no such flow now" } else { "idle" });
 
         ask(&shy).is("fastPath", "No").says("fast path", "berth.dev/fast-path");
         let inner = Echo::start(&shy, shy.ip(family));

@@ -73,7 +73,12 @@ pub fn without_the_api_only_pods_that_a_policy_could_select_wait(rig: &Rig<2>) {
     let addresses = near.ips();
     thread::scope(|scope| {
         scope.spawn(|| assert!(selected.add.run().error(11).contains("a network policy may select it")));
-        assert!(at(&addresses)(heir.add.clone()).run().error(11).contains("so that its rights do not pass on"));
+        assert!(
+            at(&addresses)(heir.add.clone())
+                .run()
+                .error(11)
+                .contains("so that the new pod does not inherit its access")
+        );
     });
 
     // Without its store, only the rules in the kernel tell it that there are policies.

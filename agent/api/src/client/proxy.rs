@@ -62,7 +62,7 @@ impl Proxy {
     /// What an error says of a request that failed on this way.
     pub fn blame(&self) -> String {
         let cure = if self.source == PROXY_URL { "correct that setting" } else { "add the API server to NO_PROXY" };
-        format!("by way of the proxy {} from {} (check it, or {cure})", self.intercept.uri(), self.source)
+        format!("through the proxy {} from {} (check it, or {cure})", self.intercept.uri(), self.source)
     }
 }
 

@@ -276,5 +276,5 @@ impl Attachments {
 }
 
 fn overtaken() -> Failure {
-    Code::TRY_LATER.because("a DEL overtook this ADD")
+    Code::TRY_LATER.because("a DEL for the same interface overtook this ADD, and cancelled it")
 }

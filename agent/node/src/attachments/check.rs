@@ -64,7 +64,7 @@ impl Attachments {
                 self.forget(key, cx);
                 if was_known {
                     let message =
-                        format!("the veth of {attachment} went without a DEL, so its addresses are free again");
+                        format!("the veth of {attachment} disappeared without a DEL, so its addresses are free again");
                     cx.fail_pod(&attachment, Reason::LinkGone, message);
                 }
                 Err(unknown(key))

@@ -76,7 +76,8 @@ impl PolicyGate {
     pub fn describe(&self, key: &Key, veth: State) -> (State, Option<Isolation>) {
         match self.attached.get(key).and_then(|(_, protection)| protection.as_ref()) {
             Some(Protection::Closed) if veth.holds => {
-                let why = "a network policy may select it, and its Pod is not in the API, so its traffic is denied";
+                let why =
+                    "the pod's traffic is denied, because a network policy may select it and its Pod is not in the API";
                 (State::no(Reason::PodUnknown, why), None)
             }
             Some(Protection::Selected { isolation, audits }) => {

@@ -27,7 +27,7 @@ pub enum Wait {
     Block,
     #[strum(to_string = "the masquerade rules; `berth status` says why they are missing")]
     Rules,
-    #[strum(to_string = "a survey of the addresses in use")]
+    #[strum(to_string = "a scan of the addresses in use on this node")]
     Survey,
     #[strum(to_string = "the API server to confirm this node's blocks after a reboot")]
     Confirmation,
@@ -35,13 +35,16 @@ pub enum Wait {
     Removal,
     #[strum(to_string = "the API server to grant the pod's claims")]
     Take,
-    #[strum(to_string = "the watch of claims to show this node's hold")]
+    #[strum(to_string = "the agent's watch of IPClaims to confirm that this node holds the pod's claims")]
     ClaimWatch,
     #[strum(to_string = "the routes and rules for the pod's claims")]
     Barrier,
     #[strum(to_string = "the address's old conntrack entries to be deleted")]
     Flush,
-    #[strum(to_string = "other nodes to hear that the address's last pod has gone, so that its rights do not pass on")]
+    #[strum(
+        to_string = "other nodes to learn that the address's last pod has gone, so that the new pod does not inherit \
+            its access"
+    )]
     Cooldown,
     #[strum(to_string = "the API server to show the pod and its peers, since a network policy may select it")]
     NetworkPolicy,

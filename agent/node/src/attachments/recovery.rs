@@ -32,7 +32,7 @@ pub fn recover(ledger: &mut Ledger, veths: Vec<FoundVeth>) -> Recovery {
             // An ADD that was cut short before it set the alias, and so before any address.
             None if veth.alias.is_empty() && !veth.is_running => recovery.strays.push(veth.name),
             None => {
-                let message = format!("{} has no record, and is left alone", veth.name);
+                let message = format!("the agent has no record of the veth {}, and leaves it alone", veth.name);
                 recovery.updates.push(Update::Warning { pod: None, reason: Reason::UnknownLink, message });
             }
         }

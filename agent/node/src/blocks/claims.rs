@@ -106,8 +106,9 @@ impl Blocks {
                 (None, _) => refusals.extend(claim.refusal.clone().map(|why| (family, why))),
                 (Some(_), None) => requests.push(BlockRequest::Take { name, version, node_uid: node.uid.clone() }),
                 (Some(net), Some(_)) => {
-                    let why =
-                        format!("{net} overlaps another of its blocks, or has another holder; delete claim {name}");
+                    let why = format!(
+                        "{net} overlaps another block of this node, or has another holder; delete claim {name}"
+                    );
                     refusals.insert(family, why);
                 }
             }

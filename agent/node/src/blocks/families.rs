@@ -26,7 +26,7 @@ const RELEASES_SHOWN: usize = 32;
 const NO_BLOCK: &str = "this node has no block: create a node-block IPClass with a pool, run kube-controller-manager \
                         with --allocate-node-cidrs and --cluster-cidr, or set spec.podCIDRs on the Node";
 const UNREAD_NODE: &str =
-    "this node has no block until it has read its Node; if that lasts, check the way to the API server";
+    "this node has no block until it has read its Node; if this persists, check the connection to the API server";
 
 fn of_family(ledger: &Ledger, family: Family) -> impl Iterator<Item = &Block> {
     ledger.blocks().iter().filter(move |block| block.family() == family)
@@ -71,7 +71,8 @@ impl Blocks {
     }
 
     fn why_no_block(&self, family: Family) -> &str {
-        let waiting = "it has asked for one, so check that berth-controller is running and the API server is reachable";
+        let waiting =
+            "the agent has asked for one, so check that berth-controller is running and the API server is reachable";
         self.refusals.get(&family).map_or(waiting, String::as_str)
     }
 
@@ -141,7 +142,10 @@ impl Blocks {
         let notice = |family| {
             Notice::with_cure(
                 format!("this node cannot get more {family} addresses, as no node-block class of {family} is left"),
-                format!("mark one again, or delete the claims of its {family} blocks so that pods do without"),
+                format!(
+                    "mark an IPClass as a node-block class again, or delete the claims of this node's {family} blocks \
+                     so that pods start without {family}"
+                ),
             )
         };
         let families = self.families(&cx.ledger).into_iter().filter(|it| self.has_lost_class(&cx.ledger, *it));

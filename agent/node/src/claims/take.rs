@@ -57,7 +57,9 @@ impl Claims {
         let seen = self.index.get(name).filter(|facts| facts.version >= version);
         let (facts, node) = seen.zip(self.this_node.clone()).ok_or(Wait::ClaimWatch)?;
         if facts.hold != Some(Hold { node, key: key.clone() }) {
-            return Err(Code::TRY_LATER.because(format!("the hold on claim {name} was taken away")).into());
+            return Err(Code::TRY_LATER
+                .because(format!("this node lost its hold on claim {name} while the pod was starting"))
+                .into());
         }
         let Some((other, Hold { node, .. })) = self.index.overlapping_hold(name) else { return Ok(facts) };
         let why = format!(

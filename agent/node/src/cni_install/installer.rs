@@ -127,7 +127,8 @@ impl Installer {
         if let Some((path, socket)) = conflist.as_ref().zip(content.as_ref().and_then(Conflist::socket)) {
             ensure!(
                 Path::new(socket) == std::path::absolute(&self.socket)?,
-                "{} and the plugin stay, because they serve the agent at {socket}; give that as --socket",
+                "{} and the plugin stay, because they serve the agent at {socket}; to remove them, give that path as \
+                 --socket",
                 path.display()
             );
         }
@@ -155,7 +156,7 @@ impl Installer {
         let why = parse(&read_config(&path).ok()?).err().unwrap_or_else(|| "it was unfinished".into());
         Some(Notice::with_cure(
             format!("berth replaced a conflist that the runtime could not load ({why})"),
-            format!("copy what you need from {} to {CONFLIST}, and delete it", path.display()),
+            format!("copy what you need from {} to {CONFLIST}, then delete the rejected file", path.display()),
         ))
     }
 
@@ -163,7 +164,9 @@ impl Installer {
         let (Some(folder), Some(list)) = (&self.bin_dir, &self.last_valid) else { return Vec::new() };
         let notice = |name| {
             let effect = match (list.chains(name), name) {
-                (true, _) => format!("new pods fail unless the runtime finds it elsewhere, as {CONFLIST} calls it"),
+                (true, _) => {
+                    format!("new pods fail unless the runtime finds that plugin elsewhere, because {CONFLIST} calls it")
+                }
                 (false, "portmap") => "pods' hostPorts do not work".into(),
                 (false, _) => return None,
             };

@@ -266,7 +266,8 @@ impl Egress {
         let state = match (&self.written, &self.routed) {
             _ if !self.is_on => return,
             _ if self.is_forbidden => {
-                let why = "the agent may not list and watch egresspolicies.berth.dev, so it does not enforce them as they are";
+                let why = "the agent is not allowed to list and watch egresspolicies.berth.dev, so it cannot enforce \
+                    the current policies";
                 State::no(Reason::Forbidden, format!("{why}; apply this release's manifests"))
             }
             (None, _) => State::no(

@@ -181,7 +181,11 @@ impl FastPath {
             maps.start_counting(device.index)?;
         }
         hooks.attach(&mut self.host, &device)?;
-        ensure!(hooks.is_attached(&mut self.host, &device)?, "the programs did not stay on {}", device.name);
+        ensure!(
+            hooks.is_attached(&mut self.host, &device)?,
+            "the fast path's programs did not stay attached to {}",
+            device.name
+        );
         // Only now may nftables mark packets for it, as only its egress program clears the mark.
         if device.is_pod && !is_in_group {
             self.host.set_group(device.index, BERTH_ID)?;

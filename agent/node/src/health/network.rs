@@ -56,9 +56,13 @@ impl NetworkWriter {
             let failure = write(nodes.patch_status(node_name, &PatchParams::default(), &patch)).await.err();
             let pause = backoff.pause_after(failure.is_some());
             let notice = failure.map(|error| {
-                let cause =
-                    format!("cannot annotate the Node with {NODE_NETWORK}, so a pool could give out its gateway");
-                Notice::with_cure(format!("{cause}: {error}"), "if that was forbidden, apply this release's manifests")
+                let cause = format!(
+                    "cannot annotate the Node with {NODE_NETWORK}, so a pool could give out the node's default gateway"
+                );
+                Notice::with_cure(
+                    format!("{cause}: {error}"),
+                    "if the API server forbade the write, apply this release's manifests",
+                )
             });
             listener.notify(Topic::NetworkWrites, notice);
             sleep(pause).await;

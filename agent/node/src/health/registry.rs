@@ -295,7 +295,7 @@ impl StatusRegistry {
     pub fn repaired(&self, pod: Option<&PodRef>, drift: &Drift) {
         let mut inner = self.lock();
         *inner.status.repairs.entry(drift.kind.into()).or_default() += 1;
-        inner.warn(pod, Reason::Repaired, &format!("put right {}", drift.what));
+        inner.warn(pod, Reason::Repaired, &format!("repaired {}", drift.what));
     }
 
     fn set_attachment(

@@ -42,7 +42,7 @@ pub async fn serve_metrics(address: SocketAddr, status: StatusRegistry) {
                 Topic::Metrics,
                 vec![Notice::with_cure(
                     format!("cannot serve metrics on {address}: {error}"),
-                    "free it, or change --metrics-listen",
+                    "free that port, or change --metrics-listen",
                 )],
             ),
         }

@@ -100,17 +100,21 @@ fn health(out: &mut Writer, Meters { status, is_ready, .. }: &Meters) -> Result 
         "Whether a condition of the node is True.",
         status.conditions.0.iter().map(|it| ([&*it.kind, &*it.reason], ConstGauge::new(i64::from(it.holds())))),
     )?;
-    out.gauge("notices", "Things to look at that no condition covers.", Some(status.notices.len()))?;
-    out.gauge("faults", "The notices over which traffic is lost.", Some(status.faults.len()))?;
+    out.gauge("notices", "Warnings and faults that no condition of the node covers.", Some(status.notices.len()))?;
+    out.gauge("faults", "Notices that are faults, because traffic is lost.", Some(status.faults.len()))?;
     let others = status.repairs.keys().map(String::as_str).filter(|kind| !REPAIRS.contains(kind));
     let count = |kind| ConstCounter::new(status.repairs.get(kind).copied().unwrap_or(0));
     out.family(
         ("repairs", ["kind"]),
-        "Things that someone changed and berth put right.",
+        "Repairs of berth's objects that another program changed.",
         REPAIRS.into_iter().chain(others).map(|kind| ([kind], count(kind))),
     )?;
     let peers = [("direct", status.peers.direct), ("tunnelled", status.peers.tunnelled)];
-    out.family(("peers", ["route"]), "Other nodes routed to.", peers.map(|(it, count)| ([it], ConstGauge::new(count))))
+    out.family(
+        ("peers", ["route"]),
+        "Other nodes that this node has routes to.",
+        peers.map(|(it, count)| ([it], ConstGauge::new(count))),
+    )
 }
 
 fn addresses(out: &mut Writer, meters: &Meters) -> Result {
@@ -165,10 +169,10 @@ fn policy(out: &mut Writer, Meters { status, tally, .. }: &Meters) -> Result {
     let loads = [("accepted", tally.configs_accepted), ("refused", tally.configs_refused)];
     out.family(
         ("policy_loads", ["result"]),
-        "Masquerade configs judged.",
+        "Masquerade configs that the agent accepted or refused.",
         loads.map(|(result, count)| ([result], ConstCounter::new(count))),
     )?;
-    out.gauge("policy_ranges", "Ranges in the policy in force.", Some(status.policy.ranges))?;
+    out.gauge("policy_ranges", "Ranges in the masquerade config in force.", Some(status.policy.ranges))?;
     out.family(("rule_writes", []), "nftables transactions.", [([], ConstCounter::new(status.policy.writes))])
 }
 
@@ -190,11 +194,15 @@ fn traffic(out: &mut Writer, Meters { traffic, dropped, nat_failures, .. }: &Met
         });
         out.family((name, ["direction", "path"]), help, series)
     };
-    by_path("pod_packets", "Packets of hooked pods, by the path taken.", |it| [it.fast_packets, it.stack_packets])?;
-    by_path("pod_bytes", "Bytes of hooked pods, by the path taken.", |it| [it.fast_bytes, it.stack_bytes])?;
+    by_path("pod_packets", "Packets of pods that have the fast path's programs, by the path taken.", |it| {
+        [it.fast_packets, it.stack_packets]
+    })?;
+    by_path("pod_bytes", "Bytes of pods that have the fast path's programs, by the path taken.", |it| {
+        [it.fast_bytes, it.stack_bytes]
+    })?;
     out.family(
         ("nat_failures", []),
-        "First packets dropped for want of a free port.",
+        "First packets of connections, dropped because NAT had no free port.",
         [([], ConstCounter::new(*nat_failures))],
     )?;
     out.family(

@@ -48,8 +48,9 @@ pub async fn run(client: &Client, mut requests: watch::Receiver<Requests>, machi
             }
         }
         let (has_failed, pause) = (failure.is_some(), backoff.pause_after(failure.is_some()));
-        let notice =
-            failure.map(|error| format!("cannot tell other nodes' network policies of a pod's addresses: {error}"));
+        let notice = failure.map(|error| {
+            format!("cannot publish a pod's addresses, which other nodes need for network policy: {error}")
+        });
         listener.notify(Topic::AddressWrites, notice.map(Notice::new));
         if !has_failed && requests.changed().await.is_err() {
             return;

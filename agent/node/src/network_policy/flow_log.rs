@@ -57,7 +57,7 @@ fn describe(packet: DeniedPacket, count: u64, enforcer: &Enforcer) -> DeniedFlow
     let pod = |address| directory.owner(address).map(|pod| pod.name.to_string()).unwrap_or_default();
     let why = match enforcer.policies.judge(directory, Flow { source, destination, port: named.zip(port) }, direction) {
         Some(decision) if !decision.is_allowed => decision.why,
-        Some(_) => "the policies or the pods have changed since, and it is allowed now".into(),
+        Some(_) => "the policies or the pods have changed since the flow was denied, and it is allowed now".into(),
         None => "the agent does not know the pod's labels".into(),
     };
     let protocol = match (named, i32::from(protocol)) {

@@ -198,14 +198,14 @@ fn route_to_node(address: IpAddr, hop: Route) -> Route {
 
 fn remote(peer: &NodeFacts, here: &Underlay, carried: Family) -> Result<Neighbour, String> {
     if here.mode == TunnelMode::Never {
-        return Err("it is not on-link, and --tunnel is never".into());
+        return Err("that node is not on-link, and --tunnel is never".into());
     }
     let &TunnelEnd { device, ref lacks_ipv6, .. } = here.tunnel.as_ref()?;
     if let Some(why) = lacks_ipv6.as_ref().filter(|_| carried == Family::V6) {
         return Err(why.clone());
     }
     let family = Family::of(here.endpoint().ok_or("this node has no address of its own")?);
-    let address = peer.address(family).ok_or(format!("it has no {family} address for the tunnel"))?;
+    let address = peer.address(family).ok_or(format!("that node has no {family} address for the tunnel"))?;
     Ok(Neighbour { device, address, mac: tunnel_mac(address) })
 }
 
@@ -279,7 +279,7 @@ pub(super) mod tests {
         let plan = plan(&"10.9.0.3=10.244.1.0/24".parse().unwrap(), &underlay(TunnelMode::Never));
         assert_eq!(
             (plan.items, plan.unreachable.unwrap()),
-            (vec![], "no way to 10.244.1.0/24: it is not on-link, and --tunnel is never".into())
+            (vec![], "no way to 10.244.1.0/24: that node is not on-link, and --tunnel is never".into())
         );
     }
 

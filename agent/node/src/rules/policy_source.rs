@@ -76,7 +76,10 @@ impl PolicySource {
             Err(error) => self.refuse(&error.to_string(), out),
             Ok(parsed) => {
                 let (source, state) = match files.is_empty() {
-                    true => ("defaults", State::yes(Reason::Defaults, "there is no config, so the defaults apply")),
+                    true => (
+                        "defaults",
+                        State::yes(Reason::Defaults, "there is no masquerade config, so the defaults apply"),
+                    ),
                     false => ("config", State::yes(Reason::Loaded, parsed.warnings.join("; "))),
                 };
                 let version = version.or_else(|| (!files.is_empty()).then(|| hex(&sum))).unwrap_or_default();

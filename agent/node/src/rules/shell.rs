@@ -68,7 +68,7 @@ pub fn start(
     on_event: impl Fn(Event) + Send + 'static,
 ) -> Result<()> {
     // Subscribed before anything is read, so that no change falls between the two.
-    let monitor = Monitor::open().context("cannot follow nftables; berth needs NET_ADMIN")?;
+    let monitor = Monitor::open().context("cannot watch nftables for changes; berth needs NET_ADMIN")?;
     let writer = Writer::open()?;
     let mut monitor = monitor.trusting(writer.port());
     let present = nft::read().unwrap_or_else(|error| {

@@ -25,13 +25,13 @@ pub fn describe(facts: &Facts, answer: &mut Explanation) {
             facts.sets.iter().any(|set| [Set::Local, Set::Pods, Set::Nodes, Set::Claims].contains(set));
         let could_masquerade = facts.sender.is_some() || facts.masquerade_only;
         if answered == 0 && could_masquerade && is_forwarded && !answer.masqueraded && !is_in_the_cluster {
-            let cure = "give it one, or list the destination in masqueradeCIDRs";
+            let cure = "add a route there, or list the destination in masqueradeCIDRs";
             text += &format!("; the far network may have no route back to {}: {cure}", facts.source);
         }
         answer.say("flows", text);
     }
     if answer.outcome == Outcome::Local {
-        return answer.say("fast path", "no: it carries only what the node forwards");
+        return answer.say("fast path", "no: the fast path carries only traffic that the node forwards");
     }
     if !is_forwarded {
         return;
@@ -42,7 +42,10 @@ pub fn describe(facts: &Facts, answer: &mut Explanation) {
     answer.fast_path = if leased > 0 { Offload::Active } else { Offload::Eligible };
     let text = match (leased, count(&|it| it.answered && !it.closed && [TCP, UDP].contains(&it.protocol))) {
         (1.., _) => format!("yes: {leased} of {all} flows hold a lease now"),
-        (_, 0) => "eligible: it takes TCP and UDP flows once they are answered, and there is none now".into(),
+        (_, 0) => {
+            "eligible: the fast path takes TCP and UDP flows once they are answered, and there is no such flow now"
+                .into()
+        }
         _ => "eligible, but no lease was seen: the flows are idle, or a rule marks their packets".into(),
     };
     answer.say("fast path", text);
@@ -57,13 +60,13 @@ fn barred(facts: &Facts, device: &str) -> Option<String> {
         Hooking::Off => Some(format!("the programs are not on the veth of {name}")),
     };
     match (&facts.sender, &facts.receiver) {
-        _ if facts.masquerade_only => Some("an agent with --masquerade-only has none".into()),
+        _ if facts.masquerade_only => Some("an agent with --masquerade-only has no fast path".into()),
         _ if facts.fast_path_off.is_some() => facts.fast_path_off.clone(),
         _ if facts.table != Some(true) => Some("berth's rules, which allow leases, are missing".into()),
         (None, _) => Some("the sender is not one of berth's pods".into()),
         (Some(sender), Some(receiver)) => of_pod(sender).or_else(|| of_pod(receiver)),
         (Some(sender), None) => of_pod(sender).or_else(|| {
-            let why = "it has no Ethernet header, a tiny MTU or someone else's ingress filter";
+            let why = "it has no Ethernet header, or has a very small MTU or another program's ingress filter";
             (!facts.sets.contains(&Set::Uplinks)).then(|| format!("the programs are not on {device}: {why}"))
         }),
     }

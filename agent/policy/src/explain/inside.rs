@@ -7,7 +7,7 @@ use berth_proto::explain::{Explanation, Outcome};
 use super::facts::{Facts, Inside, LocalPod, WayOut};
 
 const TOPIC: &str = "inside";
-const CURE: &str = "berth leaves the inside of a pod alone, so undo that there or replace the pod";
+const CURE: &str = "berth does not repair changes made inside a pod, so undo the change there or replace the pod";
 
 /// The verdict, if the packets never leave the sender by its veth.
 pub fn sender(facts: &Facts, answer: &mut Explanation) -> Option<String> {

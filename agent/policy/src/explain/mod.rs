@@ -77,7 +77,10 @@ fn follow(facts: &Facts, policy: Option<&Policy>, answer: &mut Explanation) -> S
     let hop = match (&facts.way, &facts.forwarding_off) {
         (Way::Here, _) => {
             (answer.outcome, answer.source) = (Outcome::Local, Some(*source));
-            answer.say("route", format!("{target} is this node's own address; its input firewall is not judged here"));
+            answer.say(
+                "route",
+                format!("{target} is this node's own address; berth does not check the host firewall's input rules"),
+            );
             if let Some(verdict) = network_policy::judge(facts, answer) {
                 answer.source = None;
                 return verdict;
@@ -110,7 +113,7 @@ fn follow(facts: &Facts, policy: Option<&Policy>, answer: &mut Explanation) -> S
     let doubt = facts.firewall.as_ref().filter(|it| !is_settled(it));
     if let Some(obstacle) = doubt {
         answer.outcome = Outcome::MayBeDropped;
-        let but = "depending on ports, marks or sets, which berth does not judge";
+        let but = "depending on ports, marks or sets, which berth does not evaluate";
         answer.blame("firewall", format!("{}, {but}; {}", drops(obstacle, "it"), obstacle.cure));
     }
     let seen = egress::decide(facts, answer).unwrap_or_else(|| source::decide(facts, policy, hop, answer));
@@ -150,7 +153,7 @@ fn sender(facts: &Facts, answer: &mut Explanation) -> Option<String> {
         (Some(pod), _) => {
             let cause = format!("the node does not route {source} to the pod's device {}", pod.device);
             let more =
-                "the device is down, or its route is gone or overridden; `berth doctor` says why it is not mended";
+                "the device is down, or its route is gone or overridden; `berth doctor` says why it is not repaired";
             return Some(answer.stop(Outcome::Dropped, "sender", &cause, more));
         }
         (None, Way::Out(hop)) => answer.say("sender", format!("packets from {source} arrive on {}", hop.device)),
@@ -189,6 +192,12 @@ fn service(facts: &Facts, answer: &mut Explanation) -> Option<String> {
         return Some("a Service with a port that has no endpoints".into());
     }
     let next = "connect and ask again, or explain an endpoint's address";
-    answer.say("service", format!("{destination} is a Service's address. kube-proxy picks an endpoint for each connection, or refuses it if there is none, and berth goes by that endpoint's address; {next}"));
+    answer.say(
+        "service",
+        format!(
+            "{destination} is a Service's address. kube-proxy picks an endpoint for each connection, or refuses it if \
+             there is none, and berth's rules apply to that endpoint's address; {next}"
+        ),
+    );
     Some("a Service, for which kube-proxy picks the endpoint".into())
 }

@@ -24,7 +24,13 @@ pub fn judge(facts: &Facts, answer: &mut Explanation) -> Option<String> {
         let Some(Decision { is_allowed, depends_on_port, why }) = &sides[direction as usize] else { continue };
         let text = format!("for {what}, {why}");
         if port.is_none() && *depends_on_port {
-            answer.say(topic, format!("{text}. Other rules name ports, so add one, as in {}", with_port(facts)));
+            answer.say(
+                topic,
+                format!(
+                    "{text}. Other rules depend on the port, so add one to the destination, as in {}",
+                    with_port(facts)
+                ),
+            );
             if !is_allowed && !audits && verdict.is_none() {
                 answer.outcome = Outcome::MayBeDropped;
                 verdict = Some(format!("depends on the port, by {whose} network policy"));
@@ -43,7 +49,10 @@ pub fn judge(facts: &Facts, answer: &mut Explanation) -> Option<String> {
     }
     let is_remote_pod = facts.receiver.is_none() && [Set::Pods, Set::Claims].iter().any(|it| facts.sets.contains(it));
     if is_remote_pod && sides[Direction::Ingress as usize].is_none() {
-        answer.say(POLICY_ELSEWHERE, "the receiver's node judges its ingress; `kubectl berth explain` asks both nodes");
+        answer.say(
+            POLICY_ELSEWHERE,
+            "the receiver's node enforces its ingress policy; `kubectl berth explain` asks both nodes",
+        );
     }
     verdict
 }

@@ -25,7 +25,7 @@ pub fn describe(facts: &Facts, Hop { device, via, route, .. }: &Hop) -> String {
         (BERTH_ID, _) => format!("{} is another node's own address", facts.target),
         // The kernel's route does not say whether a prefix is a node's block or a pod's.
         (_, CLAIM_METRIC) if !is_host(&to) => {
-            format!("{to} is a pooled block or a claimed prefix that another node holds")
+            format!("{to} is a growing block or a claimed prefix that another node holds")
         }
         (_, CLAIM_METRIC) => format!("{to} is a claimed address that another node holds"),
         _ if via.is_none() => return format!("{to} is routed to a pod on this node, behind {device}"),
@@ -44,10 +44,10 @@ pub fn refusal(facts: &Facts, route: Option<&Matched>) -> (String, String) {
     match (&facts.receiver, route) {
         (Some(pod), _) => (
             format!("the node has no route to {}, whose address is {target}", pod.name),
-            format!("{} is down or its route is gone; `berth doctor` says why it is not mended", pod.device),
+            format!("{} is down or its route is gone; `berth doctor` says why it is not repaired", pod.device),
         ),
         (_, Some(Matched { ours: true, metric: UNHELD_METRIC, to, .. })) if !is_host(to) => (
-            format!("{target} is in {to}, a pooled block or a claimed prefix that nothing holds"),
+            format!("{target} is in {to}, a growing block or a claimed prefix that nothing holds"),
             format!("`berth inventory --address {target}` names its claim"),
         ),
         (_, Some(Matched { ours: true, metric: UNHELD_METRIC, .. })) => (
@@ -56,11 +56,11 @@ pub fn refusal(facts: &Facts, route: Option<&Matched>) -> (String, String) {
         ),
         (_, Some(Matched { ours: true, to, .. })) => (
             format!("{target} is a free address in this node's block {to}"),
-            "no pod has it, so whatever gave it out is stale".into(),
+            "no pod has it, so the record that you got this address from is stale".into(),
         ),
         (_, Some(Matched { to, table, .. })) => (
             format!("another program's route to {to} refuses it"),
-            format!("if that is not meant, run `{ip} route del {to} table {table}`"),
+            format!("if that is not intended, run `{ip} route del {to} table {table}`"),
         ),
         (_, None) => (
             format!("the node has no route to {target}"),

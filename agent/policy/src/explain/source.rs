@@ -91,7 +91,7 @@ fn rule(facts: &Facts, policy: Option<&Policy>, hop: &Hop) -> (bool, String) {
         (Set::Local, format!("{target} is in this node's pod range")),
         (Set::Pods, format!("{target} is in another node's pod range")),
         (Set::Nodes, format!("{target} is another node's own address")),
-        (Set::Claims, format!("{target} is in a pooled block or a claim")),
+        (Set::Claims, format!("{target} is in a growing block or a claim")),
         (Set::Stable, format!("{source} is a claimed address whose class has masquerade off")),
     ];
     let why_not = match (entry, spared.into_iter().find(|(set, _)| facts.sets.contains(set))) {
@@ -99,7 +99,7 @@ fn rule(facts: &Facts, policy: Option<&Policy>, hop: &Hop) -> (bool, String) {
         (Some(Rule::NonMasquerade(net)), _) => format!("{target} is in {net}, listed in nonMasqueradeCIDRs"),
         _ if is_exempt => format!("{target} is exempt in the kernel's table"),
         (_, Some((_, why))) => why,
-        _ if !facts.masquerade_only && is_host_interface(&hop.device) => "it is bound for a pod".into(),
+        _ if !facts.masquerade_only && is_host_interface(&hop.device) => "its destination is a pod".into(),
         _ if !facts.masquerade_only && facts.sender.is_none() && !facts.is_from_a_block => {
             "it is not from a pod".into()
         }

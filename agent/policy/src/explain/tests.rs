@@ -67,7 +67,7 @@ fn a_node_block_is_not_called_a_claimed_address() {
     let held = Hop { device: "eth0".into(), index: 2, via: Some([192, 0, 2, 12].into()), route: route(CLAIM_METRIC) };
     for way in [Way::Out(held), Way::Refused(route(UNHELD_METRIC))] {
         let text = format!("{:?}", explain(&Facts { way, ..facts(destination, &[Set::Claims]) }, None));
-        assert!(text.contains("a pooled block") && !text.contains("a claimed address"), "{text}");
+        assert!(text.contains("a growing block") && !text.contains("a claimed address"), "{text}");
     }
 }
 

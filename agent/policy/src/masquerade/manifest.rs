@@ -56,7 +56,7 @@ fn config_files(name: &str, mut objects: Vec<&YamlNode>) -> Result<Vec<File>, Pr
                 other_key = Some(entry);
             }
             if files.len() > 64 {
-                return Err(Problem::new(entry.line, "the manifest holds more than 64 configs; join some"));
+                return Err(Problem::new(entry.line, "the manifest holds more than 64 configs; merge some"));
             }
         }
     }

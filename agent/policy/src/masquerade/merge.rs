@@ -40,7 +40,7 @@ pub fn parse(files: &[(String, Vec<u8>)], options: &Options) -> Result<Parsed, C
         add(&mut policy, settings, &mut report);
         let count = policy.non_masquerade.len() + policy.masquerade.len();
         if count > MAX_RANGES {
-            report.error(0, format!("{count} ranges in all are over the limit of {MAX_RANGES}; join or remove some"));
+            report.error(0, format!("{count} ranges in all are over the limit of {MAX_RANGES}; merge or remove some"));
             break;
         }
     }

@@ -187,7 +187,7 @@ impl Reader<'_> {
             }
         }
         if matches!(last.value, Value::Null) {
-            let effect = "so private ranges are masqueraded too; write [] if that is meant";
+            let effect = "so private ranges are masqueraded too; write [] if that is intended";
             self.report.warn(last.line, format!("the list {NON_MASQUERADE} is empty, {effect}"));
         }
         let ranges = places[..length].iter().filter_map(|item| self.range(NON_MASQUERADE, item));
@@ -200,7 +200,7 @@ impl Reader<'_> {
             Value::List(items) if items.len() <= MAX_RANGES => return items,
             Value::List(items) => self.report.error(
                 node.line,
-                format_args!("{key} has {} items, over the limit of {MAX_RANGES}; join or remove some", items.len()),
+                format_args!("{key} has {} items, over the limit of {MAX_RANGES}; merge or remove some", items.len()),
             ),
             other => self.report.error(
                 node.line,

@@ -26,7 +26,7 @@ impl FromStr for PortRanges {
             return Ok(Self::default());
         }
         if text.split(',').count() > MAX_PORT_RANGES {
-            return Err(format!("there are more than {MAX_PORT_RANGES} port ranges; join some"));
+            return Err(format!("there are more than {MAX_PORT_RANGES} port ranges; merge some"));
         }
         text.split(',').map(port_range).collect::<Result<_, _>>().map(Self)
     }

@@ -37,7 +37,7 @@ pub fn change_status(claim: &mut IPClaim, request: &BlockRequest, node_name: &st
             status.holder = Some(Holder::node_block(node_name, node_uid));
             status.conditions.set(
                 PROGRAMMED,
-                &State::no(Reason::Programming, format!("node {node_name} took it")),
+                &State::no(Reason::Programming, format!("node {node_name} took this block")),
                 now,
             );
         }
@@ -46,7 +46,7 @@ pub fn change_status(claim: &mut IPClaim, request: &BlockRequest, node_name: &st
             status.conditions.set(PROGRAMMED, &state, now);
         }
         BlockRequest::Return { uid, .. } if metadata.uid() == uid && is_held => {
-            status.clear_holder(Reason::NoHolder, format!("node {node_name} gave it back"), now);
+            status.clear_holder(Reason::NoHolder, format!("node {node_name} returned this block"), now);
         }
         _ => return false,
     }

@@ -42,7 +42,7 @@ pub fn check(claim: &IPClaim, holder: &Holder, node: &Node) -> Result<(), Obstac
     }
     if claim.egress_policy().is_some() {
         return Err(Obstacle::invalid(format!(
-            "claim {name} is an EgressPolicy's, which no pod can hold; name another claim"
+            "claim {name} belongs to an EgressPolicy, so no pod can hold it; name another claim"
         )));
     }
     let later =
@@ -72,7 +72,7 @@ pub fn take(claim: &mut IPClaim, holder: &Holder, now: Timestamp) {
     let status = claim.status.get_or_insert_default();
     status.holder = Some(holder.clone());
     // The time makes every take a new version, which voids any release that is still on its way.
-    let state = State::no(Reason::Programming, format!("node {} took it at {now}", holder.node_name));
+    let state = State::no(Reason::Programming, format!("node {} took this claim at {now}", holder.node_name));
     status.conditions.set(PROGRAMMED, &state, now);
 }
 
@@ -80,7 +80,11 @@ pub fn write(claim: &mut IPClaim, what: &ClaimWrite, now: Timestamp) {
     let Some(status) = &mut claim.status else { return };
     match (what, &status.holder) {
         (ClaimWrite::Release, Some(Holder { pod_name, node_name, .. })) => {
-            status.clear_holder(Reason::NoHolder, format!("pod {pod_name} on node {node_name} gave it back"), now);
+            status.clear_holder(
+                Reason::NoHolder,
+                format!("pod {pod_name} on node {node_name} released this claim"),
+                now,
+            );
         }
         (ClaimWrite::Show(state, _), Some(_)) => _ = status.conditions.set(PROGRAMMED, state, now),
         (_, None) => {}

@@ -85,7 +85,8 @@ impl Restore {
     fn check_address(&self, net: IpNet, now: Instant) -> Result<(), String> {
         match self.unsettled.iter().any(|(other, until)| now < *until && overlap(other, &net)) {
             true => Err(format!(
-                "another node's hold on {net} has vanished, as after a restore of etcd; that node gets {} seconds to notice",
+                "another node's hold on {net} has vanished, as after a restore of etcd; berth waits {} seconds for \
+                 that node to stop using the address",
                 SETTLE.as_secs()
             )),
             false => Ok(()),

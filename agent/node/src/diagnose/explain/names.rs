@@ -50,7 +50,7 @@ pub fn sender(text: &str, pods: &[LocalPod], masquerade_only: bool) -> Result<(S
         near.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(b.1)));
         near.dedup();
         let hint = match near.is_empty() {
-            true => "`berth status` lists those that are, and `kubectl berth explain` finds a pod's node".into(),
+            true => "`berth status` lists this node's pods, and `kubectl berth explain` finds a pod's node".into(),
             false => format!("did you mean {}?", list(near.iter().take(SUGGESTIONS).map(|it| it.1))),
         };
         format!("no pod {text:?} is attached on this node; {hint}")

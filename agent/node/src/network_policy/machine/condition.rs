@@ -28,14 +28,15 @@ impl Machine {
             return self.table.clone();
         }
         if is_enforcing && self.has_ipvs {
-            let why = "kube-proxy runs in IPVS mode, so packets to a Service pass without being judged; use its nftables \
-                       or iptables mode, and then delete the link kube-ipvs0";
+            let why = "kube-proxy runs in IPVS mode, so packets to a Service bypass network policy; use its nftables \
+                or iptables mode, and then delete the link kube-ipvs0";
             return State::no(Reason::Bypassed, why);
         }
         if self.lists.forbidden().next().is_some() {
             let rights = list(self.lists.forbidden().map(rights));
-            let why =
-                format!("the agent may not list and watch {rights}, so it does not enforce the policies as they are");
+            let why = format!(
+                "the agent is not allowed to list and watch {rights}, so it cannot enforce the current policies"
+            );
             return State::no(Reason::Forbidden, format!("{why}; apply this release's manifests"));
         }
         if let Some(kind) = self.awaited(now).into_iter().chain(peers).next() {
@@ -50,9 +51,10 @@ impl Machine {
         }
         match &self.flaws {
             Some((first, 1)) => State::no(Reason::UnsupportedRule, first),
-            Some((first, count)) => {
-                State::no(Reason::UnsupportedRule, format!("{first}; {} more have such flaws", count - 1))
-            }
+            Some((first, count)) => State::no(
+                Reason::UnsupportedRule,
+                format!("{first}; {} more also use something that berth does not support", count - 1),
+            ),
             None if !is_enforcing => State::yes(Reason::NoPolicies, ""),
             None if self.rules.audits => State::yes(Reason::Audited, "denied flows are reported, and not dropped"),
             None => State::yes(Reason::Enforced, ""),

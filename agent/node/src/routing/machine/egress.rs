@@ -199,7 +199,7 @@ impl Routing {
             (Some(why), _) => Err(why),
             _ if !self.knows_peers || self.this_node.is_none() => return,
             (None, None) if self.settings.tunnel_mode.is_none() => {
-                Err("--no-node-routes leaves this node no tunnel".into())
+                Err("this node has no tunnel, because it runs with --no-node-routes".into())
             }
             (None, None) => Err(self.tunnel.failure.clone().unwrap_or("no device has this Node's address".into())),
             (None, Some(_)) if self.right_devices().len() < addresses.len() => return,

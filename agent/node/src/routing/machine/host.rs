@@ -60,7 +60,7 @@ impl Routing {
         let (mut survey, routes) = match outcome {
             Ok(found) => found,
             Err(error) => {
-                tracing::warn!("cannot survey the host, and will try again: {error:#}");
+                tracing::warn!("cannot read the node's network configuration, and will try again: {error:#}");
                 return self.after(RETRY, Timer::Routes);
             }
         };
@@ -208,7 +208,10 @@ impl Routing {
     pub(super) fn see_kernel(&mut self, change: Change) {
         match change {
             Change::Overflow => {
-                let drift = Drift { kind: "resync", what: "whatever lost notifications were about".into() };
+                let drift = Drift {
+                    kind: "resync",
+                    what: "any changes that were missed when netlink notifications were lost".into(),
+                };
                 self.show(Update::Repaired { pod: None, drift });
                 self.see_kernel(Change::ManyForeignRoutes);
             }

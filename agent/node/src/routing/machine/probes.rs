@@ -121,7 +121,7 @@ impl Routing {
             None => prober.pause(),
         }
         let state = match &self.probes.failure {
-            Some(why) => State::no(Reason::Unsupported, format!("this node cannot probe others: {why}")),
+            Some(why) => State::no(Reason::Unsupported, format!("this node cannot probe other nodes: {why}")),
             None => prober.state(self.settings.tunnel_port, self.now),
         };
         self.probes.prober = prober;

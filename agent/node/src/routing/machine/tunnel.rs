@@ -49,7 +49,7 @@ impl Routing {
             }
             (Some(_), None) => {
                 let nat = if self.local.addresses.is_empty() { String::new() } else { format!("; {NAT_CURE}") };
-                format!("it is not on-link, and no device here has this Node's address for a tunnel{nat}")
+                format!("that node is not on-link, and no device here has this Node's address for a tunnel{nat}")
             }
             (None, _) => {
                 self.emit(RoutingEffect::DeleteTunnel);

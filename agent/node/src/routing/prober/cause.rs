@@ -33,7 +33,7 @@ impl Cause {
     pub fn state(self, peer: &str, has_others: bool, tunnel_port: u16) -> State {
         let peer = format!("node {peer}{}", if has_others { " and others" } else { "" });
         let packets = |path: Path| format!("pods' {} packets for {peer}", Family::of(path.to));
-        let find_rule = "`berth doctor` there names the chain";
+        let find_rule = "run `berth doctor` on that node to find the chain";
         let (reason, message) = match self {
             Self::LocalFirewall(path) => (
                 Reason::LocalFirewall,
@@ -45,7 +45,8 @@ impl Cause {
             Self::Rejected(path, sender) => (
                 Reason::PeerFirewall,
                 format!(
-                    "a firewall at {sender} rejects {}; let pods' ranges through it, and if it is a node's, {find_rule}",
+                    "a firewall at {sender} rejects {}; allow the pod ranges in that firewall, and if it is a node's \
+                     host firewall, {find_rule}",
                     packets(path)
                 ),
             ),

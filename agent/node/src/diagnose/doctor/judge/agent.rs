@@ -18,7 +18,7 @@ use crate::diagnose::doctor::facts::Facts;
 /// The share of a family's addresses, in percent, from which it is a warning.
 const CROWDED: u128 = 90;
 const LOG: &str = "`kubectl logs` of this node's berth pod";
-const API: &str = "check the way to the API server, and berth's RBAC";
+const API: &str = "check the connection to the API server, and berth's RBAC";
 const MORE_BLOCKS: &str =
     "check berth-controller, and that the node-block class has a pool with room: `kubectl get ippools`";
 const MORE_ADDRESSES: &str =
@@ -32,7 +32,7 @@ pub fn health(facts: &Facts) -> Vec<Finding> {
             return vec![Finding::new(
                 Fault,
                 cause,
-                format!("start it, or give --socket; {LOG} with --previous says why it stopped"),
+                format!("start the agent, or give --socket; {LOG} with --previous says why it stopped"),
             )];
         }
     };
@@ -70,7 +70,7 @@ fn usual_cure(topic: Topic) -> String {
 pub fn of_condition(facts: &Facts, it: &Condition) -> Finding {
     let grows = facts.agent.as_ref().is_ok_and(|status| status.grows);
     let cure = match it.reason() {
-        Some(Reason::Starting) => "wait a moment; if it lasts, check the way to the API server",
+        Some(Reason::Starting) => "wait a moment; if this persists, check the connection to the API server",
         Some(Reason::Disconnected) => API,
         Some(Reason::Unsupported) if it.kind == PEERS_REACHABLE => {
             "load nfnetlink_log, nft_log and nft_reject_inet with `modprobe`, then restart the agent"
@@ -87,16 +87,16 @@ pub fn of_condition(facts: &Facts, it: &Condition) -> Finding {
         }
         Some(Reason::BlockFull) => MORE_ADDRESSES,
         Some(Reason::StoreFailed) => "free space on the disk of --state-dir, or make it writable",
-        Some(Reason::Invalid) => "correct the config; `berth check-config` tries it offline",
+        Some(Reason::Invalid) => "correct the masquerade config; `berth check-config` validates it offline",
         Some(Reason::Unsupported) => {
             "mount a BPF file system or upgrade the kernel, then restart the agent; or run it with --fast-path off"
         }
         Some(Reason::Contested) => {
             "stop the program that undoes berth's work, such as a network manager or another plugin"
         }
-        Some(Reason::Drifted | Reason::RulesMissing) => "the agent is mending it; run the doctor again",
+        Some(Reason::Drifted | Reason::RulesMissing) => "the agent is repairing this; run the doctor again",
         Some(Reason::RulesFailed) => {
-            "the agent needs NET_ADMIN, a kernel with nf_tables and nft_masq, and the table inet berth to itself"
+            "the agent needs NET_ADMIN, a kernel with nf_tables and nft_masq, and sole use of the table inet berth"
         }
         Some(Reason::PeerUnreachable) if facts.fault == Some(Part::PeerBlocks) => {
             "delete the stale Node, or join it again with a free podCIDR"
@@ -105,7 +105,7 @@ pub fn of_condition(facts: &Facts, it: &Condition) -> Finding {
             "allow the tunnel with --tunnel auto, and give both Nodes an InternalIP of one family"
         }
         Some(Reason::PluginMissing) => {
-            "make --cni-bin-dir and --cni-conf-dir writable, and keep berth-cni beside berth"
+            "make --cni-bin-dir and --cni-conf-dir writable, and keep berth-cni in the same directory as berth"
         }
         _ => "remove what the message names; the agent tries again by itself",
     };

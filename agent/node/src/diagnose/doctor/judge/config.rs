@@ -32,8 +32,10 @@ pub fn cni(facts: &Facts) -> Vec<Finding> {
                 format!("the runtime uses {path} ({plugins}), which comes first by name, so new pods do not get berth");
             found.push(Finding::new(Fault, cause, format!("{cure}; then replace the pods that it networked")));
         } else if config.plugins != ["loopback"] {
-            let cause =
-                format!("{path} ({plugins}) is another plugin's, and the runtime falls back to it if berth's goes");
+            let cause = format!(
+                "{path} ({plugins}) belongs to another plugin, and the runtime falls back to it if berth's conflist is \
+                 removed"
+            );
             found.push(Finding::new(Warning, cause, cure));
         }
     }
@@ -45,7 +47,7 @@ pub fn masquerade(facts: &Facts) -> Vec<Finding> {
     let condition = status.conditions.get(POLICY_VALID);
     let mut found: Vec<_> =
         condition.filter(|it| it.reason == Reason::Invalid).map(|it| of_condition(facts, it)).into_iter().collect();
-    let cure = "correct the config; `berth check-config` tries it offline";
+    let cure = "correct the masquerade config; `berth check-config` validates it offline";
     // The warnings are of the last good config, which a refused one has replaced.
     let warnings = if found.is_empty() { status.policy.warnings.as_slice() } else { &[] };
     found.extend(warnings.iter().map(|warning| Finding::new(Warning, warning, cure)));
@@ -83,7 +85,7 @@ pub fn public_pods(facts: &Facts) -> Vec<Finding> {
         list(public),
         list(PRIVATE)
     );
-    let cure = "list only the ranges that route pods back, or none: \
-                `kubectl -n kube-system create configmap ip-masq-agent --from-literal=config='nonMasqueradeCIDRs: []'`";
+    let cure = "exempt only the ranges that have a route back to the pods, or none: `kubectl -n kube-system create \
+        configmap ip-masq-agent --from-literal=config='nonMasqueradeCIDRs: []'`";
     vec![Finding::new(Warning, cause, cure)]
 }

@@ -73,7 +73,8 @@ fn rules(facts: &Facts) -> Vec<Finding> {
         Some(false) => "the table inet berth is emptied or dormant, so nothing is masqueraded",
         None => "the table inet berth is missing, so nothing is masqueraded",
     };
-    let cure = "a running agent puts it back; if a firewall reload removed it, take `flush ruleset` out of that script";
+    let cure =
+        "a running agent restores the table; if a firewall reload removed it, take `flush ruleset` out of that script";
     vec![Finding::new(Fault, cause, cure)]
 }
 
@@ -96,14 +97,14 @@ fn masquerade(facts: &Facts) -> Vec<Finding> {
         Some(address) => Finding::new(Fault, format!("{} masquerades {address}, which is exempt", it.label), &it.cure),
         None => Finding::new(
             Warning,
-            format!("{} runs before berth's rules, and will not follow the config", it.label),
+            format!("{} runs before berth's rules, and will not follow the masquerade config", it.label),
             &it.cure,
         ),
     });
     let others = facts.translating.iter().map(|(address, it)| {
         Finding::new(
             Fault,
-            format!("{} masquerades pods' traffic to {address}, which berth spares", it.chain),
+            format!("{} masquerades pods' traffic to {address}, which berth exempts from masquerade", it.chain),
             &it.cure,
         )
     });

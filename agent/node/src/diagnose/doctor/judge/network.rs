@@ -32,7 +32,7 @@ pub fn pods(facts: &Facts) -> Vec<Finding> {
     for PodInside { pod, address, inside } in &facts.pods {
         let name = &inside.name;
         causes.push(match inside.way_out {
-            _ if !inside.up => (format!("{name} is down inside {pod}, which cuts it off"), "if that is not meant"),
+            _ if !inside.up => (format!("{name} is down inside {pod}, which cuts it off"), "if that is not intended"),
             _ if !inside.addresses.contains(address) => {
                 (format!("{pod} has taken {address} off {name}"), "gVisor and KubeVirt do that; otherwise")
             }
@@ -45,7 +45,11 @@ pub fn pods(facts: &Facts) -> Vec<Finding> {
     }
     causes.dedup();
     let finding = |(cause, unless)| {
-        Finding::new(Warning, cause, format!("{unless}, replace the pod, since berth leaves its inside alone"))
+        Finding::new(
+            Warning,
+            cause,
+            format!("{unless}, replace the pod, since berth does not repair changes made inside a pod"),
+        )
     };
     causes.into_iter().map(finding).collect()
 }
@@ -67,7 +71,7 @@ pub fn mtu(facts: &Facts) -> Vec<Finding> {
         let largest = pods.iter().map(|(_, mtu)| *mtu).max()?;
         Some(format!("the MTU of {}{more} is {largest}", list(pods.iter().take(PODS_NAMED).map(|(name, _)| name))))
     };
-    let cure = format!("drop any --mtu above {fitting} and replace those pods, or raise the uplink's MTU");
+    let cure = format!("remove any --mtu above {fitting} and replace those pods, or raise the uplink's MTU");
     let found = match (over(network.mtu), over(fitting)) {
         (Some(pods), _) => Finding::new(
             Fault,
