@@ -27,11 +27,11 @@ const ATTEMPTS: usize = 5;
 /// What an allocation is used for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
 pub enum Use {
-    /// A node carries it.
+    /// A node holds its claim.
     Held,
-    /// Its claim has no holder.
+    /// Its claim is bound, and no node holds it.
     Bound,
-    /// Its claim is not bound to it, so it is about to be bound or collected.
+    /// Its claim is not bound to it. The controller is about to bind the claim or delete the allocation.
     Pending,
     Retained,
     Reserved,

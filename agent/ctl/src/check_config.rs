@@ -18,18 +18,18 @@ use crate::{ip_masq_agent::GoSwitch, terminal::Output};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A config, a ConfigMap manifest, a folder of ip-masq* files, or - for standard input.
+    /// A masquerade config file, a ConfigMap manifest, a directory of ip-masq* files, or - for standard input.
     file: PathBuf,
 
     /// Say whether traffic to this address is masqueraded. Repeatable.
     #[arg(long, value_name = "IP")]
     destination: Vec<IpAddr>,
 
-    /// Pass =false to check for an agent in masquerade-only mode that lacks this flag.
+    /// Pass =false to check the config for an agent that runs with --masquerade-only and without --enable-ipv6.
     #[arg(long, default_value = "true", action = ArgAction::Set, go_switch())]
     enable_ipv6: bool,
 
-    /// Check for an agent that has this flag.
+    /// Check the config for an agent that runs with --nomasq-all-reserved-ranges.
     #[arg(long, default_value = "false", action = ArgAction::Set, go_switch())]
     nomasq_all_reserved_ranges: bool,
 

@@ -7,9 +7,9 @@ pub enum Shared {
     /// List the cluster's allocations.
     #[command(after_help = INVENTORY)]
     Inventory(inventory::Args),
-    /// End the hold of a node that is off, or free a retained address.
+    /// Release a claim that is held by a node that is off, or free a retained address.
     Release(release::Args),
-    /// Give the claims of a pool new addresses from other pools, so that it can be deleted.
+    /// Give a pool's claims new addresses from other pools, so that the pool can be deleted.
     MoveClaims(move_claims::Args),
     /// Print berth's CustomResourceDefinitions.
     #[command(after_help = CRDS)]
@@ -19,11 +19,11 @@ pub enum Shared {
     Status(status::Args),
     /// Say what happens to a pod's traffic to a destination, and why.
     Explain(explain::Args),
-    /// Check this node for faults, and give the cure for each.
+    /// Check this node for faults, and say how to fix each.
     Doctor(doctor::Args),
-    /// Size a cluster's ranges offline.
+    /// Calculate the address ranges that a cluster needs, offline.
     Plan(Box<plan::Args>),
-    /// Remove berth from the cluster or from one node, in an order that strands no pod.
+    /// Remove berth from the cluster or from one node, in an order that leaves no pod stuck.
     Uninstall(uninstall::command::Args),
     /// Validate a masquerade config offline, and print the effective policy.
     #[command(after_help = CHECK_CONFIG)]

@@ -29,7 +29,7 @@ pub struct Args {
     /// Exchange data with this server.
     #[arg(long, value_name = "ADDRESS:PORT")]
     echo: Vec<SocketAddr>,
-    /// Only connect.
+    /// Connect to this server, and exchange no data.
     #[arg(long, value_name = "HOST:PORT")]
     connect: Vec<String>,
 }

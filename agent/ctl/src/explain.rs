@@ -18,18 +18,18 @@ use crate::{
   berth explain shop/web-0 shop/db-0:5432     # to another pod: which network policy decides?
   berth explain 10.244.1.17 10.0.0.9 -o json  # by address, as --masquerade-only needs")]
 pub struct Args {
-    /// NAMESPACE/POD, a container ID, or the source address.
+    /// The sender: NAMESPACE/POD, a container ID, or a source address.
     #[arg(value_name = "NAMESPACE/POD")]
     pub pod: String,
 
-    /// An address or another pod, perhaps with a port, as in 10.0.0.9:443 or shop/dns-0:53/udp. No name is resolved,
-    /// and no packet is sent.
+    /// An address or another pod, with an optional port, such as 10.0.0.9:443 or shop/dns-0:53/udp. berth resolves no
+    /// DNS names and sends no packets.
     pub destination: String,
 
     #[command(flatten)]
     pub location: Location,
 
-    /// The JSON also has the outcome, source, device and flows as fields.
+    /// The output format. JSON also has the outcome, source, device and flows as fields.
     #[arg(short, long, default_value = "table")]
     pub output: Output,
 }

@@ -12,7 +12,7 @@ const MAX_CHAIN_BYTES: usize = 28;
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "ip-masq-agent's flags")]
 pub struct MasqArgs {
-    /// The iptables chain that ip-masq-agent used, to be reported while it is still in force.
+    /// The iptables chain that ip-masq-agent used. berth reports the chain while it is still in force.
     #[arg(long, env = "BERTH_MASQ_CHAIN", overrides_with = "masq_chain", value_name = "NAME")]
     #[arg(default_value = DEFAULT_CHAIN, value_parser = chain_name)]
     pub masq_chain: String,
@@ -22,12 +22,13 @@ pub struct MasqArgs {
     #[arg(action = ArgAction::Set, go_switch())]
     pub enable_ipv6: bool,
 
-    /// Pick every source port at random. With =false, a free port is kept.
+    /// Pick every masqueraded source port at random. With =false, a connection keeps its port if that port is free.
     #[arg(long, env = "BERTH_RANDOM_FULLY", overrides_with = "random_fully", default_value = "true")]
     #[arg(action = ArgAction::Set, go_switch())]
     pub random_fully: bool,
 
-    /// Exempt every reserved IPv4 range, not only the private ones, unless the config has a list.
+    /// Exempt every reserved IPv4 range from masquerade, not only the private ones. This has no effect if the config
+    /// lists nonMasqueradeCIDRs.
     #[arg(long, env = "BERTH_NOMASQ_ALL_RESERVED_RANGES", overrides_with = "nomasq_all_reserved_ranges")]
     #[arg(default_value = "false")]
     #[arg(action = ArgAction::Set, go_switch())]
@@ -38,7 +39,7 @@ pub struct MasqArgs {
     #[arg(default_value = "", hide_default_value = true)]
     pub to_ports: PortRanges,
 
-    /// Seconds between full checks, in place of the config's resyncInterval.
+    /// Seconds between full checks of the rules. Overrides the config's resyncInterval.
     #[arg(long, env = "BERTH_RESYNC_INTERVAL", overrides_with = "resync_interval", value_name = "SECONDS")]
     #[arg(value_parser = resync_interval)]
     pub resync_interval: Option<Duration>,

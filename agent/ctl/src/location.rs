@@ -11,11 +11,11 @@ use serde::de::DeserializeOwned;
 
 #[derive(Debug, clap::Args)]
 pub struct Location {
-    /// The socket for the plugin and the CLI.
+    /// The agent's Unix socket, which the CNI plugin and berth's commands connect to.
     #[arg(long, env = "BERTH_SOCKET", value_name = "PATH", default_value = DEFAULT_SOCKET)]
     pub socket: PathBuf,
 
-    /// The folder of the store.
+    /// The directory of the store, the agent's database state.db.
     #[arg(long, env = "BERTH_STATE_DIR", value_name = "DIR", default_value = "/var/lib/berth")]
     pub state_dir: PathBuf,
 

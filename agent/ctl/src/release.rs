@@ -27,18 +27,20 @@ const BLOCK_CURE: &str = "a block stays with its node until the agent returns it
   berth release --node worker-3")]
 #[command(group = clap::ArgGroup::new("what").required(true).multiple(true).args(["target", "node"]))]
 pub struct Args {
-    /// A claim, as NAME or NAMESPACE/NAME, or an address. Its hold ends; if it is retained, the address is freed.
+    /// A claim, as NAME or NAMESPACE/NAME, or an address. If a node holds the claim, that hold ends. If the address is
+    /// retained, it is freed.
     target: Option<String>,
-    /// The namespace of NAME. The default is the kubeconfig's.
+    /// The claim's namespace. The default is the namespace of the kubeconfig's context.
     #[arg(short, long)]
     namespace: Option<String>,
-    /// End only this node's holds: with no claim, all of them. Its blocks stay until its Node is deleted.
+    /// End only holds of this node. If no claim is given, end all of them. The node keeps its blocks until its Node is
+    /// deleted.
     #[arg(long)]
     node: Option<String>,
-    /// Do not ask before ending the hold of a node that is Ready.
+    /// Do not ask for confirmation before ending the hold of a node that is Ready.
     #[arg(short, long)]
     yes: bool,
-    /// Either shows what was released, as it was before.
+    /// The output format. Both formats show the released allocations as they were before the release.
     #[arg(short, long, default_value = "table")]
     output: Output,
 }
@@ -74,8 +76,8 @@ async fn warn_of_live_holders(client: &Client, entries: &[Entry]) -> bool {
             Err(error) => format!("may be Ready ({error:#})"),
         };
         say(&format!(
-            "warning: the node {name} {state}, so {} may still run. This cuts off its network, and it goes on showing the address. \
-            To move the address safely, delete the pod instead.",
+            "warning: the node {name} {state}, so {} may still run. Ending the hold cuts off the pod's network, though \
+             the pod still shows the address. To move the address safely, delete the pod instead.",
             list(pods.iter().take(5))
         ));
         has_warned = true;
@@ -123,7 +125,10 @@ async fn release(client: &Client, entry: &Entry) -> Result<()> {
         return allocations::release_retained(client, entry).await;
     };
     if !allocations::release_hold(client, &claim.namespace, &claim.name, holder).await? {
-        eprintln!("{}/{} had changed hands meanwhile, and was left alone", claim.namespace, claim.name);
+        eprintln!(
+            "{}/{} was left alone, because its holder changed while this command ran",
+            claim.namespace, claim.name
+        );
     }
     Ok(())
 }

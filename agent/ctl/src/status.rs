@@ -30,7 +30,8 @@ pub struct Args {
     #[arg(short, long)]
     all: bool,
 
-    /// Redraw until interrupted. Into a pipe, and as JSON (one document a line), print each change.
+    /// Redraw the screen until interrupted. If the output is a pipe or JSON, print each change instead. JSON has one
+    /// document per line.
     #[arg(short, long)]
     watch: bool,
 
@@ -39,7 +40,7 @@ pub struct Args {
     #[arg(value_parser = clap::value_parser!(u16).range(1..=3600))]
     interval: u16,
 
-    /// The JSON is the document at /status, less the attachments and events that a filter leaves out.
+    /// The output format. JSON is the document at /status, without the attachments and events that a filter excludes.
     #[arg(short, long, default_value = "table")]
     output: Output,
 

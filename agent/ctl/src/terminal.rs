@@ -21,7 +21,10 @@ pub fn confirm(yes: bool, question: &str) -> Result<()> {
     if yes {
         return Ok(());
     }
-    ensure!(io::stdin().is_terminal(), "nothing was changed, because there is no terminal to ask on; give --yes");
+    ensure!(
+        io::stdin().is_terminal(),
+        "nothing was changed, because there is no terminal to ask for confirmation; give --yes"
+    );
     eprint!("{question} [y/N] ");
     let mut answer = String::new();
     io::stdin().read_line(&mut answer)?;

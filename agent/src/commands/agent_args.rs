@@ -33,7 +33,7 @@ use ipnet::IpNet;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// Run without Kubernetes, with this block. Repeatable.
+    /// Run without Kubernetes, and give pods addresses from this block. Repeatable.
     #[arg(long, env = "BERTH_POD_CIDR", value_name = "CIDR", value_delimiter = ',', value_parser = parse_block)]
     pod_cidr: Vec<IpNet>,
 
@@ -45,40 +45,41 @@ pub struct Args {
     #[arg(long, env = "BERTH_PEER", value_name = "ADDRESSES=CIDRS", value_delimiter = ';', requires = "pod_cidr")]
     peer: Vec<NodeFacts>,
 
-    /// The Node whose podCIDRs are the blocks [default: the host name].
+    /// The name of this node's Node object, whose podCIDRs the agent uses as blocks [default: the host name].
     #[arg(long, env = "BERTH_NODE_NAME", value_name = "NAME")]
     node_name: Option<String>,
 
     #[command(flatten)]
     pub location: Location,
 
-    /// Where to serve the page, /status, /metrics and the probes.
+    /// Where to serve the status page, /status, /metrics, /healthz and /readyz.
     #[arg(long, env = "BERTH_LISTEN", value_name = "ADDRESS:PORT", default_value = "127.0.0.1:9742")]
     pub listen: SocketAddr,
 
-    /// Where to serve /metrics alone, for Prometheus. []:PORT is the Node's address, once it has one.
+    /// Where to serve only /metrics, for Prometheus. With []:PORT, listen on the Node's address once it has one.
     #[arg(long, env = "BERTH_METRICS_LISTEN", value_name = "ADDRESS:PORT")]
     #[arg(value_parser = metrics_address)]
     pub metrics_listen: Option<MetricsAddress>,
 
-    /// The masquerade config to watch. In a cluster the ConfigMap is watched instead.
+    /// The masquerade config file to watch. In a cluster, the agent watches the ConfigMap instead.
     #[arg(long, env = "BERTH_MASQ_CONFIG", value_name = "PATH", default_value = "/etc/config/ip-masq-agent")]
     masq_config: PathBuf,
 
-    /// Stand in for ip-masq-agent beside another CNI plugin.
+    /// Only masquerade, as a replacement for ip-masq-agent. Another CNI plugin networks the pods.
     #[arg(long, env = "BERTH_MASQUERADE_ONLY", default_value = "false", action = ArgAction::Set, go_switch())]
     pub masquerade_only: bool,
 
-    /// What to do about NetworkPolicy and ClusterNetworkPolicy. audit reports what it would drop, and off leaves both
-    /// to another engine.
+    /// How to handle NetworkPolicy and ClusterNetworkPolicy. `audit` reports denied traffic without dropping it.
+    /// `off` leaves both kinds to another policy engine.
     #[arg(long, env = "BERTH_NETWORK_POLICY", default_value = "enforce")]
     network_policy: NetworkPolicy,
 
-    /// Which flows to log. denied are those that network policy denies.
+    /// Which flows to log. `denied` logs the flows that network policy denies.
     #[arg(long, env = "BERTH_FLOW_LOG", default_value = "denied")]
     flow_log: FlowLog,
 
-    /// Where the kernel cannot run it, auto carries on with nftables and on exits.
+    /// Whether to forward established flows with eBPF. If the kernel cannot run the fast path, `auto` continues with
+    /// nftables alone, and `on` makes the agent exit.
     #[arg(long, env = "BERTH_FAST_PATH", default_value = "auto")]
     fast_path: FastPath,
 
@@ -86,33 +87,36 @@ pub struct Args {
     #[arg(long, env = "BERTH_FAST_PATH_MARK", value_name = "BIT", default_value = "0x1000", value_parser = mark)]
     fast_path_mark: u32,
 
-    /// Leases for IPv6, a power of two. IPv4 gets twice as many.
+    /// How many IPv6 leases the fast path can store, as a power of two. IPv4 gets twice as many. A lease records how
+    /// to forward one direction of a flow.
     #[arg(long, env = "BERTH_FAST_PATH_FLOWS", value_name = "COUNT", default_value = "32768", value_parser = flows)]
     fast_path_flows: u32,
 
-    /// How the programs attach. auto is TCX from kernel 6.6.
+    /// How the fast path's eBPF programs attach to devices. `auto` uses TCX from Linux 6.6, and clsact before that.
     #[arg(long, env = "BERTH_FAST_PATH_HOOK", default_value = "auto")]
     fast_path_hook: FastPathHook,
 
-    /// auto routes directly to an on-link node, and by VXLAN to any other. Every mode accepts both.
+    /// When to send pod traffic through the VXLAN tunnel. `auto` uses a direct route to nodes on the same link, and
+    /// the tunnel to all others. In every mode, the node accepts both direct and tunnelled traffic.
     #[arg(long, env = "BERTH_TUNNEL", default_value = "auto")]
     tunnel: Tunnel,
 
-    /// The tunnel's UDP port, the same on every node.
+    /// The tunnel's UDP port. It must be the same on every node.
     #[arg(long, env = "BERTH_VXLAN_PORT", value_name = "PORT", default_value = "4789")]
     #[arg(value_parser = clap::value_parser!(u16).range(1..))]
     vxlan_port: u16,
 
-    /// Leave routing between nodes to the cloud.
+    /// Make no routes or tunnel to other nodes. Use this if the cloud routes pod traffic between nodes.
     #[arg(long, env = "BERTH_NO_NODE_ROUTES", default_value = "false", action = ArgAction::Set, go_switch())]
     pub no_node_routes: bool,
 
-    /// The protocol number on berth's routes and rules. The agent adopts those that it made under another.
+    /// The protocol number that marks berth's routes and routing rules. If you change it, the agent takes over those
+    /// that it made with the previous number.
     #[arg(long, env = "BERTH_ROUTE_PROTOCOL", value_name = "NUMBER", default_value_t = DEFAULT_PROTOCOL)]
     #[arg(value_parser = route_protocol)]
     route_protocol: u8,
 
-    /// Keep a kernel routing table of this node's blocks and claimed addresses, for BIRD or FRR to announce.
+    /// List this node's blocks and claimed addresses in this kernel routing table, for BIRD or FRR to announce.
     #[arg(long, env = "BERTH_EXPORT_TABLE", value_name = "NUMBER", value_parser = export_table)]
     export_table: Option<u32>,
 
@@ -120,32 +124,33 @@ pub struct Args {
     #[arg(long, env = "BERTH_PREPARE_ROLLBACK", default_value = "false", action = ArgAction::Set, go_switch())]
     prepare_rollback: bool,
 
-    /// New pods' MTU [default: the uplink's, less any tunnel header].
+    /// The MTU of new pods [default: the uplink's MTU, minus the tunnel's header if the tunnel is in use].
     #[arg(long, env = "BERTH_MTU", value_parser = clap::value_parser!(u32).range(576..=65535))]
     mtu: Option<u32>,
 
-    /// With a node-block class: get another block when fewer addresses than this are free and unpromised.
+    /// With a node-block class: ask for another growing block when fewer addresses than this are free, after setting
+    /// one aside for each scheduled pod that has none yet.
     #[arg(long, env = "BERTH_SPARE_ADDRESSES", value_name = "COUNT", default_value_t = Settings::default().spare)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1024))]
     spare_addresses: u32,
 
-    /// How long a block is empty and surplus before it goes back to its pool.
+    /// How long a growing block must be empty and not needed before the node returns it to its pool.
     #[arg(long, env = "BERTH_BLOCK_RETURN_DELAY", value_name = "DURATION", default_value = "1m", value_parser = delay)]
     block_return_delay: Duration,
 
-    /// Install the plugin here.
+    /// Install the CNI plugin, berth-cni, in this directory.
     #[arg(long, env = "BERTH_CNI_BIN_DIR", value_name = "DIR")]
     pub cni_bin_dir: Option<PathBuf>,
 
-    /// Install the plugin's network configuration here.
+    /// Install the CNI network configuration (the conflist) in this directory.
     #[arg(long, env = "BERTH_CNI_CONF_DIR", value_name = "DIR")]
     pub cni_conf_dir: Option<PathBuf>,
 
-    /// Logs go to standard error.
+    /// The format of the logs, which go to standard error.
     #[arg(long, env = "BERTH_LOG_FORMAT", default_value = "text")]
     pub log_format: LogFormat,
 
-    /// error, warn, info, debug or trace.
+    /// The lowest level to log: error, warn, info, debug or trace.
     #[arg(long, env = "BERTH_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
     pub log_level: tracing::Level,
 
@@ -204,7 +209,7 @@ fn mark(text: &str) -> Result<u32, String> {
 
 fn route_protocol(text: &str) -> Result<u8, &'static str> {
     let usable = text.parse().ok().filter(|protocol| is_usable_protocol(*protocol));
-    usable.ok_or("give a number from 19 to 255 that no other program uses; routing daemons have 186 to 198")
+    usable.ok_or("give a number from 19 to 255 that no other program uses; routing daemons use 186 to 198")
 }
 
 fn export_table(text: &str) -> Result<u32, &'static str> {

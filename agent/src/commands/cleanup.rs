@@ -31,7 +31,7 @@ Examples:
   berth cleanup --dry-run
   berth cleanup --yes --cni-conf-dir /var/lib/rancher/k3s/agent/etc/cni/net.d")]
 pub struct Args {
-    /// Do not ask.
+    /// Do not ask for confirmation.
     #[arg(short, long)]
     yes: bool,
     /// Show what would be removed, and remove nothing.
@@ -40,7 +40,7 @@ pub struct Args {
     /// Where the agent installed the plugin.
     #[arg(long, env = "BERTH_CNI_BIN_DIR", value_name = "DIR", default_value = "/opt/cni/bin")]
     cni_bin_dir: PathBuf,
-    /// Where the agent installed the conflist.
+    /// Where the agent installed the CNI network configuration (the conflist).
     #[arg(long, env = "BERTH_CNI_CONF_DIR", value_name = "DIR", default_value = USUAL_CONF_DIR)]
     cni_conf_dir: PathBuf,
     #[command(flatten)]
@@ -103,7 +103,7 @@ pub fn run(args: &Args) -> Result<()> {
         }
     }
     failures.iter().for_each(|error| eprintln!("{}", harmless(&format!("{error:#}"))));
-    ensure!(failures.is_empty(), "the cleanup is not complete; mend what is named above, and run it again");
+    ensure!(failures.is_empty(), "the cleanup is not complete; fix the errors above, and run it again");
     if !args.dry_run && !steps.is_empty() {
         writeln!(out, "Removed.")?;
     }
@@ -111,7 +111,7 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn claim_node(socket: &Path) -> Result<Option<UnixListener>> {
-    let way_out = "it would put everything back, so stop it first, or run `berth uninstall` for a whole cluster";
+    let way_out = "the agent would restore everything, so stop it first, or run `berth uninstall` for a whole cluster";
     ensure!(UnixStream::connect(socket).is_err(), "an agent is listening on {}; {way_out}", socket.display());
     process::claim_node().with_context(|| format!("cannot clean up while an agent runs; {way_out}"))
 }

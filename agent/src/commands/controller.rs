@@ -19,40 +19,41 @@ use super::{
   berth controller
   berth controller --leader-elect=false --log-level debug")]
 pub struct Args {
-    /// Wait as a stand-by while another controller leads. Without it, several only repeat each other's work.
+    /// Elect one leader, and keep the other replicas on standby. If false, replicas only repeat each other's work.
     #[arg(long, env = "BERTH_LEADER_ELECT", value_name = "BOOL", default_value_t = true, action = clap::ArgAction::Set)]
     leader_elect: bool,
 
-    /// The namespace of the Lease.
+    /// The namespace of the Lease object for leader election.
     #[arg(long, env = "BERTH_LEASE_NAMESPACE", value_name = "NAME", default_value = "kube-system")]
     lease_namespace: String,
 
-    /// How long a stand-by waits for a silent leader.
+    /// How long a standby replica waits to take over after the leader stops renewing the Lease.
     #[arg(long, env = "BERTH_LEASE_SECONDS", value_name = "SECONDS", default_value_t = 15)]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=3600))]
     lease_seconds: u16,
 
-    /// Taint a node while it has no free address, unless the admission policy is in force. With false, the taints are removed.
+    /// Taint a node while it has no free pod address, unless the admission policy that makes pods request
+    /// berth.dev/ip is in force. If false, the controller removes these taints.
     #[arg(long, env = "BERTH_TAINT_FULL_NODES", value_name = "BOOL", default_value_t = true, action = clap::ArgAction::Set)]
     taint_full_nodes: bool,
 
-    /// Taint a node while its agent is down. With false, the taints are removed.
+    /// Taint a node while its agent is down. If false, the controller removes these taints.
     #[arg(long, env = "BERTH_TAINT_DOWN_AGENTS", value_name = "BOOL", default_value_t = true, action = clap::ArgAction::Set)]
     taint_down_agents: bool,
 
-    /// Remove the taint berth.dev/agent-down, which the previous release would leave on the Nodes.
+    /// Before a rollback: remove the taint berth.dev/agent-down, which the previous release would leave on the Nodes.
     #[arg(long, env = "BERTH_PREPARE_ROLLBACK")]
     prepare_rollback: bool,
 
-    /// Where to serve /metrics and the probes. []:PORT is every address.
+    /// Where to serve /metrics, /healthz and /readyz. With []:PORT, listen on every address.
     #[arg(long, env = "BERTH_LISTEN", value_name = "ADDRESS:PORT", value_parser = metrics_address)]
     listen: Option<MetricsAddress>,
 
-    /// Logs go to standard error.
+    /// The format of the logs, which go to standard error.
     #[arg(long, env = "BERTH_LOG_FORMAT", default_value = "text")]
     log_format: LogFormat,
 
-    /// error, warn, info, debug or trace.
+    /// The lowest level to log: error, warn, info, debug or trace.
     #[arg(long, env = "BERTH_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
     log_level: tracing::Level,
 }

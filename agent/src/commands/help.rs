@@ -3,7 +3,7 @@
 pub const TOP: &str = "\
 Examples:
   berth status                            # this node at a glance
-  berth doctor                            # its faults, each with the cure
+  berth doctor                            # its faults, each with its fix
   berth explain shop/web-0 192.0.2.7:443  # what happens to that traffic
   berth check-config ip-masq-agent.yaml   # before you apply it
 

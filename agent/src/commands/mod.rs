@@ -44,7 +44,7 @@ enum Command {
     Controller(controller::Args),
     #[command(flatten)]
     Shared(Box<Shared>),
-    /// Remove all that berth made on this node.
+    /// Remove everything that berth made on this node.
     #[cfg(target_os = "linux")]
     Cleanup(cleanup::Args),
     /// Remove ip-masq-agent's iptables chain once berth's table is in force, or roll back.

@@ -13,7 +13,7 @@ pub struct Args {
     #[arg(long, env = "BERTH_MASQ_CHAIN", value_name = "NAME", default_value = DEFAULT_CHAIN, value_parser = chain_name)]
     masq_chain: String,
 
-    /// Delete berth's table instead, once ip-masq-agent has taken berth's place again.
+    /// Delete berth's nftables table instead of the chain. Use this once ip-masq-agent runs on the node again.
     #[arg(long)]
     roll_back: bool,
 }
@@ -56,6 +56,6 @@ fn roll_back(name: &str, chains: &[OldChain]) -> Result<()> {
         );
     }
     host_firewall::delete_own_table()?;
-    println!("Deleted berth's table. {name} masquerades alone.");
+    println!("Deleted berth's table. Only {name} masquerades now.");
     Ok(())
 }

@@ -140,5 +140,5 @@ fn no_bpf_file_system() {
     let _agent = node.agent().env("BERTH_BPFFS", node.dir.to_str().unwrap()).start();
     doctor(&node).only("warning", "agent", "is not a BPF file system");
     let text = berth(&node, &["doctor"]).run();
-    assert!(text.starts_with("SEVERITY") && text.contains("cure: mount") && !text.contains('\x1b'), "{text}");
+    assert!(text.starts_with("SEVERITY") && text.contains("fix: mount") && !text.contains('\x1b'), "{text}");
 }

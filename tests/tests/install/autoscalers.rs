@@ -91,7 +91,12 @@ fn cluster_autoscaler_needs_a_flag_for_the_taint(api: &ControlPlane) {
     let flag = "--status-taint=berth.dev/full";
     assert_warns(
         api,
-        &["scaling/cluster-autoscaler-status", "out of the doctor's sight", flag, "controller.taintFullNodes"],
+        &[
+            "scaling/cluster-autoscaler-status",
+            "cannot see cluster-autoscaler's flags",
+            flag,
+            "controller.taintFullNodes",
+        ],
     );
     let set_taint = |is_on: bool| {
         api.kubectl(&format!("-n kube-system set env deploy/berth-controller BERTH_TAINT_FULL_NODES={is_on}")).run();

@@ -17,19 +17,19 @@ pub struct Args {
     #[command(flatten)]
     pub location: Location,
 
-    /// Also write a support archive (.tar.gz) here. With -, it alone goes to standard output.
+    /// Also write a support archive (.tar.gz) to this file. With -, write only the archive, to standard output.
     #[arg(long, value_name = "FILE")]
     pub bundle: Option<PathBuf>,
 
-    /// Where the runtime looks for network configurations [default: the agent's, or /etc/cni/net.d].
+    /// Where the container runtime looks for CNI configurations [default: the agent's setting, or /etc/cni/net.d].
     #[arg(long, env = "BERTH_CNI_CONF_DIR", value_name = "DIR")]
     pub cni_conf_dir: Option<PathBuf>,
 
-    /// The iptables chain that ip-masq-agent used [default: the agent's, or IP-MASQ-AGENT].
+    /// The iptables chain that ip-masq-agent used [default: the agent's setting, or IP-MASQ-AGENT].
     #[arg(long, env = "BERTH_MASQ_CHAIN", value_name = "NAME", value_parser = chain_name)]
     pub masq_chain: Option<String>,
 
-    /// The JSON has `findings`, each with a check, a severity, a cause and a cure.
+    /// The output format. JSON has `findings`, each with `check`, `severity`, `cause` and the fix, in `cure`.
     #[arg(short, long, default_value = "table")]
     pub output: Output,
 }

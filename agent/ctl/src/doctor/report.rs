@@ -32,7 +32,7 @@ fn render(report: &Report) -> String {
             [node] => format!("{node}: {}", it.check),
             [first, others @ ..] => format!("{first} and {} more: {}", others.len(), it.check),
         };
-        [[severity, check.into(), it.cause.clone().into()], ["".into(), "".into(), format!("cure: {}", it.cure).into()]]
+        [[severity, check.into(), it.cause.clone().into()], ["".into(), "".into(), format!("fix: {}", it.cure).into()]]
     });
     let checked = Tone::Faint.paint(&format!("Checked: {}.", list(&report.checks)));
     match table(["SEVERITY", "CHECK", "FINDING"], rows) {
@@ -73,9 +73,9 @@ mod tests {
         let expected = "\
 SEVERITY  CHECK              FINDING
 fault     b: mtu             bad
-                             cure: mend
+                             fix: mend
 warning   a and 1 more: mtu  odd
-                             cure: mend
+                             fix: mend
 
 Checked: mtu.
 ";

@@ -116,12 +116,13 @@ fn may_have_empty_group(status: &str) -> bool {
 }
 
 fn status_taint(facts: &Facts) -> Vec<(String, String)> {
-    let effect =
-        format!("copies the taint {FULL_TAINT} from a full node to the nodes that it plans, and then adds none");
+    let effect = format!(
+        "copies the taint {FULL_TAINT} from a full node to the new nodes that it simulates, and so adds no node"
+    );
     if let (None, Some((namespace, _))) = (autoscalers(facts).next(), facts.statuses.first()) {
         let cure = format!(
-            "its flags are out of the doctor's sight; if it cannot have --status-taint={FULL_TAINT}, \
-            set the chart's controller.taintFullNodes to false"
+            "the doctor cannot see cluster-autoscaler's flags; if you cannot give it --status-taint={FULL_TAINT}, set \
+             the chart's controller.taintFullNodes to false"
         );
         return vec![(format!("cluster-autoscaler, which writes {namespace}/{STATUS}, by default {effect}"), cure)];
     }

@@ -64,7 +64,7 @@ fn config_maps(facts: &Facts) -> impl Iterator<Item = Finding> {
         |(namespace, name): &&(String, String)| namespace == NAMESPACE || name.replace('-', "").contains("ipmasq");
     alike.filter(is_meant).map(move |(namespace, name)| {
         let (effect, cure) = match has_real {
-            true => ("has no effect", "merge it into that one, and delete it"),
+            true => ("has no effect", "merge it into the ConfigMap that berth reads, and delete it"),
             false => (
                 "has no effect and the defaults apply",
                 "create it again under that name and namespace, with the key config",
@@ -120,7 +120,8 @@ fn overlaps(facts: &Facts) -> Vec<Finding> {
         let clash = open.iter().rfind(|(_, other, _)| *other != kind || ![ADDRESS, SERVICES].contains(&kind));
         found.extend(clash.map(|(outer, other_kind, other)| {
             let cause = format!("{net} ({kind} {name}) overlaps {outer} ({other_kind} {other})");
-            let cure = "keep --cluster-cidr, the Service ranges and the nodes' network apart; a Node gets a new podCIDR by joining again";
+            let cure = "keep --cluster-cidr, the Service ranges and the nodes' network apart; to give a Node a new \
+                podCIDR, join it to the cluster again";
             Finding::new(Severity::Fault, cause, cure).of("ranges")
         }));
         open.push((net, kind, name));

@@ -42,10 +42,15 @@ pub fn build() -> Command {
     let pod =
         Arg::new(POD).long("pod").value_name("[NAMESPACE/]POD").conflicts_with(NODE).help("Run on this pod's node");
     let on_nodes = [
-        original("status").about("Sum up the cluster, or show one node").args([&node, &pod]).after_help(STATUS),
-        original("explain").arg(node.clone().help("The node of a source address")).after_help(EXPLAIN),
+        original("status")
+            .about("Show a summary of the cluster, or the status of one node")
+            .args([&node, &pod])
+            .after_help(STATUS),
+        original("explain")
+            .arg(node.clone().help("The node to ask, when the sender is given as an address"))
+            .after_help(EXPLAIN),
         original("doctor")
-            .about("Check the cluster and its nodes, and give each fault's cure")
+            .about("Check the cluster and its nodes, and say how to fix each fault")
             .args([node, pod])
             .after_help(DOCTOR),
         connectivity::Args::augment_args(Command::new(CONNECTIVITY)),
@@ -63,7 +68,7 @@ pub fn build() -> Command {
     Kubectl::augment_args(Command::new(NAME))
         .bin_name("kubectl berth")
         .version(env!("CARGO_PKG_VERSION"))
-        .about("Look into berth on any node of a cluster")
+        .about("Inspect berth on any node of a cluster")
         .after_help(TOP)
         .subcommands(commands)
 }

@@ -95,7 +95,7 @@ fn add_ingress(answer: &mut Explanation, at: usize, other: Explanation) {
 fn addresses(pod: &Object) -> Result<Vec<IpAddr>> {
     let (name, addresses) = (pod.name(), pod.addresses());
     let is_over = pod.status["phase"].as_str().is_some_and(has_ended);
-    ensure!(!is_over, "the pod {name} has ended, and its address may be another's by now");
+    ensure!(!is_over, "the pod {name} has ended, and its address may belong to another pod by now");
     ensure!(
         !addresses.is_empty(),
         "the pod {name} has no address yet; see its events, and `kubectl berth doctor --pod {name}`"

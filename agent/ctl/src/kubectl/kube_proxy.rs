@@ -72,8 +72,10 @@ impl Settings {
         let missed =
             pools.iter().filter(|pool| pool.metadata.owner_references.is_none() && is_missed(&pool.spec.cidr.0));
         let missed = list(missed.take(5).map(|pool| format!("{} ({})", pool.metadata.name(), pool.spec.cidr)));
-        let cause =
-            format!("kube-proxy's {setting} misses the pool {missed}, so Services hide the source of those pods");
+        let cause = format!(
+            "kube-proxy's {setting} does not cover the pool {missed}, so Services hide the source address of that \
+             pool's pods"
+        );
         let cure = "widen it, or run kube-proxy with --detect-local-mode InterfaceNamePrefix --pod-interface-name-prefix berth";
         (!missed.is_empty()).then(|| Finding::new(Severity::Warning, cause, cure).of("kube-proxy"))
     }

@@ -55,8 +55,9 @@ impl Kubectl {
         let selector = format!("--selector={}", self.agent_selector);
         let namespace = self.agent_namespace();
         let pods = self.list(&[&["pods", "--namespace", namespace, &selector], more].concat());
-        let mut pods: Vec<Object> =
-            pods.with_context(|| format!("cannot find the agents in {namespace}; --agent-namespace names another"))?;
+        let mut pods: Vec<Object> = pods.with_context(|| {
+            format!("cannot find the agents in {namespace}; if they run in another namespace, give --agent-namespace")
+        })?;
         // Of two on one node during a rollout, the later replaces the earlier in the map.
         pods.sort_by_key(|pod| pod.halted().is_none());
         Ok(pods.into_iter().filter_map(|pod| Some((pod.node().ok()?.into(), pod))).collect())

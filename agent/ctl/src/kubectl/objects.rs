@@ -43,7 +43,8 @@ impl Object {
     }
 
     pub fn node(&self) -> Result<&str> {
-        let hint = || format!("the pod {} is on no node yet; `kubectl describe pod` says why", self.name());
+        let hint =
+            || format!("the pod {} is not scheduled to a node yet; `kubectl describe pod` says why", self.name());
         self.spec["nodeName"].as_str().with_context(hint)
     }
 

@@ -41,7 +41,9 @@ fn nearest<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a s
 /// Why the controller has given no address.
 fn refusal(conditions: Option<&Conditions>, kind: &str) -> (String, &'static str) {
     match conditions.and_then(|all| all.get(kind)) {
-        Some(it) => (format!("{}: {}", it.reason, it.message), "do as that says; the pod then starts by itself"),
+        Some(it) => {
+            (format!("{}: {}", it.reason, it.message), "fix what the message names; the pod then starts by itself")
+        }
         None => ("the controller has not seen it".into(), "check that berth-controller is running"),
     }
 }
@@ -186,21 +188,21 @@ impl Facts {
         }
         if let Some(it) = failing.clone().find(|it| it.kind.starts_with("berth.dev/")) {
             let what = if it.kind.ends_with(ALLOCATED) { "it has no address" } else { "its network is not programmed" };
-            let cure = "do as that says, or delete the pod so that it can go to another node";
+            let cure = "fix what the message names, or delete the pod so that it can go to another node";
             return Some(fault(format!("{what} ({}): {}", it.reason, it.message), cure));
         }
         let message = &failing.find(|it| it.kind == "PodScheduled")?.message;
         let message = self.pod.metadata.annotation(WAITING_FOR).unwrap_or(message);
         let cure = if message.contains(IP_RESOURCE) || self.is_repelled_by(FULL_TAINT, nodes) {
-            "the nodes that suit it have no free address: add a pool of node blocks, or another node"
+            "the nodes that the pod can run on have no free address: add a pool of node blocks, or another node"
         } else if self.is_repelled_by(AGENT_DOWN_TAINT, nodes) {
-            "bring back the agents of the nodes that suit it, which are down"
+            "bring back the agents, which are down on the nodes that the pod can run on"
         } else if self.pod.metadata.annotation(WAITING_FOR).is_some() {
-            "do as that says; the pod is then scheduled by itself"
+            "fix what the message names; the pod is then scheduled by itself"
         } else {
             "berth is not the cause; see `kubectl describe pod`"
         };
-        Some(fault(format!("it is on no node yet: {message}"), cure))
+        Some(fault(format!("it is not scheduled to a node yet: {message}"), cure))
     }
 
     /// Whether that taint keeps it off a node that it selects. The scheduler's message does not name taints.

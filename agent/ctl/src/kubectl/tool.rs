@@ -39,7 +39,7 @@ pub struct Kubectl {
     #[arg(long, global = true, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
 
-    /// The namespace of a pod that is named without one.
+    /// The namespace to use when a pod is given as POD rather than NAMESPACE/POD.
     #[arg(short, long, global = true)]
     pub namespace: Option<String>,
 
@@ -54,7 +54,7 @@ pub struct Kubectl {
     #[arg(skip)]
     api_groups: OnceLock<Option<Value>>,
 
-    /// The labels of the agents' pods.
+    /// The label selector that finds the agents' pods.
     #[arg(long, global = true, env = "BERTH_AGENT_SELECTOR", value_name = "SELECTOR")]
     #[arg(default_value = "app.kubernetes.io/name in (berth,berth-masquerade)")]
     pub agent_selector: String,

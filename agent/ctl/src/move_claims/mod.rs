@@ -22,18 +22,16 @@ use crate::{
 };
 
 #[derive(Debug, clap::Args)]
-#[command(
-    after_help = "Pods that hold the claims are evicted one at a time. It can be run again after an interruption.
+#[command(after_help = "Pods that hold the claims are evicted one at a time. If interrupted, run the command again.
 
 Examples:
   berth move-claims --pool old --dry-run
-  berth move-claims --pool old --yes"
-)]
+  berth move-claims --pool old --yes")]
 pub struct Args {
-    /// The IPPool to empty. It is set to drain.
+    /// The IPPool to empty. The command sets its spec.drain, so that it makes no new allocations.
     #[arg(long, value_name = "NAME")]
     pool: String,
-    /// Do not ask.
+    /// Do not ask for confirmation.
     #[arg(short, long)]
     yes: bool,
     /// Show what would be done, and change nothing.

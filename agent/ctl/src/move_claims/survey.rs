@@ -26,7 +26,9 @@ impl fmt::Display for Action<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Release => formatter.write_str("free it"),
-            Self::ReturnBlock(_) => formatter.write_str("have its node give it back once its pods have ended"),
+            Self::ReturnBlock(_) => {
+                formatter.write_str("have its node return the block once the block's pods have ended")
+            }
             Self::Move { pod: None, .. } => formatter.write_str("move it"),
             Self::Move { pod: Some(pod), .. } => write!(formatter, "move it, and evict the pod {}", full_name(pod)),
             Self::Leave(why) => write!(formatter, "leave it, as {why}"),
@@ -48,7 +50,9 @@ pub fn actions<'a>(
     let action = |entry: &'a Entry| match entry.state {
         Use::Reserved | Use::Pending => None,
         Use::Retained => Some(Action::Release),
-        Use::Carved => Some(Action::Leave("it is a pool; move that pool's claims, and delete it".into())),
+        Use::Carved => {
+            Some(Action::Leave("it is a carved pool; move that pool's claims, then delete that pool".into()))
+        }
         Use::Held | Use::Bound => {
             let claim = claims.iter().find(|claim| claim["status"]["allocation"] == *entry.name)?;
             let pod =
@@ -66,13 +70,14 @@ pub fn actions<'a>(
 fn obstacle(entry: &Entry, claim: &Value, pod: Option<&Value>, pools: &[Value]) -> Option<String> {
     let class = entry.spec.class_name.as_deref().unwrap_or_default();
     Some(if !claim["spec"]["address"].is_null() {
-        "the claim asks for that very address".into()
+        "the claim asks for this exact address in spec.address".into()
     } else if let Some(policy) = claim["metadata"]["annotations"][EGRESS_POLICY].as_str() {
         format!(
-            "others may have allowlisted it as the EgressPolicy {policy}'s; delete the claim when they have the next one"
+            "others may have allowlisted it as the address of the EgressPolicy {policy}; delete the claim once they \
+             allow the new address"
         )
     } else if made_for(claim) == Some("IPAMClaim") {
-        "an IPAMClaim keeps its addresses for life; make that again".into()
+        "an IPAMClaim keeps its addresses for life; delete the IPAMClaim and create it again".into()
     } else if !pools.iter().any(|pool| name(pool) != entry.spec.pool && has_room(pool, class, entry)) {
         format!("no other pool of the class {class} has room for it; add an IPPool")
     } else {

@@ -8,8 +8,8 @@ use serde_json::Value;
 
 #[derive(Debug, Default, clap::Args)]
 pub struct Filter {
-    /// Only pods with this text in their name, container ID, host interface or address; or with this address,
-    /// or one in this CIDR.
+    /// Only pods with this text in their name, container ID, host interface or address. If the text is an address or
+    /// a CIDR, only pods with that address, or with an address in that CIDR.
     text: Option<String>,
 
     /// Only pods in this namespace.

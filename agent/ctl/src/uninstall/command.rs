@@ -22,16 +22,17 @@ Examples:
   berth uninstall --context staging --yes
   berth uninstall --node worker-3")]
 pub struct Args {
-    /// Take only this node out: clean it, and free its blocks. Drain it and leave it out of the DaemonSet first.
+    /// Remove berth from this node only, and free the node's blocks. First drain the node, and exclude it from the
+    /// agents' DaemonSet.
     #[arg(long, value_name = "NAME", conflicts_with = "force")]
     node: Option<String>,
-    /// Do not ask.
+    /// Do not ask for confirmation.
     #[arg(short, long)]
     yes: bool,
     /// Show what would be done, and change nothing.
     #[arg(long, conflicts_with = "yes")]
     dry_run: bool,
-    /// Go on although some pods will be stranded, or some nodes cannot be cleaned.
+    /// Continue even if some pods will be left stuck, or some nodes cannot be cleaned.
     #[arg(long)]
     force: bool,
     /// The kubeconfig's context. The default is its current one.
@@ -61,7 +62,7 @@ pub fn run(args: &Args, target: &Target) -> Result<()> {
         }
         ensure!(
             survey.obstacles.is_empty() || args.force,
-            "nothing was changed; deal with what is in the way, or give --force to leave it behind"
+            "nothing was changed; resolve what is in the way (listed above), or give --force to leave it behind"
         );
         confirm(args.yes, "Go on?")?;
         uninstall.run().await?;
@@ -82,7 +83,7 @@ async fn take_out(uninstall: &Uninstall, node: &str, args: &Args) -> Result<()> 
     if args.dry_run {
         return Ok(());
     }
-    ensure!(obstacles.is_empty(), "nothing was changed; deal with what is in the way");
+    ensure!(obstacles.is_empty(), "nothing was changed; resolve what is in the way (listed above)");
     confirm(args.yes, "Go on?")?;
     uninstall.run_on_node(node).await?;
     say(&format!("berth has gone from {node}."));

@@ -47,10 +47,10 @@ impl Uninstall {
 
         (self.say)("2/3 Removing berth's conditions, resource and taint from the Node");
         self.rest.patch_status(NODES, node, Patch::Strategic(nodes::without_reports())).await?;
-        self.until("the taint to go", async || self.remove_taints(|it| name(it) == node).await).await?;
+        self.until("the taint to be removed", async || self.remove_taints(|it| name(it) == node).await).await?;
 
         (self.say)("3/3 Ending its holds, and deleting its block claims");
-        self.until("these claims to be let go", async || self.release_claims(node).await).await
+        self.until("these claims to be released", async || self.release_claims(node).await).await
     }
 
     /// Returns the DaemonSet to copy. Time has passed since the survey, and an agent may have come back.
@@ -71,11 +71,11 @@ impl Uninstall {
             obstacles.push("the DaemonSet has gone, and the cleanup needs its image; install berth again".into());
         }
         if let Some(set) = agents.sets.iter().find(|set| is_scheduled(set, &node)) {
-            let cure = "leave the node out by the DaemonSet's nodeSelector or affinity";
+            let cure = "exclude the node with the DaemonSet's nodeSelector or affinity";
             obstacles.push(format!("the DaemonSet {} would run an agent there; {cure}", full_name(set)));
         }
         if let Some(pod) = agents.pod_on(&node) {
-            let cure = "once the DaemonSet leaves the node out, wait for the pod to go, or delete it";
+            let cure = "once the DaemonSet excludes the node, wait for the pod to terminate, or delete it";
             obstacles.push(format!("the agent {} is still there; {cure}", full_name(pod)));
         }
         if !nodes::is_reachable(&node) {

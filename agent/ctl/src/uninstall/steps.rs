@@ -52,7 +52,7 @@ impl Uninstall {
         (self.say)("2/7 Stopping the controller, then removing its finalizers and taints");
         self.delete_own(DEPLOYMENTS, CONTROLLER).await?;
         self.wait_stopped(CONTROLLER).await?;
-        self.until("finalizers and taints to go", async || self.remove_finalizers_and_taints().await).await?;
+        self.until("finalizers and taints to be removed", async || self.remove_finalizers_and_taints().await).await?;
 
         (self.say)("3/7 Stopping the agents");
         let agents = self.agents().await?;
@@ -77,7 +77,7 @@ impl Uninstall {
         for mirror in self.rest.list(MIRRORS, &MIRROR_LABEL.join("="), |_| true).await? {
             self.rest.delete(MIRRORS, name(&mirror)).await?;
         }
-        self.until("these CRDs to go", async || self.delete_crds().await).await?;
+        self.until("these CRDs to be deleted", async || self.delete_crds().await).await?;
 
         (self.say)("7/7 Deleting the accounts, the policies that confine them, and the DaemonSet");
         for account in [AGENTS[0], CONTROLLER] {
@@ -113,7 +113,7 @@ impl Uninstall {
     fn give_up(&self, what: String, left: &[String]) -> Result<()> {
         let trouble = format!("{what}: {}", clip(&list(left), 2000));
         let or_force = if self.force.is_some() { ", with --force to leave them behind" } else { "" };
-        ensure!(self.force == Some(true), "{trouble}; run the command again to go on{or_force}");
+        ensure!(self.force == Some(true), "{trouble}; run the command again to continue{or_force}");
         (self.say)(&format!("Left behind, as --force allows; {trouble}"));
         Ok(())
     }
@@ -219,7 +219,7 @@ impl Uninstall {
 
     /// Does nothing if the pod has changed, or if the policy's deletion has not taken hold yet.
     async fn recreate(&self, home: &str, pod: &Value) -> Result<()> {
-        let cannot = || format!("cannot make the pod {} again without berth's request; delete it", full_name(pod));
+        let cannot = || format!("cannot recreate the pod {} without berth's request; delete it", full_name(pod));
         let copy = pods::copy_without_berth(pod);
         let mut trial = copy.clone();
         (trial["metadata"]["name"], trial["metadata"]["generateName"]) = (Value::Null, "trial-".into());
@@ -232,7 +232,7 @@ impl Uninstall {
         }
         match self.rest.create(home, &copy, false).await {
             Err(error) => {
-                bail!("deleted the pod {}, but {error:#}; apply this to have it back: {copy}", full_name(pod))
+                bail!("deleted the pod {}, but {error:#}; apply this manifest to recreate it: {copy}", full_name(pod))
             }
             Ok(_) => Ok(()),
         }
@@ -250,7 +250,7 @@ impl Uninstall {
             }
             Ok(jobs.iter().map(|job| name(job).into()).collect())
         };
-        self.until("an earlier uninstall's Jobs to go", &delete_jobs).await?;
+        self.until("an earlier uninstall's Jobs to be deleted", &delete_jobs).await?;
         for (node, set) in used {
             self.rest.create(&home(JOBS, set), &nodes::cleanup_job(set, node), false).await?;
         }

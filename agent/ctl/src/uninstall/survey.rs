@@ -55,7 +55,7 @@ impl Uninstall {
         }
         for (kind, collection, template) in WORKLOADS {
             // A Job's template cannot be edited.
-            let cure = if kind == "Job" { "let it finish, or delete it" } else { "take that out of its template" };
+            let cure = if kind == "Job" { "let it finish, or delete it" } else { "remove that from its pod template" };
             let dependence = |workload: &Value| pods::dependence(workload.pointer(template)?);
             for workload in self.rest.list(collection, "", |it| is_live(kind, it) && dependence(it).is_some()).await? {
                 let (name, what) = (full_name(&workload), dependence(&workload).unwrap_or_default());
@@ -65,7 +65,7 @@ impl Uninstall {
         let pods = self.pods().await?;
         let meeting = |wanted| pods.iter().filter(move |(fate, _)| *fate == wanted).map(|(_, pod)| full_name(pod));
         obstacles.extend(meeting(Fate::Stranded).map(|pod| {
-            format!("the pod {pod} needs berth, and no controller would replace it; delete it, and make it again later")
+            format!("the pod {pod} needs berth, and no controller would replace it; delete it, and recreate it later")
         }));
         let release = agents.sets.first().and_then(|set| {
             let annotation = |key| set["metadata"]["annotations"][format!("meta.helm.sh/release-{key}")].as_str();

@@ -80,7 +80,7 @@ pub fn a_pool_that_kube_proxy_misses_is_named(cluster: &Cluster) {
         &json!({"metadata": {"name": "kube-proxy"}, "data": config}),
     );
     cluster.add_class("beyond", "10.205.0.0/24", json!({}));
-    wait_named(cluster, "--node node1", "misses the pool beyond (10.205.0.0/24), so", "--detect-local-mode");
+    wait_named(cluster, "--node node1", "does not cover the pool beyond (10.205.0.0/24), so", "--detect-local-mode");
     cluster.delete("/apis/berth.dev/v1alpha1/ippools/beyond");
 }
 

@@ -51,7 +51,7 @@ pub fn a_node_whose_agent_crashes_gets_no_new_pods(cluster: &Cluster) {
     let free = cluster.run_pod(&free);
     assert_eq!(cluster.get(&free.api_path())["spec"]["nodeName"], "node1");
     cluster.create_pod(&pod_on("tied", "node2"));
-    wait_named(cluster, "--pod default/tied", "it is on no node yet", "bring back the agents");
+    wait_named(cluster, "--pod default/tied", "it is not scheduled to a node yet", "bring back the agents");
     wait_named(cluster, "--pod default/tied", "the agent on node2 is not running", "logs --previous");
 
     // The step before a rollback takes the taint back, since the previous controller would not.

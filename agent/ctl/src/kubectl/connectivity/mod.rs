@@ -36,7 +36,7 @@ Examples:
   kubectl berth connectivity
   kubectl berth connectivity --node worker-1 --node worker-2 --external example.com:443")]
 pub struct Args {
-    /// Test this node. The default is up to eight Ready nodes, spread over the list.
+    /// Test this node. Repeatable. The default is up to eight Ready nodes, picked from across the list of nodes.
     #[arg(long, value_name = "NODE")]
     node: Vec<String>,
     /// Also connect from each pod to this server outside the cluster.
@@ -45,7 +45,7 @@ pub struct Args {
     /// How long the pods may take to start.
     #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = clap::value_parser!(u64).range(1..=300))]
     timeout: u64,
-    /// The JSON is a list of paths. One that failed has an `error`.
+    /// The output format. JSON is a list of the tested paths, and a path that failed has an `error`.
     #[arg(short, long, default_value = "table")]
     output: Output,
 }
