@@ -34,7 +34,7 @@ pub fn cni(facts: &Facts) -> Vec<Finding> {
         } else if config.plugins != ["loopback"] {
             let cause = format!(
                 "{path} ({plugins}) belongs to another plugin, and the runtime falls back to it if berth's conflist is \
-                 removed"
+                 deleted"
             );
             found.push(Finding::new(Warning, cause, cure));
         }
