@@ -76,12 +76,12 @@ spec:
                 type: string
               masquerade:
                 description: >-
-                  With false, the address is the source of all its pod's outbound traffic. The
-                  default is true.
+                  If false, all of a pod's outbound traffic keeps the claimed address as its
+                  source. The default is true.
                 nullable: true
                 type: boolean
               namespaceSelector:
-                description: The namespaces that may use the class. Without it, all may.
+                description: The namespaces that may use this class. If not set, every namespace may.
                 nullable: true
                 properties:
                   matchExpressions:
@@ -115,21 +115,25 @@ spec:
                 type: object
               networks:
                 default: []
-                description: IPAMClaims for these networks use this class.
+                description: An IPAMClaim uses this class if its spec.network is in this list.
                 items:
                   maxLength: 253
                   type: string
                 maxItems: 256
                 type: array
               parentClassName:
-                description: The class whose prefixes become this class's pools.
+                description: >-
+                  The parent class. The controller takes prefixes from it on demand, and makes
+                  each one a pool of this class.
                 maxLength: 253
                 minLength: 1
                 nullable: true
                 type: string
               poolPer:
                 default: []
-                description: One pool is carved for each combination of these roles' values.
+                description: |-
+                  Scope keys. The controller carves one pool from the parent class for each combination of their values.
+                  For example, `example.com/rack` gives each rack a pool of its own.
                 items:
                   maxLength: 317
                   minLength: 1
@@ -137,7 +141,9 @@ spec:
                 maxItems: 4
                 type: array
               prefixLength:
-                description: Claims get a prefix of this length. Without it they get one address.
+                description: >-
+                  Each claim gets a prefix of this length. If not set, each claim gets a single
+                  address.
                 format: uint8
                 maximum: 128.0
                 minimum: 1.0
@@ -145,25 +151,31 @@ spec:
                 type: integer
               reclaimPolicy:
                 default: Delete
-                description: What becomes of the address when its claim is deleted.
+                description: |-
+                  What happens to an address when its claim is deleted.
+                  Delete frees it. Retain keeps it for a later claim of the same namespace, name and class.
                 enum:
                 - Delete
                 - Retain
                 type: string
               reservations:
-                description: Kept back in every pool of the class.
+                description: Addresses that are never given to claims, in every pool of this class.
                 nullable: true
                 properties:
                   leading:
                     default: 0
-                    description: How many of a pool's first addresses, or prefixes, are kept back.
+                    description: >-
+                      How many addresses, or prefixes, at the start of a pool are never given to
+                      claims.
                     format: uint32
                     maximum: 4294967295.0
                     minimum: 0.0
                     type: integer
                   ranges:
                     default: []
-                    description: Each is an address, a CIDR or FIRST-LAST.
+                    description: >-
+                      Other addresses to reserve. Each entry is an address, a CIDR, or a range such
+                      as 10.0.0.10-10.0.0.20.
                     items:
                       maxLength: 91
                       pattern: ^[0-9a-fA-F:.]+(/[0-9]+|-[0-9a-fA-F:.]+)?$
@@ -172,7 +184,7 @@ spec:
                     type: array
                   trailing:
                     default: 0
-                    description: How many of its last are.
+                    description: How many addresses, or prefixes, at the end of a pool are never given to claims.
                     format: uint32
                     maximum: 4294967295.0
                     minimum: 0.0
@@ -180,15 +192,17 @@ spec:
                 type: object
               retentionLease:
                 description: >-
-                  How long a retained address is kept, such as 72h. Without it, until it is
-                  released.
+                  How long a retained address is kept, such as 72h. If not set, it is kept until
+                  `berth release` frees it.
                 maxLength: 32
                 nullable: true
                 pattern: ^([0-9]{1,6}(\.[0-9]+)?(ms|s|m|h))+$
                 type: string
               uniqueWithin:
                 default: []
-                description: Claims that differ in one of these roles may have the same address.
+                description: >-
+                  Scope keys. Two claims that have different values for one of these keys may get
+                  the same address.
                 items:
                   maxLength: 317
                   minLength: 1
@@ -252,11 +266,13 @@ spec:
                 additionalProperties:
                   type: string
                 default: {}
-                description: The scope that used and capacity describe.
+                description: >-
+                  The scope with the largest share of its addresses in use. The fields used and
+                  capacity describe this scope.
                 type: object
               pools:
                 default: 0
-                description: How many pools give out its addresses.
+                description: How many pools give out addresses for this class.
                 format: uint32
                 maximum: 4294967295.0
                 minimum: 0.0
@@ -315,7 +331,7 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: A range of addresses that backs one or more classes.
+        description: A range from which one or more classes give out addresses.
         properties:
           spec:
             properties:
@@ -326,7 +342,9 @@ spec:
                 - message: must be an address, or a CIDR with no host bits
                   rule: isIP(self) || (isCIDR(self) && cidr(self) == cidr(self).masked())
               classNames:
-                description: The classes that draw on it. They must agree on prefixLength and uniqueWithin.
+                description: >-
+                  The IPClasses that take addresses from this pool. They must have the same
+                  prefixLength and uniqueWithin.
                 items:
                   maxLength: 253
                   minLength: 1
@@ -336,21 +354,25 @@ spec:
                 type: array
               drain:
                 default: false
-                description: Stops new allocations.
+                description: If true, the pool makes no new allocations. Existing allocations stay.
                 type: boolean
               reservations:
                 nullable: true
                 properties:
                   leading:
                     default: 0
-                    description: How many of a pool's first addresses, or prefixes, are kept back.
+                    description: >-
+                      How many addresses, or prefixes, at the start of a pool are never given to
+                      claims.
                     format: uint32
                     maximum: 4294967295.0
                     minimum: 0.0
                     type: integer
                   ranges:
                     default: []
-                    description: Each is an address, a CIDR or FIRST-LAST.
+                    description: >-
+                      Other addresses to reserve. Each entry is an address, a CIDR, or a range such
+                      as 10.0.0.10-10.0.0.20.
                     items:
                       maxLength: 91
                       pattern: ^[0-9a-fA-F:.]+(/[0-9]+|-[0-9a-fA-F:.]+)?$
@@ -359,7 +381,7 @@ spec:
                     type: array
                   trailing:
                     default: 0
-                    description: How many of its last are.
+                    description: How many addresses, or prefixes, at the end of a pool are never given to claims.
                     format: uint32
                     maximum: 4294967295.0
                     minimum: 0.0
@@ -370,7 +392,7 @@ spec:
                   maxLength: 253
                   type: string
                 default: {}
-                description: It serves only claims whose scope has these values.
+                description: "The pool serves only claims whose scope has these keys and values, such as `example.com/rack: a`."
                 maxProperties: 16
                 type: object
             required:
@@ -386,7 +408,9 @@ spec:
             nullable: true
             properties:
               allocationLength:
-                description: The prefix length of all its allocations, fixed when the pool is first used.
+                description: >-
+                  The prefix length of every allocation in this pool. It is set when the pool is
+                  first used, and never changes.
                 format: uint8
                 maximum: 255.0
                 minimum: 0.0
@@ -394,7 +418,9 @@ spec:
                 type: integer
               capacity:
                 default: ""
-                description: What one scope can have, without reservations.
+                description: >-
+                  The number of allocations that the pool can make in one scope, not counting
+                  reservations.
                 type: string
               conditions:
                 default: []
@@ -427,25 +453,31 @@ spec:
                 x-kubernetes-list-type: map
               remaining:
                 default: []
-                description: "While it is draining or being deleted: the first 32 of those who remain."
+                description: >-
+                  While the pool is draining or being deleted, the first 32 allocations that
+                  remain in it.
                 items:
                   type: string
                 type: array
               resting:
                 default: []
-                description: The latest releases, oldest first. They are given out again last.
+                description: The most recently released addresses, oldest first. The pool reuses them last.
                 items:
                   type: string
                 type: array
               uniqueWithin:
                 default: []
-                description: Fixed with allocationLength.
+                description: >-
+                  The uniqueWithin of the pool's classes. It is set when the pool is first used,
+                  and never changes.
                 items:
                   type: string
                 type: array
               used:
                 default: ""
-                description: Allocations in its fullest scope, without reservations.
+                description: >-
+                  The number of allocations in the pool's fullest scope, not counting
+                  reservations.
                 type: string
             type: object
         required:
@@ -498,7 +530,7 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: An address or prefix that a workload keeps.
+        description: A request for an address or prefix that outlives pods.
         properties:
           spec:
             properties:
@@ -511,13 +543,15 @@ spec:
                 - message: must be an address, or a CIDR with no host bits
                   rule: isIP(self) || (isCIDR(self) && cidr(self) == cidr(self).masked())
               className:
-                description: The IPClass to draw on.
+                description: The IPClass that the address comes from.
                 maxLength: 253
                 minLength: 1
                 nullable: true
                 type: string
               ipFamily:
-                description: Without a className, this family's default class applies.
+                description: >-
+                  IPv4 or IPv6. If className is not set, the claim uses the default class of this
+                  family.
                 enum:
                 - IPv4
                 - IPv6
@@ -525,7 +559,9 @@ spec:
                 nullable: true
                 type: string
               reclaimPolicy:
-                description: Overrides the class's.
+                description: >-
+                  What happens to the address when this claim is deleted. Overrides the class's
+                  reclaimPolicy.
                 enum:
                 - Delete
                 - Retain
@@ -537,7 +573,9 @@ spec:
                   maxLength: 253
                   type: string
                 default: {}
-                description: Values for the roles that the class and its pools need.
+                description: |-
+                  Values for the scope keys that the class and its pools need, such as `example.com/rack: a`.
+                  If a key is omitted, berth copies it from the labels of the pod's node.
                 maxProperties: 16
                 type: object
             type: object
@@ -564,12 +602,14 @@ spec:
                 - message: must be an address, or a CIDR with no host bits
                   rule: isIP(self) || (isCIDR(self) && cidr(self) == cidr(self).masked())
               allocation:
-                description: The name of its IPAllocation.
+                description: The name of the IPAllocation that reserves the address.
                 nullable: true
                 type: string
               announce:
                 default: false
-                description: The class's setting.
+                description: >-
+                  Copied from the class. If true, the holder's node answers ARP and NDP for the
+                  address on its uplink.
                 type: boolean
               className:
                 nullable: true
@@ -604,7 +644,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               holder:
-                description: Who carries the address now.
+                description: The one node, and pod, that may use the address now.
                 nullable: true
                 properties:
                   containerID:
@@ -628,13 +668,15 @@ spec:
                 - podUID
                 type: object
               masquerade:
-                description: The class's setting.
+                description: >-
+                  Copied from the class. If false, the pod's outbound traffic keeps this address
+                  as its source.
                 nullable: true
                 type: boolean
               nodeSelector:
                 additionalProperties:
                   type: string
-                description: The labels that a node needs to carry the address.
+                description: The labels that a node must have to hold this claim.
                 type: object
               pool:
                 nullable: true
@@ -648,12 +690,14 @@ spec:
               scope:
                 additionalProperties:
                   type: string
-                description: The claim's scope, with the roles that came from a node.
+                description: >-
+                  The claim's scope, including the scope keys that berth copied from a node's
+                  labels.
                 type: object
               shared:
                 default: false
                 description: >-
-                  Whether a claim in another scope may have the same address. Only one of them
+                  Whether a claim in another scope may have the same address. Only one such claim
                   can be held at a time.
                 type: boolean
             type: object
@@ -715,7 +759,7 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: An address or prefix that is taken. Only berth writes these.
+        description: Reserves one address or prefix of a pool. Only berth writes IPAllocations.
         properties:
           spec:
             properties:
@@ -726,11 +770,13 @@ spec:
                 - message: must be an address, or a CIDR with no host bits
                   rule: isIP(self) || (isCIDR(self) && cidr(self) == cidr(self).masked())
               carvedPool:
-                description: The pool that it became.
+                description: The name of the carved pool that was made from this prefix.
                 nullable: true
                 type: string
               claim:
-                description: The claim that has it, or had it.
+                description: >-
+                  The IPClaim that has this address or, if the address is retained, the one that
+                  had it.
                 nullable: true
                 properties:
                   name:
@@ -757,7 +803,7 @@ spec:
                 - PoolCarve
                 type: string
               retained:
-                description: Set while it waits for a new claim of the same namespace and name.
+                description: "Set while the address is retained: its claim was deleted, and it is kept for one of the same namespace and name."
                 nullable: true
                 properties:
                   since:
@@ -780,8 +826,8 @@ spec:
               uniqueWithin:
                 default: []
                 description: >-
-                  The roles of the scope within which the address is unique. With none, it is
-                  unique in the cluster.
+                  The scope keys within whose values the address is unique. If empty, the address
+                  is unique in the cluster.
                 items:
                   type: string
                 type: array
@@ -848,15 +894,15 @@ spec:
     schema:
       openAPIV3Schema:
         description: >-
-          The source address that some pods have towards some destinations outside the
-          cluster.
+          Sets the source address of selected pods' traffic to selected destinations
+          outside the cluster.
         properties:
           spec:
             properties:
               action:
-                description: >-
-                  Translate gives a flow one of the policy's addresses, Masquerade its node's,
-                  and KeepSource its pod's.
+                description: |-
+                  Which source address matching traffic gets.
+                  Translate uses one of the policy's addresses, Masquerade uses the node's address, and KeepSource keeps the pod's.
                 enum:
                 - Translate
                 - Masquerade
@@ -864,9 +910,9 @@ spec:
                 type: string
               addresses:
                 default: []
-                description: >-
-                  For Translate. Each is backed by an IPClaim in kube-system, and each pod uses
-                  one of each family.
+                description: |-
+                  The egress addresses, for the action Translate. The controller makes an IPClaim in kube-system for each.
+                  Each pod uses one of these addresses per IP family.
                 items:
                   properties:
                     address:
@@ -878,7 +924,9 @@ spec:
                       - message: must be an address, or a CIDR with no host bits
                         rule: isIP(self) || (isCIDR(self) && cidr(self) == cidr(self).masked())
                     className:
-                      description: The IPClass to draw on. It must give single addresses.
+                      description: >-
+                        The IPClass that the address comes from. The class must give single addresses,
+                        not prefixes.
                       maxLength: 253
                       minLength: 1
                       type: string
@@ -887,7 +935,7 @@ spec:
                         maxLength: 253
                         type: string
                       default: {}
-                      description: Values for the roles that the class and its pools need.
+                      description: "Values for the scope keys that the class and its pools need, such as `example.com/rack: a`."
                       maxProperties: 16
                       type: object
                   required:
@@ -899,7 +947,9 @@ spec:
                 maxItems: 16
                 type: array
               destinations:
-                description: Addresses or CIDRs. The default is all. Pods, nodes and Services never count.
+                description: |-
+                  The destination addresses or CIDRs that the policy applies to. The default is every destination.
+                  The policy never applies to traffic to pods, nodes or Services.
                 items:
                   maxLength: 49
                   type: string
@@ -922,7 +972,9 @@ spec:
                 maxItems: 1024
                 type: array
               gatewaySelector:
-                description: "For Translate: the nodes that may be gateways. The default is any node where the address is valid."
+                description: >-
+                  The nodes that may be gateways, for the action Translate. The default is any
+                  node where the address is valid.
                 properties:
                   matchExpressions:
                     items:
@@ -965,16 +1017,16 @@ spec:
               priority:
                 default: 100
                 description: >-
-                  Of the policies that match a flow, the one with the lowest priority wins. Ties
-                  go by name.
+                  If several policies match a flow, the one with the lowest number wins. Ties are
+                  broken by the policy's name.
                 format: int32
                 type: integer
               sources:
-                description: The policy selects the pods that match any entry.
+                description: The pods that the policy applies to. A pod is selected if it matches any entry.
                 items:
                   properties:
                     namespaceSelector:
-                      description: The default is every namespace.
+                      description: Selects namespaces by their labels. The default is every namespace.
                       properties:
                         matchExpressions:
                           items:
@@ -1015,7 +1067,7 @@ spec:
                           type: object
                       type: object
                     podSelector:
-                      description: The default is every pod of those namespaces.
+                      description: Selects pods in those namespaces by their labels. The default is every pod.
                       properties:
                         matchExpressions:
                           items:
@@ -1075,20 +1127,22 @@ spec:
             properties:
               addresses:
                 default: []
-                description: Those that are allocated.
+                description: The policy's egress addresses that have been allocated.
                 items:
                   properties:
                     address:
                       type: string
                     claim:
-                      description: Its IPClaim in kube-system.
+                      description: The name of this address's IPClaim, in kube-system.
                       type: string
                     node:
-                      description: Its gateway.
+                      description: "The gateway: the node that sends traffic from this address."
                       nullable: true
                       type: string
                     number:
-                      description: Tells it from the cluster's other egress addresses in the tunnel.
+                      description: >-
+                        The number that identifies this egress address in the tunnel. It is unique in
+                        the cluster.
                       format: uint8
                       maximum: 255.0
                       minimum: 1.0
@@ -1130,7 +1184,9 @@ spec:
                 x-kubernetes-list-type: map
               observedGeneration:
                 default: 0
-                description: The last generation of the spec that every Ready node had in its kernel.
+                description: >-
+                  The latest generation of the spec that every Ready node has programmed into its
+                  kernel.
                 format: int64
                 type: integer
             type: object
