@@ -76,7 +76,7 @@ fn run(environment: &Environment, version: &mut String) -> Result<Option<Value>,
             call.previous.iter().try_for_each(|previous| result::compare(previous, &attached))?;
         }
         Request::Gc { .. } => _ = call.ask::<IgnoredAny>(&request, Code::TRY_LATER, || ())?,
-        Request::Ready | Request::Status | Request::Details | Request::Explain(_) => {
+        Request::Ready | Request::Status | Request::Details | Request::Explain(_) | Request::SyncHistory(_) => {
             _ = call.ask::<IgnoredAny>(&request, Code::UNAVAILABLE, || ())?
         }
     }

@@ -1,10 +1,10 @@
 //! The commands that `berth` and `kubectl berth` both have.
 
-use crate::{check_config, doctor, explain, inventory, move_claims, plan, release, status, uninstall};
+use crate::{check_config, doctor, explain, history, inventory, move_claims, plan, release, status, uninstall};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Shared {
-    /// List the cluster's allocations.
+    /// List the cluster's allocations, or find the pod that has an address.
     #[command(after_help = INVENTORY)]
     Inventory(inventory::Args),
     /// Release a claim that is held by a node that is off, or free a retained address.
@@ -21,6 +21,8 @@ pub enum Shared {
     Explain(explain::Args),
     /// Check this node for faults, and say how to fix each.
     Doctor(doctor::Args),
+    /// Say which pod had an address, or a masqueraded address and port, at a time.
+    History(history::Args),
     /// Calculate the address ranges that a cluster needs, offline.
     Plan(Box<plan::Args>),
     /// Remove berth from the cluster or from one node, in an order that leaves no pod stuck.

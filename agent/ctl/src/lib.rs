@@ -8,6 +8,7 @@ pub mod crds;
 pub mod doctor;
 pub mod echo;
 pub mod explain;
+pub mod history;
 pub mod inventory;
 pub mod ip_masq_agent;
 pub mod kubectl;

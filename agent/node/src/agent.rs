@@ -3,6 +3,7 @@
 use std::{
     net::{IpAddr, SocketAddr},
     path::PathBuf,
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -23,6 +24,7 @@ use crate::{
     cni_install::{Installer, keep::keep_installed},
     egress::{self, messages::EgressEvent},
     health::StatusRegistry,
+    history,
     http::{
         connections::{Reprieve, accept_all},
         listeners,
@@ -76,6 +78,7 @@ impl Agent {
             Ok(_ = started.send(NodeHandle::start(shared, self.masquerade, self.pods, api, runtime)))
         })?;
         let node = node.await??;
+        let _history = node.history.clone().map(SyncAtStop);
         if let Some(listener) = required_unless(masquerade_only, server::bind(&self.socket))? {
             let node = node.clone();
             let serve = move |stream, reprieve: Reprieve| server::serve(node.clone(), stream, move || reprieve.grant());
@@ -131,6 +134,15 @@ impl Agent {
     }
 }
 
+/// Keeps the history's gap over a restart as short as it really is.
+struct SyncAtStop(history::Handle);
+
+impl Drop for SyncAtStop {
+    fn drop(&mut self) {
+        self.0.sync(None, Duration::from_secs(1));
+    }
+}
+
 /// In ip-masq-agent's place there may be no writable folder and no free port, and masquerading needs neither.
 fn required_unless<T>(masquerade_only: bool, listener: Result<T>) -> Result<Option<T>> {
     match listener {
@@ -168,6 +180,12 @@ impl Listener for NodeListener {
     fn see_own_pods(&self, seen: Seen) {
         if let Some(api) = &self.node.policy_api {
             api.see_own_pods(seen);
+        }
+    }
+
+    fn see_owner(&self, pod_uid: String, owner: String) {
+        if let Some(history) = &self.node.history {
+            history.see_owner(pod_uid, owner);
         }
     }
 

@@ -28,7 +28,7 @@ use crate::{
     },
     channels::{Channels, LoopInput, RoutingInput},
     cluster::command::ApiCommand,
-    network_policy, rules,
+    history, network_policy, rules,
     state::{Effect, Event, NodeState},
     store::messages::Batch,
     thread::receive_until,
@@ -52,6 +52,7 @@ pub struct Outlets {
     /// None without a cluster.
     pub api: Option<UnboundedSender<ApiCommand>>,
     pub network_policy: network_policy::Handle,
+    pub history: Option<history::Handle>,
     pub started: mpsc::Sender<()>,
     /// Lends a thread for each conntrack flush, and for each question to nftables.
     pub runtime: Handle,
@@ -126,6 +127,11 @@ impl EventLoop {
             Effect::NetworkPolicy(event) => self.outlets.network_policy.send(network_policy::Input::Pod(event)),
             Effect::EgressRules { ticket, rules, revokes_leases } => {
                 channels.rules.send(rules::Command::Egress { ticket, rules, revokes_leases });
+            }
+            Effect::History(change) => {
+                if let Some(history) = &self.outlets.history {
+                    history.record(change);
+                }
             }
             Effect::Status(update) => channels.status.apply(update),
             Effect::Started => _ = started.send(()),

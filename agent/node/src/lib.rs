@@ -1,7 +1,7 @@
 //! The node agent.
 //!
 //! Each feature's folder has its pure state, its I/O and its tests. `state` joins the machines that deal in
-//! addresses, and `event_loop` runs them. `routing`, `rules` and `fast_path` each run on a thread of their own.
+//! addresses, and `event_loop` runs them. `routing`, `rules`, `fast_path` and `history` each run on a thread of their own.
 
 pub mod agent;
 mod attachments;
@@ -17,6 +17,7 @@ mod egress;
 mod event_loop;
 mod fast_path;
 pub mod health;
+pub mod history;
 pub mod http;
 pub mod network_policy;
 pub mod repair;

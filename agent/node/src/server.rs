@@ -52,6 +52,9 @@ pub async fn serve(node: NodeHandle, mut stream: UnixStream, heard: impl FnOnce(
         Ok((Request::Explain(question), _)) => {
             serde_json::to_vec(&Response::from(crate::diagnose::explain::answer(node.status.clone(), question).await))
         }
+        Ok((Request::SyncHistory(about), _)) => {
+            encode_aside(move || node.history.iter().for_each(|it| it.sync(Some(about), CLIENT_TIMEOUT))).await
+        }
         Ok((request, namespace)) => serde_json::to_vec(&Response::from(ask_and_count(&node, request, namespace).await)),
         Err(failure) => serde_json::to_vec(&Response::<()>::Error(failure)),
     };

@@ -7,7 +7,7 @@ use berth_dataplane::{fastpath, netlink::Netlink};
 use berth_ipam::supply;
 
 use crate::{
-    network_policy,
+    history, network_policy,
     routing::{messages::RoutingSettings, peers::NodeFacts},
 };
 
@@ -32,6 +32,8 @@ pub struct PodSettings {
     pub network_policy: Option<network_policy::Settings>,
     /// False where nothing watches EgressPolicies for the agent.
     pub has_egress_policy: bool,
+    /// None where nothing is to be recorded.
+    pub history: Option<history::Settings>,
 }
 
 impl PodSettings {

@@ -42,6 +42,7 @@ use crate::{
     event_loop::{EventLoop, Outlets},
     fast_path::{FastPath, leases::Leases},
     health::StatusRegistry,
+    history,
     network_policy::{self, Mode, PolicyApi},
     routing::{
         io::{RoutingLoop, node_in_kernel},
@@ -65,6 +66,8 @@ pub struct NodeHandle {
     pub(crate) policy_api: Option<PolicyApi>,
     /// Whether it enforces EgressPolicies.
     pub(crate) has_egress: bool,
+    /// None if the agent only masquerades.
+    pub(crate) history: Option<history::Handle>,
 }
 
 impl NodeHandle {
@@ -81,7 +84,7 @@ impl NodeHandle {
         let Some(settings) = pods else {
             let scope = Scope::Everything { ipv6: masquerade.options.ipv6 };
             rules::start(status.clone(), Leases::default(), masquerade, scope, None, rules_inbox, |_| {})?;
-            return Ok(Self { status, channels: None, rules, policy_api: None, has_egress: false });
+            return Ok(Self { status, channels: None, rules, policy_api: None, has_egress: false, history: None });
         };
         let (event_loop, loop_inbox) = mpsc::channel();
         let (routing, routing_inbox) = mpsc::channel();
@@ -105,6 +108,9 @@ impl NodeHandle {
 
         let coverage = boot.policy.as_ref().and_then(|policy| policy.coverage.clone());
         let has_egress = boot.egress.is_some();
+        let found = boot.ledger.attachments().cloned().collect();
+        let history =
+            settings.history.map(|it| history::start(&settings.state_dir, it, found, status.clone())).transpose()?;
         let (to_policy, policy_inbox) = network_policy::channel();
 
         let (state, effects) = NodeState::start(boot, Instant::now());
@@ -119,6 +125,7 @@ impl NodeHandle {
                 store: to_store,
                 api,
                 network_policy: to_policy.clone(),
+                history: history.clone(),
                 started,
                 runtime: runtime.clone(),
             },
@@ -172,7 +179,7 @@ impl NodeHandle {
         rules::start(status.clone(), fast_path.leases(), masquerade, scope, stored_policy, rules_inbox, on_event)?;
         spawn("fast-path", move || fast_path.run(&fast_path_inbox))?;
         process::release_memory();
-        Ok(Self { status, channels: Some(channels), rules, policy_api, has_egress })
+        Ok(Self { status, channels: Some(channels), rules, policy_api, has_egress, history })
     }
 
     pub fn see(&self, event: ClusterEvent) {

@@ -10,6 +10,7 @@ pub mod config_files;
 pub mod egress;
 pub mod explain;
 pub mod findings;
+pub mod history;
 pub mod kernel;
 pub mod names;
 pub mod net;

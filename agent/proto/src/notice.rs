@@ -84,6 +84,8 @@ pub enum Topic {
     Conflist,
     Metrics,
     FlowLog,
+    /// The history cannot be written, or has lost events.
+    History,
     /// Another program routes packets by the export table.
     ExportTable,
     /// From an agent of another release.

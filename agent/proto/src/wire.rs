@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     attachment::{Key, Network, Sandbox},
     explain::Question,
+    history::Endpoint,
 };
 
 pub const DEFAULT_SOCKET: &str = "/run/berth/agent.sock";
@@ -41,6 +42,8 @@ pub enum Request {
     /// The same with typed notices, for `berth doctor`.
     Details,
     Explain(Question),
+    /// Brings the files of the history up to date, for a question about this endpoint.
+    SyncHistory(Endpoint),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

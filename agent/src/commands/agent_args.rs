@@ -8,12 +8,14 @@ use std::{
 
 use anyhow::{Result, ensure};
 use berth_ctl::{
+    history::time,
     ip_masq_agent::{GoSwitch, MasqArgs},
     location::{self, Location},
 };
 use berth_dataplane::fastpath::{self, Hook};
-use berth_ipam::supply::Settings;
+use berth_ipam::{sizing::amount, supply::Settings};
 use berth_node::{
+    history,
     network_policy::{self, Mode},
     routing::{
         messages::RoutingSettings,
@@ -74,9 +76,16 @@ pub struct Args {
     #[arg(long, env = "BERTH_NETWORK_POLICY", default_value = "enforce")]
     network_policy: NetworkPolicy,
 
-    /// Which flows to log. `denied` logs the flows that network policy denies.
+    /// Which flows to log. `denied` logs the flows that network policy denies. `translated` also records each
+    /// connection whose source this node translates, for `berth history`.
     #[arg(long, env = "BERTH_FLOW_LOG", default_value = "denied")]
     flow_log: FlowLog,
+    /// How long to keep the records of `berth history`.
+    #[arg(long, env = "BERTH_HISTORY_AGE", value_name = "DURATION", default_value = "30d", value_parser = history_age)]
+    history_age: Duration,
+    /// The most disk space for those records. A quarter is for addresses, and the rest for the flow log.
+    #[arg(long, env = "BERTH_HISTORY_SIZE", value_name = "BYTES", default_value = "256Mi", value_parser = history_size)]
+    history_size: u64,
 
     /// Whether to forward established flows with eBPF. If the kernel cannot run the fast path, `auto` continues with
     /// nftables alone, and `on` makes the agent exit.
@@ -169,6 +178,7 @@ enum NetworkPolicy {
 enum FlowLog {
     Off,
     Denied,
+    Translated,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -228,6 +238,17 @@ fn delay(text: &str) -> Result<Duration, String> {
         .ok_or("give a duration of at least 1s, such as 90s or 5m".into())
 }
 
+fn history_age(text: &str) -> Result<Duration, &'static str> {
+    time::duration(text)
+        .ok()
+        .filter(|it| it.as_secs() >= 60)
+        .ok_or("give a duration of at least 1m, such as 12h or 30d")
+}
+
+fn history_size(text: &str) -> Result<u64, &'static str> {
+    Some(amount::memory(text)?.times(1)).filter(|bytes| *bytes >= 1 << 20).ok_or("give at least 1Mi")
+}
+
 impl Args {
     pub fn in_cluster(&self) -> bool {
         !self.masquerade_only && self.pod_cidr.is_empty()
@@ -264,6 +285,10 @@ impl Args {
             ensure!(
                 !serves_pods,
                 "--masquerade-only serves no pods, so it takes no --pod-cidr, --cni-bin-dir or --cni-conf-dir"
+            );
+            ensure!(
+                self.flow_log != FlowLog::Translated,
+                "--masquerade-only knows no pods and keeps no history, so it takes no --flow-log translated"
             );
             return Ok(None);
         }
@@ -315,6 +340,11 @@ impl Args {
             route_protocol: if self.prepare_rollback { FIRST_RELEASE_PROTOCOL } else { self.route_protocol },
             growth: Settings { spare: self.spare_addresses, return_delay: self.block_return_delay },
             has_egress_policy: self.in_cluster(),
+            history: Some(history::Settings {
+                max_age: self.history_age,
+                max_bytes: self.history_size,
+                logs_flows: self.flow_log == FlowLog::Translated,
+            }),
             network_policy: self.in_cluster().then_some(network_policy::Settings {
                 mode: match self.network_policy {
                     NetworkPolicy::Enforce => Mode::Enforce,

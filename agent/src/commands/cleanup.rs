@@ -16,7 +16,10 @@ use berth_dataplane::{
     cleanup::{Cleaner, Thing},
     process,
 };
-use berth_node::cni_install::{Installer, USUAL_CONF_DIR};
+use berth_node::{
+    cni_install::{Installer, USUAL_CONF_DIR},
+    history,
+};
 use berth_proto::tombstones::{Tombstone, Tombstones};
 
 const SYSCTLS: &str = "Sysctls stay as they are until a reboot, since others may rely on them: forwarding, accept_ra, \
@@ -65,6 +68,8 @@ pub fn run(args: &Args) -> Result<()> {
     found.extend(cleaner.survey().into_iter().map(|thing| thing.map(|it| Removal::Kernel(it.into()))));
     let tombstones = Tombstones::beside(socket);
     found.extend(files(files_in(state_dir, is_stores)));
+    let history_folder = history::folder(state_dir);
+    found.extend(files(files_in(&history_folder, history::is_own_file)));
     found.extend(files(files_in(tombstones.folder(), is_tombstone)));
     let has_socket = fs::symlink_metadata(socket).is_ok_and(|file| file.file_type().is_socket());
     found.extend(has_socket.then(|| Ok(Removal::File(socket.clone()))));
@@ -97,7 +102,7 @@ pub fn run(args: &Args) -> Result<()> {
         // The plugin may have left more since they were listed.
         files_in(tombstones.folder(), is_tombstone).into_iter().flatten().for_each(|late| _ = fs::remove_file(late));
         let run_dir = socket.parent().filter(|folder| folder.ends_with("berth"));
-        for folder in [tombstones.folder(), state_dir].into_iter().chain(run_dir) {
+        for folder in [tombstones.folder(), &history_folder, state_dir].into_iter().chain(run_dir) {
             // It stays if it holds someone else's files, or is a mount point.
             _ = fs::remove_dir(folder);
         }
@@ -116,7 +121,6 @@ fn claim_node(socket: &Path) -> Result<Option<UnixListener>> {
     process::claim_node().with_context(|| format!("cannot clean up while an agent runs; {way_out}"))
 }
 
-/// Fails unless `yes` is given or a person at a terminal agrees.
 /// The store, SQLite's files beside it, and damaged stores that were set aside.
 fn is_stores(name: &str) -> bool {
     name.strip_prefix("state.db")

@@ -17,6 +17,8 @@ mod explain;
 #[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "it has the examples of the node's commands too"))]
 mod help;
 #[cfg(target_os = "linux")]
+mod history;
+#[cfg(target_os = "linux")]
 pub mod retire;
 
 use std::{io::Write, process::ExitCode};
@@ -29,7 +31,7 @@ use clap::{CommandFactory, Parser};
 
 #[cfg(not(target_os = "linux"))]
 const LINUX_ONLY: &str = "this command runs only on a Linux node; \
-    from here, `kubectl berth` runs status, explain and doctor on any node";
+    from here, `kubectl berth` runs status, explain, doctor and history on any node";
 
 /// Pod addresses, masquerade and eBPF forwarding for Kubernetes nodes.
 #[derive(Debug, Parser)]
@@ -100,8 +102,10 @@ fn run_shared(command: Shared) -> anyhow::Result<()> {
         Shared::Explain(args) => explain::run(&args),
         #[cfg(target_os = "linux")]
         Shared::Doctor(args) => doctor::run(&args),
+        #[cfg(target_os = "linux")]
+        Shared::History(args) => history::run(&args),
         #[cfg(not(target_os = "linux"))]
-        Shared::Status(_) | Shared::Explain(_) | Shared::Doctor(_) => anyhow::bail!(LINUX_ONLY),
+        Shared::Status(_) | Shared::Explain(_) | Shared::Doctor(_) | Shared::History(_) => anyhow::bail!(LINUX_ONLY),
         Shared::Plan(args) => plan::run(&args),
         Shared::Uninstall(args) => uninstall::run(&args, &Target::default()),
         Shared::CheckConfig(args) => check_config::run(args),

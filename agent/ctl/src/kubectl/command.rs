@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use clap::{Arg, ArgMatches, Args, Command, Subcommand, parser::ValueSource};
 
 use super::{connectivity, tool::Kubectl};
-use crate::command::Shared;
+use crate::{command::Shared, history};
 
 pub const NAME: &str = "kubectl-berth";
 pub const NODE: &str = "on_node";
@@ -49,6 +49,9 @@ pub fn build() -> Command {
         original("explain")
             .arg(node.clone().help("The node to ask, when the sender is given as an address"))
             .after_help(EXPLAIN),
+        original("history")
+            .arg(node.clone().help("Ask only this node"))
+            .after_help(history::EXAMPLES.replace(" berth ", " kubectl berth ")),
         original("doctor")
             .about("Check the cluster and its nodes, and say how to fix each fault")
             .args([node, pod])

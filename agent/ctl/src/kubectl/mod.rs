@@ -8,6 +8,7 @@ mod doctor;
 mod egress;
 mod explain;
 mod gather;
+mod history;
 mod kube_proxy;
 mod lookup;
 mod objects;
@@ -44,6 +45,7 @@ pub fn run() -> Result<()> {
         Shared::Status(_) => status(&kubectl, own_matches),
         Shared::Explain(args) => explain::run(&kubectl, &args, own_matches),
         Shared::Doctor(args) => doctor::run(&kubectl, &args, own_matches),
+        Shared::History(args) => history::run(&kubectl, &args, own_matches),
         Shared::Inventory(args) => inventory::run(&args, &target),
         Shared::Release(args) => release::run(&args, &target),
         Shared::MoveClaims(args) => move_claims::run(&args, &target),

@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{
     health::update::Update,
+    history,
     state::{
         context::{Context, Signal, Timer},
         effect::Effect,
@@ -191,6 +192,7 @@ impl Attachments {
             Some(Ok(())) => {
                 if let Some(attachment) = cx.ledger.get(key) {
                     tracing::info!(addresses = list(&attachment.addresses), "added {attachment}");
+                    cx.emit(Effect::History(history::Change::Attached(attachment.clone().into())));
                 }
                 cx.emit(Effect::Answer(call, Ok(Some(attached.clone()))));
                 // Check the veth again: its notifications so far arrived before it was tracked.

@@ -18,6 +18,7 @@ use super::{
 use crate::{
     fast_path::command::FastPathCommand,
     health::update::Update,
+    history,
     state::{
         context::{Context, Signal, Timer},
         effect::Effect,
@@ -128,6 +129,7 @@ impl Attachments {
         }
         self.doomed.remove(key);
         cx.show(Update::AttachmentGone(key.clone()));
+        cx.emit(Effect::History(history::Change::Detached(key.clone())));
         for range in attachment.addresses.iter().copied().map(IpNet::from).chain(attachment.claimed.iter().copied()) {
             cx.signal(Signal::Stale(range));
         }

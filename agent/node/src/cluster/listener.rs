@@ -17,6 +17,8 @@ pub trait Listener {
     fn see_traits(&self, _name: &str, _traits: Option<PeerTraits>) {}
     /// Comes before the same Pod's event.
     fn see_own_pods(&self, _seen: Seen) {}
+    /// The controller of one of this node's Pods, as `KIND/NAME`.
+    fn see_owner(&self, _pod_uid: String, _owner: String) {}
     fn see_egress(&self, _event: EgressEvent) {}
     /// The config's files, by name. There are none if the ConfigMap is missing.
     fn configure(&self, files: Vec<(String, Vec<u8>)>, version: String);

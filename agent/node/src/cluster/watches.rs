@@ -80,6 +80,9 @@ pub async fn pods(client: &Client, node_name: &str, listener: &impl Listener, re
     let tell = |event| listener.see(ClusterEvent::Blocks(event));
     let rename = |Name { namespace, name }| (namespace, name);
     let keep = |pod: Pod| {
+        if let Some(owner) = pod.metadata.owner_references.iter().flatten().find(|it| it.controller == Some(true)) {
+            listener.see_owner(pod.identity().uid, format!("{}/{}", owner.kind, owner.name));
+        }
         listener.see_own_pods(Seen::Object(Name::of(&pod.metadata), Some(Object::OwnPod(OwnPod::of(&pod)))));
         Some(((pod.need(), SeenObject::of_pod(&pod)), LabelledPod::of(&pod)))
     };

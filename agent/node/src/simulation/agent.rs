@@ -136,6 +136,7 @@ impl Agent {
             | Effect::FastPath(_)
             | Effect::NetworkPolicy(_)
             | Effect::EgressRules { .. }
+            | Effect::History(_)
             | Effect::Status(_) => {}
         }
     }

@@ -10,6 +10,7 @@ use crate::{
     cluster::command::ApiCommand,
     fast_path::command::FastPathCommand,
     health::update::Update,
+    history,
     network_policy::messages::PodEvent,
     routing::messages::RoutingCommand,
     store::messages::Batch,
@@ -39,6 +40,7 @@ pub enum Effect {
         rules: Option<Arc<EgressRules>>,
         revokes_leases: bool,
     },
+    History(history::Change),
     Status(Update),
     /// Every attachment from before the start has been checked, and the host has been surveyed.
     Started,

@@ -63,6 +63,7 @@ impl Pods {
                 growth,
                 network_policy: None,
                 has_egress_policy: false,
+                history: None,
             },
             rest,
         )

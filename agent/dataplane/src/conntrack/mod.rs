@@ -5,6 +5,8 @@
 //! an entry's four addresses a walk, it keeps softirqs off until it has found something, and older kernels invert it
 //! for IPv6. Instead, a message is parsed only after its addresses have matched.
 
+pub mod translated;
+
 use std::net::{IpAddr, SocketAddr};
 
 use berth_proto::{explain::Flow, net::Family};
