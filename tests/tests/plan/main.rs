@@ -85,11 +85,39 @@ fn growing_blocks_are_compared_with_fixed_ones_and_can_size_the_range() {
     assert_eq!((&growing["comparison"], cidrs(&growing)[1]), (&expected, "10.0.0.0/16"));
 }
 
+fn ipv6_cidrs(plan: &Value) -> [&str; 3] {
+    ["nodes", "pods", "services"].map(|key| plan["ipv6"]["ranges"][key]["cidr"].as_str().unwrap())
+}
+
+#[test]
+fn dual_stack_adds_a_64_for_each_node_and_leaves_the_ipv4_plan_as_it_is() {
+    let mut dual = plan("--nodes 64 --growth 50 --ip-families IPv4,IPv6 --within fd12::/48 --in-use fd12::1");
+    assert_eq!(ipv6_cidrs(&dual), ["fd12:0:0:1::/64", "fd12:0:0:80::/57", "fd12::1:0/112"]);
+    dual.as_object_mut().unwrap().remove("ipv6");
+    assert_eq!(dual, plan("--nodes 64 --growth 50"));
+    let flags = "--cluster-cidr=10.64.0.0/18,fd12::/58 --node-cidr-mask-size-ipv4=24 --node-cidr-mask-size-ipv6=64";
+    assert!(berth("plan --pod-range 10.64.0.0/18,fd12::/58").run().contains(flags));
+}
+
+#[test]
+fn an_ipv6_cluster_is_not_bound_by_ipv4() {
+    let huge = plan("--nodes 1000000 --services 70000 --ip-families ipv6");
+    assert_eq!(ipv6_cidrs(&huge), ["fd00:0:10::/64", "fd00::/44", "fd00:0:10:1::/111"]);
+    assert!(
+        huge["ranges"].is_null() && !berth("plan --nodes 1000000 --ip-families ipv6").run().contains("--cluster-cidr")
+    );
+    assert_eq!(plan("--pod-range fd00::/56")["nodes"], 256);
+    let in_one_subnet = plan("--nodes 200 --pods-within 2001:db8::/64 --ipv6-block-length 112");
+    assert_eq!(ipv6_cidrs(&in_one_subnet)[1], "2001:db8::/104");
+}
+
 #[test]
 fn the_manual_shows_what_the_command_prints() {
-    let manual = include_str!("../../../docs/planning.md");
-    let (command, rest) = manual.split_once("$ berth ").unwrap().1.split_once('\n').unwrap();
-    assert_eq!(berth(command).run(), rest.split_once("```").unwrap().0);
+    let examples: Vec<_> = include_str!("../../../docs/planning.md").split("$ berth ").skip(1).collect();
+    assert_eq!(examples.len(), 2);
+    for (command, rest) in examples.iter().map(|it| it.split_once('\n').unwrap()) {
+        assert_eq!(berth(command).run(), rest.split_once("```").unwrap().0);
+    }
 }
 
 #[test]
@@ -116,7 +144,15 @@ fn impossible_and_overflowing_input_is_refused_with_the_way_out() {
         ("--nodes 65 --pod-range 10.64.0.0/18", "serves 64 nodes, and the plan needs 65; give a /17"),
         ("--pod-range 10.64.0.0/25", "serves 0 nodes"),
         ("--pod-range 10.64.0.1/18", "did you mean 10.64.0.0/18"),
-        ("--pod-range fd00::/48", "only IPv4"),
+        ("--pod-range fd00::/48 --ip-families ipv4", "give --ip-families dual"),
+        ("--pod-range fd00::/48,fd01::/48", "takes one IPv6 range"),
+        ("--nodes 3 --pod-range fd00::/64", "serves 1 node, and the plan needs 3; give a /62 or larger, or raise"),
+        ("--nodes 3 --pod-range fd00::/48 --service-range fd00::/112", "overlaps fd00::/48"),
+        ("--nodes 3 --within 2001:db8::/64", "no /62 for the pod range is free"),
+        ("--nodes 3 --ip-families ipv6 --ipv6-block-length 122", "give --ipv6-block-length 120 or less"),
+        ("--nodes 3 --control-plane-range fd00::/64", "only an IPv4 range"),
+        ("--nodes 3 --within fe80::/10", "pods cannot use"),
+        ("--pod-range 10.64.0.0/18 --pods-within 100.64.0.0/10", "cannot be used with"),
         ("--pod-range 240.0.0.0/4", "255.255.255.255"),
         ("--nodes 3 --within 127.0.0.0/8", "pods cannot use"),
         ("--nodes 3 --control-plane-range 10.0.0.0/29", "must be a /28 or larger"),

@@ -1,17 +1,37 @@
 //! A plan as manifests. Only addresses and numbers go into them, so nothing needs quoting.
 
 use berth_api::names::IS_NODE_BLOCK_CLASS;
-use berth_ipam::sizing::{Plan, Purpose};
+use berth_ipam::sizing::Purpose;
+use berth_proto::net::Family;
 use ipnet::IpNet;
 
+use super::Plans;
+
 /// Only the cluster and `routed` are exempt: any other network may have no route back to a pod.
-pub fn render(plan: &Plan, routed: &[IpNet]) -> String {
-    let (pods, length) = (plan.cidr(Purpose::Pods), plan.chosen.block_length);
-    let own = [Purpose::Pods, Purpose::Nodes, Purpose::Services].map(|purpose| IpNet::from(plan.cidr(purpose)));
+pub fn render(plans: &Plans, routed: &[IpNet]) -> String {
+    let own = [Purpose::Pods, Purpose::Nodes, Purpose::Services].map(|purpose| plans.cidrs(purpose)).concat();
     let exempt: String = own.iter().chain(routed).map(|net| format!("      - \"{net}\"\n")).collect();
+    let blocks: String = plans.pod_ranges().map(|(pods, length)| class_and_pool(pods, length)).collect();
+    format!(
+        "\
+{blocks}# The key `config` is left to you or to the Helm chart. berth joins the lists of both keys.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: ip-masq-agent
+  namespace: kube-system
+data:
+  ip-masq-plan: |
+    nonMasqueradeCIDRs:
+{exempt}"
+    )
+}
+
+fn class_and_pool(pods: IpNet, length: u8) -> String {
+    let family = Family::of(pods.addr());
     // A class's prefixLength and a pool's cidr are immutable, so a plan with others must not reuse the names.
-    let (class, pool) =
-        (format!("node-blocks-{length}"), format!("pods-{}", pods.to_string().replace(['.', '/'], "-")));
+    let class = format!("node-blocks-{}{length}", family.pick("", "ipv6-"));
+    let pool = format!("pods-{}", pods.to_string().replace(['.', ':', '/'], "-"));
     format!(
         "\
 # The pool is not used while a node has a podCIDR within it.
@@ -22,7 +42,7 @@ metadata:
   annotations:
     {IS_NODE_BLOCK_CLASS}: \"true\"
 spec:
-  ipFamily: IPv4
+  ipFamily: {family}
   prefixLength: {length}
 ---
 apiVersion: berth.dev/v1alpha1
@@ -33,15 +53,6 @@ spec:
   cidr: {pods}
   classNames: [{class}]
 ---
-# This replaces any masquerade config that the cluster has.
-apiVersion: v1
-kind: ConfigMap
-metadata:
-  name: ip-masq-agent
-  namespace: kube-system
-data:
-  config: |
-    nonMasqueradeCIDRs:
-{exempt}"
+"
     )
 }

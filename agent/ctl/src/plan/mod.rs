@@ -1,5 +1,6 @@
 //! `berth plan`: sizes a cluster's ranges offline.
 
+mod families;
 mod json;
 mod manifests;
 mod text;
@@ -10,27 +11,30 @@ use anyhow::{Result, anyhow};
 use berth_api::crd::Address;
 use berth_ipam::{
     sizing::{
-        self, Blocks, MAX_NODES, MAX_SERVICES, PRIVATE, Request, Size, Workload,
+        self, Blocks, Counts, MAX_NODES, MAX_SERVICES, PRIVATE, Plan, Purpose, Request, Size, Workload,
         amount::{self, Milli},
+        ipv6::{self, Ipv6Plan, Ipv6Request},
     },
     supply::Settings,
 };
 use berth_proto::net::check_block;
 use clap::{ArgGroup, value_parser};
-use ipnet::{IpNet, Ipv4Net};
+use families::Families;
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
 const EXAMPLES: &str = "Examples:
   berth plan --nodes 64
   berth plan --pod-range 10.64.0.0/18
   berth plan --services 50 --replicas 10 --pod-cpu 0.5 --pod-memory 1GB --node-cpu 6 --node-memory 12GB
   berth plan --nodes 500 --in-use 10.0.0.0/9,172.16.0.0/12 --pods-within 100.64.0.0/10
-  berth plan --nodes 1000 --mean-pods 30 --blocks growing -o yaml | kubectl apply -f -";
+  berth plan --nodes 64 --ip-families dual --within fd12:3456:789a::/48
+  berth plan --nodes 1000 --mean-pods 30 --blocks growing -o yaml > plan.yaml";
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 enum Format {
     Table,
     Json,
-    /// The manifests of the node-block class, its pool and the masquerade config.
+    /// The manifests of the node-block classes, their pools and the masquerade config.
     Yaml,
 }
 
@@ -42,6 +46,10 @@ pub struct Args {
     /// The table and the JSON hold the same figures.
     #[arg(short, long, default_value = "table")]
     output: Format,
+
+    /// The address families to plan. The default is those of the ranges and spaces that you give, or else IPv4.
+    #[arg(long, value_name = "FAMILY", value_delimiter = ',', ignore_case = true)]
+    ip_families: Vec<Families>,
 
     /// The most nodes. Without it they follow from the workload, or else from --pod-range.
     #[arg(long, help_heading = "Size", value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_NODES))]
@@ -75,7 +83,7 @@ pub struct Args {
     #[arg(long, help_heading = "Workload", group = "workload", value_name = "BYTES", value_parser = amount::memory)]
     node_memory: Option<Milli>,
 
-    /// What the pod range is sized for. Both kinds are compared.
+    /// What the IPv4 pod range is sized for. Both kinds are compared.
     #[arg(long, help_heading = "Blocks", value_name = "KIND", default_value = "fixed")]
     blocks: Blocks,
     /// The pods on an average node. The default is the workload's, or else --pods-per-node.
@@ -84,6 +92,9 @@ pub struct Args {
     /// The prefix length of a growing block.
     #[arg(long, help_heading = "Blocks", value_name = "LENGTH", default_value_t = 29, value_parser = value_parser!(u8).range(16..=31))]
     block_length: u8,
+    /// The prefix length of a node's one IPv6 block.
+    #[arg(long, help_heading = "Blocks", value_name = "LENGTH", default_value_t = 64, value_parser = value_parser!(u8).range(48..=126))]
+    ipv6_block_length: u8,
     /// The agent's flag of this name: the free addresses that a node with growing blocks keeps.
     #[arg(long, help_heading = "Blocks", value_name = "N", default_value_t = Settings::default().spare)]
     #[arg(value_parser = value_parser!(u32).range(1..=1024))]
@@ -92,24 +103,24 @@ pub struct Args {
     /// Ranges or addresses to stay clear of. Repeatable, or separated by commas.
     #[arg(long, help_heading = "Ranges", value_name = "CIDR", value_delimiter = ',', value_parser = any_range)]
     in_use: Vec<IpNet>,
-    /// Where ranges may lie, in order of preference. The default is RFC 1918's three.
+    /// Where ranges may lie, in order of preference. The defaults are RFC 1918's three, and fd00::/8.
     #[arg(long, help_heading = "Ranges", value_name = "CIDR", value_delimiter = ',', value_parser = space)]
-    within: Vec<Ipv4Net>,
+    within: Vec<IpNet>,
     /// The same for the pod range alone, such as 100.64.0.0/10 or 240.0.0.0/4.
-    #[arg(long, help_heading = "Ranges", value_name = "CIDR", value_delimiter = ',', value_parser = space, conflicts_with = "pod_range")]
-    pods_within: Vec<Ipv4Net>,
-    /// Check this node range instead of choosing one.
-    #[arg(long, help_heading = "Ranges", value_name = "CIDR", value_parser = range)]
-    node_range: Option<Ipv4Net>,
-    /// Check this pod range instead of choosing one.
-    #[arg(long, help_heading = "Ranges", value_name = "CIDR", value_parser = range)]
-    pod_range: Option<Ipv4Net>,
-    /// Check this Service range instead of choosing one.
-    #[arg(long, help_heading = "Ranges", value_name = "CIDR", value_parser = range)]
-    service_range: Option<Ipv4Net>,
-    /// Check this control-plane range instead of choosing one.
-    #[arg(long, help_heading = "Ranges", value_name = "CIDR", value_parser = range)]
-    control_plane_range: Option<Ipv4Net>,
+    #[arg(long, help_heading = "Ranges", value_name = "CIDR", value_delimiter = ',', value_parser = space)]
+    pods_within: Vec<IpNet>,
+    /// Check this node range instead of choosing one. Give one for each family.
+    #[arg(long, help_heading = "Ranges", value_name = "CIDR", value_delimiter = ',', value_parser = range)]
+    node_range: Vec<IpNet>,
+    /// Check this pod range instead of choosing one. Give one for each family.
+    #[arg(long, help_heading = "Ranges", value_name = "CIDR", value_delimiter = ',', value_parser = range)]
+    pod_range: Vec<IpNet>,
+    /// Check this Service range instead of choosing one. Give one for each family.
+    #[arg(long, help_heading = "Ranges", value_name = "CIDR", value_delimiter = ',', value_parser = range)]
+    service_range: Vec<IpNet>,
+    /// Check this IPv4 control-plane range instead of choosing one.
+    #[arg(long, help_heading = "Ranges", value_name = "CIDR", value_delimiter = ',', value_parser = range)]
+    control_plane_range: Vec<IpNet>,
     /// Networks that have a route to the pod range, and so need no masquerade.
     #[arg(long, help_heading = "Ranges", value_name = "CIDR", value_delimiter = ',', value_parser = any_range)]
     routed: Vec<IpNet>,
@@ -120,19 +131,74 @@ fn any_range(text: &str) -> Result<IpNet, String> {
     Ok(text.trim().parse::<Address>()?.0.trunc())
 }
 
-fn space(text: &str) -> Result<Ipv4Net, String> {
-    match text.trim().parse() {
-        Ok(IpNet::V4(net)) => check_block(&net.into()).map(|()| net),
-        Ok(IpNet::V6(_)) => Err("only IPv4 is planned; for IPv6, give each node a /64".into()),
-        Err(_) => Err("write a CIDR, such as 10.64.0.0/18".into()),
+fn space(text: &str) -> Result<IpNet, String> {
+    let net = text.trim().parse().map_err(|_| "write a CIDR, such as 10.64.0.0/18 or fd00:10::/48")?;
+    check_block(&net).map(|()| net)
+}
+
+fn range(text: &str) -> Result<IpNet, String> {
+    space(text).and_then(|net| v4(&net).map_or(Ok(()), sizing::check_range).map(|()| net))
+}
+
+fn v4(net: &IpNet) -> Option<Ipv4Net> {
+    if let IpNet::V4(net) = net { Some(*net) } else { None }
+}
+
+fn v6(net: &IpNet) -> Option<Ipv6Net> {
+    if let IpNet::V6(net) = net { Some(*net) } else { None }
+}
+
+/// The ranges of one family, or else `default`.
+fn among<T: Copy>(nets: &[IpNet], of_family: fn(&IpNet) -> Option<T>, default: &[T]) -> Vec<T> {
+    Some(Vec::from_iter(nets.iter().filter_map(of_family))).filter(|it| !it.is_empty()).unwrap_or(default.into())
+}
+
+/// A plan has at least one of the two.
+struct Plans {
+    counts: Counts,
+    ipv4: Option<Plan>,
+    ipv6: Option<Ipv6Plan>,
+}
+
+impl Plans {
+    /// IPv4's first, as Kubernetes makes the first family the primary one.
+    fn cidrs(&self, purpose: Purpose) -> Vec<IpNet> {
+        let ipv4 = self.ipv4.as_ref().map(|plan| plan.cidr(purpose).into());
+        ipv4.into_iter().chain(self.ipv6.as_ref().map(|plan| plan.cidr(purpose).into())).collect()
+    }
+
+    /// Each family's pod range, and the prefix length of its blocks.
+    fn pod_ranges(&self) -> impl Iterator<Item = (IpNet, u8)> {
+        let lengths =
+            [self.ipv4.as_ref().map(|it| it.chosen.block_length), self.ipv6.as_ref().map(|it| it.block_length)];
+        self.cidrs(Purpose::Pods).into_iter().zip(lengths.into_iter().flatten())
     }
 }
 
-fn range(text: &str) -> Result<Ipv4Net, String> {
-    space(text).and_then(|net| sizing::check_range(net).map(|()| net))
-}
-
 impl Args {
+    /// In the order of [`Purpose::ALL`].
+    fn given(&self) -> [&[IpNet]; 4] {
+        [&self.node_range, &self.pod_range, &self.service_range, &self.control_plane_range]
+    }
+
+    fn plans(&self) -> Result<Plans, String> {
+        let ([has_ipv4, has_ipv6], request) = (families::chosen(self)?, self.request());
+        let ipv4 = has_ipv4.then(|| sizing::plan(&request)).transpose()?;
+        let counts = ipv4.as_ref().map(Plan::counts);
+        let ipv6 = has_ipv6.then(|| ipv6::plan(&request, &self.ipv6_request(), counts)).transpose()?;
+        Ok(Plans { counts: counts.or(ipv6.as_ref().map(|it| it.counts)).ok_or("give --ip-families")?, ipv4, ipv6 })
+    }
+
+    fn ipv6_request(&self) -> Ipv6Request {
+        Ipv6Request {
+            block_length: self.ipv6_block_length,
+            in_use: among(&self.in_use, v6, &[]),
+            within: among(&self.within, v6, &[ipv6::UNIQUE_LOCAL]),
+            pods_within: among(&self.pods_within, v6, &[]),
+            given: ipv6::PURPOSES.map(|purpose| self.given()[purpose as usize].iter().find_map(v6)),
+        }
+    }
+
     fn workload(&self) -> Option<Workload> {
         Some(Workload {
             pods: self.services * self.replicas?,
@@ -144,7 +210,6 @@ impl Args {
     }
 
     fn request(&self) -> Request {
-        let v4 = |net: &IpNet| if let IpNet::V4(net) = net { Some(*net) } else { None };
         Request {
             size: self.nodes.map(Size::Nodes).or(self.workload().map(Size::Workload)).unwrap_or(Size::OfPodRange),
             pods_per_node: self.pods_per_node,
@@ -155,16 +220,16 @@ impl Args {
             blocks: self.blocks,
             block_length: self.block_length,
             spare: self.spare_addresses.into(),
-            in_use: self.in_use.iter().filter_map(v4).collect(),
-            within: if self.within.is_empty() { PRIVATE.into() } else { self.within.clone() },
-            pods_within: self.pods_within.clone(),
-            given: [self.node_range, self.pod_range, self.service_range, self.control_plane_range],
+            in_use: among(&self.in_use, v4, &[]),
+            within: among(&self.within, v4, &PRIVATE),
+            pods_within: among(&self.pods_within, v4, &[]),
+            given: self.given().map(|nets| nets.iter().find_map(v4)),
         }
     }
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let plan = sizing::plan(&args.request()).map_err(|why| anyhow!(why))?;
+    let plan = args.plans().map_err(|why| anyhow!(why))?;
     let text = match args.output {
         Format::Table => text::render(&plan, args.pods_per_node),
         Format::Json => serde_json::to_string_pretty(&json::render(&plan, args.pods_per_node))? + "\n",

@@ -2,17 +2,25 @@
 
 use std::net::Ipv4Addr;
 
-use berth_ipam::sizing::{Blocks, Plan, Purpose, Range, Scheme, Space, size};
+use berth_ipam::sizing::{
+    Blocks, Counts, Plan, Purpose, Range, Scheme, Space,
+    ipv6::{Ipv6Plan, Ipv6Range, UNIQUE_LOCAL},
+    size,
+};
+use berth_proto::{list, net::Family};
+use ipnet::IpNet;
 
+use super::Plans;
 use crate::table::{Tone, table};
 
-pub fn render(plan: &Plan, pods_per_node: u64) -> String {
-    let sections =
-        [summary(plan, pods_per_node), ranges(plan), comparison(plan), caveats(plan), offers(plan), next(plan)];
+pub fn render(plans: &Plans, pods_per_node: u64) -> String {
+    let mut sections = vec![summary(plans.counts, pods_per_node)];
+    sections.extend(plans.ipv4.iter().flat_map(|plan| [ranges(plan), comparison(plan), caveats(plan), offers(plan)]));
+    sections.extend(plans.ipv6.iter().map(ipv6_ranges).chain([next(plans)]));
     sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n")
 }
 
-fn summary(plan: &Plan, pods_per_node: u64) -> String {
+fn summary(plan: Counts, pods_per_node: u64) -> String {
     let fit = plan.fit.map(|fit| {
         format!(
             "Workload: {} pods, {} a node (limited by {}), so {} nodes\n",
@@ -84,16 +92,42 @@ fn offers(plan: &Plan) -> String {
     with_room.map(note).collect()
 }
 
-fn next(plan: &Plan) -> String {
-    let [pods, services] = [Purpose::Pods, Purpose::Services].map(|purpose| plan.cidr(purpose));
+fn ipv6_ranges(plan: &Ipv6Plan) -> String {
+    let row = |range: Ipv6Range| {
+        let count = u32::try_from(range.serves).map(|count| range.purpose.count(count.into()));
+        [range.purpose.name().into(), range.cidr.to_string(), count.unwrap_or("any number".into())]
+    };
+    let mut text = table(["IPV6 RANGE", "CIDR", "SERVES"], plan.ranges.into_iter().map(row)).unwrap_or_default();
+    text += &format!("Each node gets one /{} block.\n", plan.block_length);
+    if plan.ranges.iter().any(|range| range.cidr.network().segments()[..2] == [0xfd00, 0]) {
+        text +=
+            "Other networks may use fd00:: too. Pick a random /48 in fd00::/8 (RFC 4193), and give it in --within.\n";
+    }
+    if !UNIQUE_LOCAL.contains(&plan.cidr(Purpose::Pods)) {
+        text += "If the internet routes the pod range to the nodes, give --routed ::/0, so that pods are not masqueraded.\n";
+    }
+    text
+}
+
+fn next(plans: &Plans) -> String {
+    /// kube-controller-manager cuts an IPv6 range into at most 2^16 podCIDRs.
+    const MOST_BITS: u8 = 16;
+    let [pods, services] =
+        [Purpose::Pods, Purpose::Services].map(|purpose| list(plans.cidrs(purpose)).replace(' ', ""));
     let mut text = format!(
         "kube-apiserver:           --service-cluster-ip-range={services}\n\
          kube-controller-manager:  --allocate-node-cidrs=false, with the manifests that -o yaml prints\n"
     );
-    if plan.chosen.blocks == Blocks::Fixed {
-        let length = plan.chosen.block_length;
+    let is_fixed = plans.ipv4.as_ref().is_none_or(|plan| plan.chosen.blocks == Blocks::Fixed);
+    if is_fixed
+        && plans.pod_ranges().all(|(pods, length)| pods.addr().is_ipv4() || length - pods.prefix_len() <= MOST_BITS)
+    {
+        let is_dual = plans.ipv4.is_some() && plans.ipv6.is_some();
+        let suffix = |pods: IpNet| if is_dual { Family::of(pods.addr()).pick("-ipv4", "-ipv6") } else { "" };
+        let masks = plans.pod_ranges().map(|(pods, length)| format!(" --node-cidr-mask-size{}={length}", suffix(pods)));
         text += &format!(
-            "  or, with no pool:       --allocate-node-cidrs --cluster-cidr={pods} --node-cidr-mask-size={length}\n"
+            "  or, with no pool:       --allocate-node-cidrs --cluster-cidr={pods}{}\n",
+            String::from_iter(masks)
         );
     }
     text

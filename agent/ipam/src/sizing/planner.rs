@@ -84,6 +84,10 @@ pub struct Offer {
 }
 
 impl Plan {
+    pub fn counts(&self) -> Counts {
+        Counts { fit: self.fit, nodes: self.nodes, services: self.services, mean_pods: self.mean_pods }
+    }
+
     pub fn cidr(&self, purpose: Purpose) -> Ipv4Net {
         self.ranges[purpose as usize].cidr
     }
@@ -116,32 +120,54 @@ impl Request {
     }
 }
 
-pub fn plan(request: &Request) -> Result<Plan, String> {
-    let most = request.pods_per_node;
-    let fit = match &request.size {
-        Size::Workload(workload) => Some(workload.fit(most)?),
-        _ => None,
-    };
-    let mean_pods = request.mean_pods.or(fit.map(|fit| fit.pods.div_ceil(fit.nodes))).unwrap_or(most);
-    if mean_pods > most {
-        return Err(format!(
-            "--mean-pods {mean_pods} is above --pods-per-node {most}; lower the one or raise the other"
-        ));
-    }
-    let schemes = request.schemes(mean_pods);
-    let chosen = schemes[request.blocks as usize];
-    let nodes = match (&request.size, fit, request.given[Purpose::Pods as usize]) {
-        (Size::Nodes(nodes), ..) => request.grown(*nodes),
-        (_, Some(fit), _) => request.grown(fit.nodes.min(MAX_NODES + 1)),
-        (.., Some(cidr)) => (size(cidr.prefix_len()) / chosen.budget).clamp(1, MAX_NODES),
-        _ => return Err("say how large the cluster is, with --nodes, a workload or --pod-range".into()),
-    };
-    let services = request.grown(request.services);
-    for (count, limit, what) in [(nodes, MAX_NODES, "nodes"), (services, MAX_SERVICES, "Services")] {
-        if count > limit {
-            return Err(format!("the plan needs more than {limit} {what}, which is its limit; plan several clusters"));
+/// How large the cluster is, in either family.
+#[derive(Clone, Copy, Debug)]
+pub struct Counts {
+    pub fit: Option<Fit>,
+    pub nodes: u64,
+    pub services: u64,
+    pub mean_pods: u64,
+}
+
+impl Request {
+    /// `of_pod_range` gets the mean pods, and says how many nodes the given pod range serves, if there is one.
+    pub(super) fn counts(&self, of_pod_range: impl FnOnce(u64) -> Option<u64>) -> Result<Counts, String> {
+        let most = self.pods_per_node;
+        let fit = match &self.size {
+            Size::Workload(workload) => Some(workload.fit(most)?),
+            _ => None,
+        };
+        let mean_pods = self.mean_pods.or(fit.map(|fit| fit.pods.div_ceil(fit.nodes))).unwrap_or(most);
+        if mean_pods > most {
+            return Err(format!(
+                "--mean-pods {mean_pods} is above --pods-per-node {most}; lower the one or raise the other"
+            ));
         }
+        let nodes = match (&self.size, fit, of_pod_range(mean_pods)) {
+            (Size::Nodes(nodes), ..) => self.grown(*nodes),
+            (_, Some(fit), _) => self.grown(fit.nodes.min(MAX_NODES + 1)),
+            (.., Some(nodes)) => nodes.clamp(1, MAX_NODES),
+            _ => return Err("say how large the cluster is, with --nodes, a workload or --pod-range".into()),
+        };
+        let services = self.grown(self.services);
+        for (count, limit, what) in [(nodes, MAX_NODES, "nodes"), (services, MAX_SERVICES, "Services")] {
+            if count > limit {
+                return Err(format!(
+                    "the plan needs more than {limit} {what}, which is its limit; plan several clusters"
+                ));
+            }
+        }
+        Ok(Counts { fit, nodes, services, mean_pods })
     }
+}
+
+/// The IPv4 ranges.
+pub fn plan(request: &Request) -> Result<Plan, String> {
+    let (pod_range, kind) = (request.given[Purpose::Pods as usize], request.blocks as usize);
+    let Counts { fit, nodes, services, mean_pods } =
+        request.counts(|mean| Some(size(pod_range?.prefix_len()) / request.schemes(mean)[kind].budget))?;
+    let schemes = request.schemes(mean_pods);
+    let chosen = schemes[kind];
     let need = |purpose, count, each, reserved, longest| Need { purpose, count, each, reserved, longest };
     let needs = [
         need(Purpose::Nodes, nodes, 1, SUBNET_RESERVED, 29),
