@@ -51,6 +51,8 @@ enum Task {
     BenchBusy,
     /// Measure what 1,000 network policies and 50,000 Pods cost traffic, ADD and the agent.
     BenchPolicy,
+    /// Measure what the address history and the flow log cost, and how fast they answer.
+    BenchHistory,
 }
 
 fn main() -> std::process::ExitCode {
@@ -69,6 +71,7 @@ fn main() -> std::process::ExitCode {
         Task::BenchGrowth(args) => bench::growth::run(&args),
         Task::BenchCluster(args) => bench::cluster::run(args),
         Task::BenchPolicy => bench::network_policy::run(),
+        Task::BenchHistory => bench::history::run(),
         Task::BenchBusy => bench::busy::run(),
         Task::BenchMasquerade => bench::masquerade::run(),
     };

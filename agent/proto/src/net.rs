@@ -99,6 +99,17 @@ pub fn check_block(block: &IpNet) -> Result<(), String> {
     }
 }
 
+/// The usual name of an IP protocol, or else its number.
+pub fn protocol_name(number: u8) -> String {
+    match i32::from(number) {
+        libc::IPPROTO_TCP => "tcp".into(),
+        libc::IPPROTO_UDP => "udp".into(),
+        libc::IPPROTO_SCTP => "sctp".into(),
+        libc::IPPROTO_ICMP | libc::IPPROTO_ICMPV6 => "icmp".into(),
+        number => number.to_string(),
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Mac(pub [u8; 6]);
 

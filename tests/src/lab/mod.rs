@@ -47,4 +47,4 @@ pub use process::{Run, binary, released, spawn_tied};
 pub use scratch::Scratch;
 pub(crate) use scratch::abandoned;
 pub use status::{Status, Traffic, condition};
-pub use wait::{PATIENCE, wait_for, wait_some, wait_within};
+pub use wait::{PATIENCE, unix_time, wait_for, wait_some, wait_within};

@@ -4,11 +4,12 @@ use std::fs;
 use std::net::IpAddr;
 use std::ops::Deref;
 use std::path::PathBuf;
+use std::process::Command;
 
 use ipnet::IpNet;
 use nix::mount::{MsFlags, mount};
 
-use super::{Call, Family, Launch, Netns, Pod, Scratch};
+use super::{Call, Family, Launch, Netns, Pod, Scratch, binary};
 
 /// The masquerade config that every node starts with.
 pub const POLICY: &str = "nonMasqueradeCIDRs: [10.99.0.0/16, 'fd00:99::/64']\n";
@@ -133,6 +134,14 @@ impl Node {
     /// Prepares a standalone agent with this node's blocks and folders.
     pub fn agent(&self) -> Launch {
         Launch::new(self)
+    }
+
+    /// `berth` on this node and with its folders, with these arguments, split at white space.
+    pub fn berth(&self, arguments: &str) -> Command {
+        let mut command = self.command(binary("berth"));
+        command.env("BERTH_SOCKET", self.socket()).env("BERTH_STATE_DIR", self.state_dir());
+        command.args(arguments.split_whitespace());
+        command
     }
 
     /// Prepares a call of `berth-cni` about `pod`, as a runtime would make it.

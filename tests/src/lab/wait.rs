@@ -1,7 +1,7 @@
 //! Waiting on conditions.
 
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 /// How long to wait for something that must happen. Generous, for loaded and emulated machines.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -31,4 +31,10 @@ pub fn wait_within<T>(limit: Duration, what: &str, mut probe: impl FnMut() -> Op
         assert!(waited < limit, "waited {limit:?} for {what}");
         sleep((waited / 8).clamp(Duration::from_millis(2), Duration::from_millis(100)));
     }
+}
+
+/// This moment, in a form that `berth history --at` reads.
+pub fn unix_time() -> String {
+    let now = SystemTime::UNIX_EPOCH.elapsed().expect("the clock is set");
+    format!("@{}.{:06}", now.as_secs(), now.subsec_micros())
 }

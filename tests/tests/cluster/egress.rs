@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use berth_tests::cluster::{ClusterWithPods, items, pod_on};
-use berth_tests::lab::{Capture, Echo, Family, Run, wait_reached};
+use berth_tests::lab::{Capture, Connection, Echo, Family, Protocol, Run, wait_reached};
 use serde_json::json;
 
 use crate::traffic::{expose, serve};
@@ -51,6 +51,14 @@ pub fn the_how_to_gives_replicas_on_every_node_one_address(ClusterWithPods { clu
     replicas.iter().for_each(|replica| assert_eq!(wait_reached(replica, partner.address), address));
     let seen = capture.packets().iter().filter(|it| it.destination == partner.address).map(|it| it.source.ip());
     assert_eq!(BTreeSet::from_iter(seen), [address].into());
+    // One of the two is on another node than the gateway.
+    for (replica, worker) in replicas.iter().zip(&cluster.workers) {
+        let connection = Connection::open(replica, Protocol::Tcp, partner.address).unwrap();
+        let found = station.json(&format!("history {} --at now", connection.source));
+        let own = found.as_array().unwrap().iter().find(|it| it["protocol"] == "tcp").unwrap();
+        assert_eq!([&own["pod"], &own["node"]], [&format!("pay/{}", replica.name), &worker.name], "{found:#}");
+    }
+
     let _server = serve(&pods[0]);
     for ((replica, other), worker) in replicas.iter().zip(pods).zip(&cluster.workers) {
         assert_eq!(wait_reached(other, partner.address), worker.ip(Family::V4));

@@ -5,7 +5,7 @@ use berth_tests::lab::{Family, condition};
 use berth_tests::scenarios;
 use serde_json::{Value, json};
 
-use crate::{egress, kubectl, network_policy, policy, reports, traffic};
+use crate::{egress, history, kubectl, network_policy, policy, reports, traffic};
 
 pub const CONDITIONS: [&str; 2] = ["berth.dev/Allocated", "berth.dev/Programmed"];
 /// The port that Services and hostPorts lead to in a pod.
@@ -33,10 +33,11 @@ scenarios! {
             traffic::long_flows_take_the_fast_path,
             reports::a_failed_add_shows_on_the_pod_until_its_cause_has_gone,
             traffic::rolling_the_daemon_set_loses_no_packet,
+            history::three_pods_and_a_masqueraded_port_are_found_across_an_upgrade after [rolling_the_daemon_set_loses_no_packet],
             traffic::pods_reach_each_other_through_vxlan,
             network_policy::services_are_judged_by_their_backends_and_real_clients after [pods_reach_each_other_through_vxlan],
             network_policy::real_pods_are_judged_from_their_start_to_their_end after [pods_reach_each_other_through_vxlan],
-            egress::the_how_to_gives_replicas_on_every_node_one_address after [services_work_under_both_proxy_modes],
+            egress::the_how_to_gives_replicas_on_every_node_one_address after [services_work_under_both_proxy_modes, rolling_the_daemon_set_loses_no_packet],
             network_policy::the_manuals_example_gives_the_manuals_answer,
         }
         after_all_above {

@@ -9,7 +9,7 @@ use berth_tests::lab::{Echo, Family, Run, binary, condition, reach, wait_reached
 use berth_tests::scenarios;
 use serde_json::json;
 
-use crate::cloud_provider;
+use crate::{cloud_provider, tutorial};
 
 const README: &str = include_str!("../../../README.md");
 
@@ -17,6 +17,7 @@ scenarios! {
     the_readmes_commands_network_a_kubeadm_cluster(set_up) {
         in_turn {
             the_readmes_commands_install_berth,
+            tutorial::its_commands_give_its_output after [the_readmes_commands_install_berth],
         }
         together {
             pods_are_masqueraded_and_reach_a_service after [the_readmes_commands_install_berth],
@@ -42,15 +43,18 @@ pub fn wait_ready(cluster: &Kubeadm, node: &Worker) {
         .wait("the node to be ready", &node_path(&node.name), |node| condition(&node["status"], "Ready").0 == "True");
 }
 
+pub fn install_commands() -> &'static str {
+    let (_, section) = README.split_once("## Install it\n").expect("the README has the heading");
+    section.split("```").nth(1).and_then(|block| block.strip_prefix("sh\n")).expect("it has commands")
+}
+
 fn the_readmes_commands_install_berth(cluster: &Kubeadm) {
     let first = &cluster.nodes[0];
     let checkout = first.dir.join("checkout");
     fs::create_dir_all(checkout.join("target/dist")).unwrap();
     symlink(manifest(""), checkout.join("deploy")).unwrap();
-    let (_, section) = README.split_once("## Install it\n").expect("the README has the heading");
-    let commands = section.split("```").nth(1).and_then(|block| block.strip_prefix("sh\n")).expect("it has commands");
     let mut shown = String::new();
-    for line in commands.lines() {
+    for line in install_commands().lines() {
         if line.starts_with("cargo xtask dist") {
             symlink(binary("berth-image.tar"), checkout.join("target/dist/berth-image.tar")).unwrap();
         } else if line.contains("on each node") {

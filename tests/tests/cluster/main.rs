@@ -3,14 +3,17 @@
 mod api_faults;
 mod cloud_provider;
 mod egress;
+// Tests start in the order of their names, and this one is the longest.
+mod failures;
+mod history;
 mod install;
 mod kubeadm;
 mod kubectl;
 mod masquerade_only;
 mod network_policy;
 mod nodes;
-mod outages;
 mod policy;
 mod reports;
 mod traffic;
+mod tutorial;
 mod workstation;

@@ -145,7 +145,7 @@ pub fn rolling_the_daemon_set_loses_no_packet(installed: &ClusterWithPods) {
     flows.iter().for_each(|flow| flow.advance(100));
 
     let old = agents();
-    cluster.kubectl("-n kube-system rollout restart daemonset/berth").run();
+    cluster.kubectl("-n kube-system set env daemonset/berth BERTH_FLOW_LOG=translated").run();
     cluster.wait_rollout("berth");
     assert!(agents().iter().all(|agent| !old.contains(agent)), "every agent is new");
 

@@ -97,8 +97,11 @@ pub fn a_pod_cidr_is_reused_only_once_its_own_node_has_retired_it(api: &ControlP
 
 pub fn the_manifests_of_a_plan_apply_and_give_blocks(api: &ControlPlane) {
     api.apply(
-        &api.berth("plan --nodes 100 --blocks growing --block-length 28 --pods-within 240.0.0.0/4 -o yaml").run(),
+        &api.berth("plan --nodes 100 --blocks growing --block-length 28 --pods-within 240.0.0.0/4,fd12::/48 -o yaml")
+            .run(),
     );
     let planned = node(api, "planned", json!({}));
     assert_eq!(api.take_block(&planned, &api.ask_block(&planned, "planned", "node-blocks-28")), "240.0.0.0/28");
+    let block = api.take_block(&planned, &api.ask_block(&planned, "planned6", "node-blocks-ipv6-64"));
+    assert!(block.starts_with("fd12:") && block.ends_with("::/64"), "{block}");
 }

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use berth_tests::cluster::{Api, manifest};
+use berth_tests::cluster::{Api, ControlPlane, MASQUERADE_CONFIG, manifest};
 use berth_tests::lab::Run;
 
 use crate::{assert_says, said};
@@ -102,4 +102,22 @@ pub fn helm_takes_over_from_the_manifests(api: &Api) {
     let agents = api.get("/apis/apps/v1/namespaces/kube-system/daemonsets/berth");
     assert_eq!(agents["metadata"]["annotations"]["meta.helm.sh/release-name"], "berth");
     assert_eq!(agents["metadata"]["generation"], 1, "no agent restarts");
+}
+
+pub fn a_plan_and_the_chart_share_the_config_map_in_either_order(api: &ControlPlane) {
+    let plan = api.berth("plan --nodes 3 --pods-within 100.64.0.0/10 -o yaml").run();
+    let config_map = plan.rsplit("---\n").next().unwrap();
+    let apply = || api.kubectl("apply --server-side --field-manager=berth-plan -f -").feed(config_map);
+    let helm = |flags: &str, range: &str| {
+        let values = format!("--reuse-values --set masquerade.config.nonMasqueradeCIDRs={{{range}}}");
+        api.helm(&format!("upgrade berth --namespace kube-system {values} {flags}")).arg(manifest("chart")).run();
+        let both = api.berth("check-config -").feed(&api.get(MASQUERADE_CONFIG).to_string());
+        assert_says(&both, &[range, "100.64.0.0/22"]);
+    };
+    apply();
+    helm("--take-ownership", "172.20.0.0/16");
+    api.delete(MASQUERADE_CONFIG);
+    api.helm("upgrade berth --namespace kube-system --reuse-values").arg(manifest("chart")).run();
+    apply();
+    helm("", "172.21.0.0/16");
 }

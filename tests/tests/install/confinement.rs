@@ -52,6 +52,7 @@ scenarios! {
         }
         after_all_above {
             chart::helm_takes_over_from_the_manifests,
+            chart::a_plan_and_the_chart_share_the_config_map_in_either_order,
             autoscalers::the_doctor_warns_until_each_autoscaler_is_provided_for,
             one_node::a_node_leaves_with_no_trace_and_its_blocks_are_freed_only_once_it_is_clean,
             uninstall::unfinished_jobs_and_ownerless_replica_sets_are_in_the_way,

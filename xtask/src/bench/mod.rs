@@ -11,6 +11,7 @@ pub mod failover;
 mod fast_path;
 mod forwarding;
 pub mod growth;
+pub mod history;
 mod host;
 mod load;
 pub mod masquerade;

@@ -17,6 +17,8 @@ use crate::{chart, dist, ebpf, released, tools};
 
 /// Namespace tests mostly wait, so a few can share a core.
 const NAMESPACE_THREADS: &str = "--test-threads=4";
+/// These do little but wait for rounds of probes.
+const PROBE_THREADS: &str = "--test-threads=8";
 /// Each cluster takes about a core to start.
 const CLUSTER_THREADS: &str = "--test-threads=2";
 
@@ -185,7 +187,7 @@ fn black_box(suite: &Suite, binaries: &Path, filter: &str) -> Result<Command> {
     };
     let daemons = (suite.name == "scheduling").then(|| anyhow::Ok((tools::bird()?, tools::new_frr()?))).transpose()?;
     let path = extra.map(|folder| format!("{}:{}", folder.display(), root_path()));
-    let released = ["coexistence", "egress", "fastpath", "network_policy", "paths", "probes", "controller"]
+    let released = ["coexistence", "egress", "fastpath", "history", "network_policy", "paths", "probes", "controller"]
         .contains(&&*suite.name)
         .then(released::binaries)
         .transpose()?;
@@ -201,6 +203,10 @@ fn black_box(suite: &Suite, binaries: &Path, filter: &str) -> Result<Command> {
     variables.extend(kubernetes.as_ref().map(|folder| ("BERTH_KUBERNETES_DIR", folder.as_os_str())));
     variables.extend(path.as_ref().map(|path| ("PATH", path.as_ref())));
     let mut command = as_root(&suite.program, &variables);
-    command.arg(if has_cluster { CLUSTER_THREADS } else { NAMESPACE_THREADS });
+    command.arg(match suite.name.as_str() {
+        _ if has_cluster => CLUSTER_THREADS,
+        "probes" => PROBE_THREADS,
+        _ => NAMESPACE_THREADS,
+    });
     Ok(command)
 }

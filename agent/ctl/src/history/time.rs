@@ -40,9 +40,9 @@ fn read(text: &str, now: &Zoned) -> Result<Window, String> {
         return Ok(lasting(then, SignedDuration::ZERO));
     }
     // Seconds since 1970 have had nine digits since 1973, which tells them from a date such as 20270301.
-    if let Ok(parsed) = strtime::parse("%s%.f", text.trim_start_matches('@'))
-        && let Ok(time) = parsed.to_timestamp()
-        && time.as_second() >= 100_000_000
+    if let Ok(since) = format!("PT{}S", text.trim_start_matches('@')).parse::<SignedDuration>()
+        && since.as_secs() >= 100_000_000
+        && let Ok(time) = Timestamp::from_duration(since)
     {
         return Ok(lasting(time, precision_of_fraction(text).unwrap_or(SECOND)));
     }

@@ -51,7 +51,7 @@ fn arguments(Question { about, to, window }: &Question) -> Vec<String> {
 impl Cluster<'_> {
     fn ask(&self, agent: &Agent, question: &Question) -> Result<Answer> {
         let answer = self.kubectl.ask(agent, &arguments(question)).and_then(|it| Ok(serde_json::from_slice(&it)?));
-        answer.with_context(|| format!("cannot ask {}", agent.node))
+        answer.with_context(|| format!("cannot ask {} (an agent of the previous release keeps no history)", agent.node))
     }
 
     /// A node that cannot be asked counts as one long gap.

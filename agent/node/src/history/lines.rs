@@ -1,9 +1,12 @@
-//! Writes the records to standard output as JSON lines, for a log collector to keep when the node has gone.
+//! With the flow log, the records also go to standard output as JSON lines, for a collector to keep when the node has gone.
 
 use std::{collections::HashMap, io::Write, net::IpAddr};
 
 use berth_dataplane::conntrack::translated::Connection;
-use berth_proto::history::{Entry, Identity, Translation};
+use berth_proto::{
+    history::{Entry, Identity, Translation},
+    net::protocol_name,
+};
 use ipnet::IpNet;
 use jiff::Timestamp;
 use serde::Serialize;
@@ -33,13 +36,7 @@ struct FlowLine<'a> {
 }
 
 pub fn translation(connection: &Connection, node: &str) -> Translation {
-    let protocol = match i32::from(connection.protocol) {
-        libc::IPPROTO_TCP => "tcp".into(),
-        libc::IPPROTO_UDP => "udp".into(),
-        libc::IPPROTO_SCTP => "sctp".into(),
-        libc::IPPROTO_ICMP | libc::IPPROTO_ICMPV6 => "icmp".into(),
-        number => number.to_string(),
-    };
+    let protocol = protocol_name(connection.protocol);
     let Connection { source, translated, destination, .. } = *connection;
     Translation { port: translated.port(), protocol, source, destination, translated_on: node.into() }
 }
@@ -62,8 +59,7 @@ pub fn flows(records: &[Record], assignments: &Assignments, node: &str) {
         let (record, identity) = match kind {
             Kind::Started => ("flowStarted", holder()),
             Kind::Listed | Kind::ListedSilent => ("flowOpen", holder()),
-            Kind::Ended => ("flowEnded", None),
-            Kind::Vanished => ("flowLastSeen", None),
+            Kind::Ended | Kind::Vanished => ("flowEnded", None),
         };
         FlowLine {
             record,

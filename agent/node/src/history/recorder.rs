@@ -87,8 +87,10 @@ pub fn start(state_dir: &Path, settings: Settings, found: Vec<Attachment>, statu
         heartbeat: Instant::now(),
     };
     spawn("history", move || {
-        lines::restart("historyStarted", &recorder.node, started);
-        found.into_iter().for_each(|it| lines::addresses(recorder.assignments.attach(&it, started, true)));
+        if settings.logs_flows {
+            lines::restart("historyStarted", &recorder.node, started);
+        }
+        found.into_iter().for_each(|it| recorder.apply(Change::Attached(it.into()), started, true));
         recorder.run(&inbox)
     })?;
     Ok(Handle(sender))
@@ -120,17 +122,16 @@ impl Recorder {
     fn run(mut self, inbox: &mpsc::Receiver<Input>) -> Result<()> {
         let mut askers = Vec::new();
         loop {
-            let first = receive_until(inbox, Some(if askers.is_empty() { self.next_step() } else { Instant::now() }))?;
+            let next = if askers.is_empty() { self.next_step() } else { Instant::now() };
+            // The senders go only if the agent fails to start, and that error is the one to show.
+            let Ok(first) = receive_until(inbox, Some(next)) else { return Ok(()) };
             // Whoever has asked by now is answered by this step. A later one needs a later time.
             let (due, time) = (std::mem::take(&mut askers), now());
             // The events are read first, so that each pod that began one of them is known by the end of the inputs.
             let records = self.flows.as_mut().map(FlowLog::read).unwrap_or_default();
             for input in first.into_iter().chain(inbox.try_iter()) {
                 match input {
-                    Input::Change(Change::Attached(it), at) => {
-                        lines::addresses(self.assignments.attach(&it, at, false))
-                    }
-                    Input::Change(Change::Detached(key), at) => lines::addresses(self.assignments.detach(&key, at)),
+                    Input::Change(change, at) => self.apply(change, at, false),
                     Input::Owner { uid, owner } => self.assignments.see_owner(uid, owner),
                     Input::Sync(about, done) => askers.push((about, done)),
                 }
@@ -138,6 +139,16 @@ impl Recorder {
             let about: Vec<Endpoint> = due.iter().filter_map(|(about, _)| *about).collect();
             self.step(&records, &about, !due.is_empty(), time);
             due.into_iter().for_each(|(_, done)| _ = done.send(()));
+        }
+    }
+
+    fn apply(&mut self, change: Change, at: Timestamp, began_earlier: bool) {
+        let changed = match change {
+            Change::Attached(attachment) => self.assignments.attach(&attachment, at, began_earlier),
+            Change::Detached(key) => self.assignments.detach(&key, at),
+        };
+        if self.settings.logs_flows {
+            lines::addresses(changed);
         }
     }
 
@@ -179,7 +190,7 @@ impl Recorder {
     fn log_flows(&mut self, records: &[Record], about: &[Endpoint], must_sync: bool) -> Result<Option<Period>> {
         let may_resume = self.may_try(Records::Flows);
         let is_recording = self.flows.as_ref().is_some_and(FlowLog::is_recording);
-        if !records.is_empty() || (may_resume && !is_recording) {
+        if must_sync || !records.is_empty() || (may_resume && !is_recording) {
             self.make_room().inspect_err(|_| self.flows.iter_mut().for_each(FlowLog::pause))?;
         }
         let flows = match &mut self.flows {
@@ -257,7 +268,6 @@ impl Recorder {
             outcome.err().map(|error| format!("the {what} in {} is incomplete: {error:#}", self.folder.display()));
         let failure = cause.clone().map(|cause| Failure { cause, retry: Instant::now() + RETRY });
         if std::mem::replace(&mut self.failures[records as usize], failure).map(|it| it.cause) != cause {
-            cause.inspect(|cause| tracing::warn!("{cause}"));
             self.status
                 .set_notices(Topic::History, self.failures.iter().flatten().map(|it| Notice::new(&it.cause)).collect());
         }

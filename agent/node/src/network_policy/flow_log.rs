@@ -7,7 +7,7 @@ use std::{
 
 use berth_dataplane::denied::DeniedPacket;
 use berth_policy::network::{Enforcer, Flow, Protocol};
-use berth_proto::network_policy::DeniedFlow;
+use berth_proto::{net::protocol_name, network_policy::DeniedFlow};
 use jiff::Timestamp;
 
 const FLOWS_KEPT: usize = 100;
@@ -60,11 +60,7 @@ fn describe(packet: DeniedPacket, count: u64, enforcer: &Enforcer) -> DeniedFlow
         Some(_) => "the policies or the pods have changed since the flow was denied, and it is allowed now".into(),
         None => "the agent does not know the pod's labels".into(),
     };
-    let protocol = match (named, i32::from(protocol)) {
-        (Some(named), _) => named.name().into(),
-        (_, libc::IPPROTO_ICMP | libc::IPPROTO_ICMPV6) => "icmp".into(),
-        (_, number) => number.to_string(),
-    };
+    let protocol = protocol_name(protocol);
     let (time, source_pod, destination_pod) = (Timestamp::now(), pod(source), pod(destination));
     DeniedFlow { time, count, direction, source, source_pod, destination, destination_pod, protocol, port, why }
 }
