@@ -34,7 +34,7 @@ groups:
     labels: {severity: critical}
     annotations:
       summary: Pods on {{ or $labels.node $labels.instance }} cannot reach those of another node
-      description: "`berth status` on the node names the other node, the likely cause and the cure."
+      description: "`berth status` on the node names the other node, the likely cause and the fix."
 
   - alert: BerthLosingTraffic
     expr: berth_faults > 0

@@ -58,6 +58,9 @@ pub fn run(args: &Args, target: &Target) -> Result<()> {
         }
         Ok(entries)
     })?;
+    if !released.is_empty() {
+        say("Released. The list shows how each allocation was before.");
+    }
     print(&released, args.output)
 }
 

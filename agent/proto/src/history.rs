@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 
 /// A longer answer is refused, so that a query cannot exhaust the agent's container.
 pub const MAX_ENTRIES: usize = 10_000;
+/// That refusal, which `kubectl berth` must tell from a node that cannot be asked.
+pub const TOO_MANY: &str = "too many records match; narrow the question with a port, --at or --to";
 
 /// An address, with or without a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -117,6 +119,9 @@ pub struct Entry {
     pub from: Timestamp,
     /// None while it lasts.
     pub until: Option<Timestamp>,
+    /// For a connection whose start was recorded. It began between `from` and this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub began_by: Option<Timestamp>,
     /// The use was under way at `from`, and its start was not recorded.
     pub began_earlier: bool,
     /// The use was under way at `until`, and its end was not recorded.

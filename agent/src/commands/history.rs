@@ -11,5 +11,5 @@ pub fn run(args: &Args) -> Result<()> {
     let question = args.question(now)?;
     // Without an agent the files end sooner, and the answer shows that as a gap.
     _ = args.location.ask::<()>(&Request::SyncHistory(question.about));
-    args.print(&answer(&args.location.state_dir, &question, now)?)
+    args.print(&question, &answer(&args.location.state_dir, &question, now)?)
 }

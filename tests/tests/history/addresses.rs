@@ -44,6 +44,8 @@ fn three_pods_had_one_address_and_each_is_found_at_its_time() {
     });
     assert_eq!((list.len(), &list[2]), (3, &last));
     assert!(String::from_utf8_lossy(&output.stderr).starts_with("node1 has no address history before 2"), "{output:?}");
+    let misspelt = node.berth(&format!("history {ADDRESS} --at 14:03")).env("TZ", "Europe/Berln").attempt(b"");
+    assert!(String::from_utf8_lossy(&misspelt.stderr).contains("does not know the zone"), "{misspelt:?}");
     let table = node.berth(&format!("history {ADDRESS}")).env("TZ", "<+0530>-5:30").run();
     assert!(pods.iter().all(|pod| table.contains(&pod.name)) && table.contains("+05:30  now"), "{table}");
 }
@@ -86,7 +88,8 @@ fn on_a_nearly_full_disk_history_gives_way_to_pods_and_says_so() {
     fs::write(&filler, vec![1; 13 << 20]).unwrap();
     let (pod, meanwhile) = (add(&node), at_this_time());
     node.del_pod(&pod);
-    assert_eq!(ask(&node, format!("{ADDRESS} {meanwhile}")).map(|it| it.len()), [0, 1]);
+    let [entries, gaps] = ask(&node, format!("{ADDRESS} {meanwhile}"));
+    assert_eq!((entries, &gaps[0]["records"]), (vec![], &json!("addresses")));
     let status = agent.wait_status("a notice", |it| it["notices"].to_string().contains("disk is nearly full"));
     assert_eq!((status.condition("Allocated").0, &status["faults"]), ("True", &json!([])));
 
@@ -114,7 +117,8 @@ fn a_damaged_or_deleted_history_starts_again() {
     node.del_pod(&gone);
     ask(&node, ADDRESS);
     fs::remove_dir_all(&folder).unwrap();
-    assert_eq!(ask(&node, format!("{} {meanwhile}", gone.ip(Family::V4))).map(|it| it.len()), [0, 1]);
+    let [entries, gaps] = ask(&node, format!("{} {meanwhile}", gone.ip(Family::V4)));
+    assert_eq!((entries, &gaps[0]["records"]), (vec![], &json!("addresses")));
     assert_eq!(named(&node, format!("{ADDRESS} {meanwhile}")), [&*pod.name]);
 }
 

@@ -88,7 +88,7 @@ fn connections_outlast_a_restart_and_the_time_between_is_a_gap() {
     let node = Node::new();
     let mut agent = node.agent().start();
     let pod = node.add_pod();
-    let [entries, gaps] = ask(&node, "192.0.2.11:4000");
+    let [entries, gaps] = ask(&node, "192.0.2.11");
     assert_eq!((entries.len(), [&gaps[1]["from"], &gaps[1]["until"]]), (0, [&Value::Null; 2]));
     agent.terminate();
     agent = start(&node, "");

@@ -107,6 +107,7 @@ fn an_ipv6_cluster_is_not_bound_by_ipv4() {
         huge["ranges"].is_null() && !berth("plan --nodes 1000000 --ip-families ipv6").run().contains("--cluster-cidr")
     );
     assert_eq!(plan("--pod-range fd00::/56")["nodes"], 256);
+    assert_eq!(cidrs(&plan("--pod-range fd00::/56 --ip-families dual"))[1], "10.0.0.0/16");
     let in_one_subnet = plan("--nodes 200 --pods-within 2001:db8::/64 --ipv6-block-length 112");
     assert_eq!(ipv6_cidrs(&in_one_subnet)[1], "2001:db8::/104");
 }
@@ -151,6 +152,7 @@ fn impossible_and_overflowing_input_is_refused_with_the_way_out() {
         ("--nodes 3 --within 2001:db8::/64", "no /62 for the pod range is free"),
         ("--nodes 3 --ip-families ipv6 --ipv6-block-length 122", "give --ipv6-block-length 120 or less"),
         ("--nodes 3 --control-plane-range fd00::/64", "only an IPv4 range"),
+        ("--nodes 3 --service-range fd00:2::/48", "larger than Kubernetes allows"),
         ("--nodes 3 --within fe80::/10", "pods cannot use"),
         ("--pod-range 10.64.0.0/18 --pods-within 100.64.0.0/10", "cannot be used with"),
         ("--pod-range 240.0.0.0/4", "255.255.255.255"),

@@ -50,6 +50,12 @@ impl Args {
     pub fn question(&self, now: Timestamp) -> Result<Question> {
         let mut window = Window::ALWAYS;
         if let Some(text) = &self.at {
+            // Without TZ, a machine that has no zone is in UTC, as the agent's container is.
+            let zone = std::env::var("TZ").unwrap_or_default();
+            ensure!(
+                zone.is_empty() || TimeZone::try_system().is_ok(),
+                "this machine does not know the zone {zone:?} in TZ"
+            );
             let Window { from, until } =
                 time::window(text, &now.to_zoned(TimeZone::system())).map_err(|why| anyhow!(why))?;
             let margin = self.margin.unwrap_or_default();
@@ -60,10 +66,10 @@ impl Args {
         Ok(Question { about: self.about, to: self.to, window })
     }
 
-    pub fn print(&self, answer: &Answer) -> Result<()> {
+    pub fn print(&self, question: &Question, answer: &Answer) -> Result<()> {
         let zone = TimeZone::system();
         let text = match self.output {
-            Output::Table => text::entries(answer, self.about, &zone),
+            Output::Table => text::time_asked(question.window, &zone) + &text::entries(answer, self.about, &zone),
             Output::Json if self.with_gaps => serde_json::to_string_pretty(answer)? + "\n",
             Output::Json => serde_json::to_string_pretty(&answer.entries)? + "\n",
         };

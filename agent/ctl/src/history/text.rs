@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use berth_proto::history::{Answer, Endpoint, Entry, Gap, Identity, Records};
+use berth_proto::history::{Answer, Endpoint, Entry, Gap, Identity, Records, Window};
 use jiff::{Timestamp, tz::TimeZone};
 
 use crate::table::{Tone, table};
@@ -13,6 +13,15 @@ fn time(time: Timestamp, zone: &TimeZone) -> String {
     let time = time.to_zoned(zone.clone());
     let form = if time.offset().is_zero() { "%FT%T%.3fZ" } else { "%FT%T%.3f%:z" };
     time.strftime(form).to_string()
+}
+
+/// Shows how `--at` was read.
+pub fn time_asked(window: Window, zone: &TimeZone) -> String {
+    match window {
+        _ if window == Window::ALWAYS => String::new(),
+        Window { from, until } if from == until => format!("At {}:\n", time(from, zone)),
+        Window { from, until } => format!("From {} to {}:\n", time(from, zone), time(until, zone)),
+    }
 }
 
 /// The columns that both tables have.

@@ -25,7 +25,9 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
 pub fn window(text: &str, now: &Zoned) -> Result<Window, String> {
     let words = clip(text, 200).trim().trim_matches(['[', '"']).split_whitespace().collect::<Vec<_>>().join(" ");
     let words = if words.contains('[') { &words } else { words.trim_end_matches(']') };
-    read(words, now).map_err(|why| format!("cannot use {:?} as a time: {why}", clip(text, 80)))
+    // A year of two digits would be read as it stands.
+    let read = read(words, now).and_then(|it| if it.from < Timestamp::UNIX_EPOCH { Err(FORMS.into()) } else { Ok(it) });
+    read.map_err(|why| format!("cannot use {:?} as a time: {why}", clip(text, 80)))
 }
 
 fn lasting(from: Timestamp, length: SignedDuration) -> Window {
@@ -47,15 +49,8 @@ fn read(text: &str, now: &Zoned) -> Result<Window, String> {
         return Ok(lasting(time, precision_of_fraction(text).unwrap_or(SECOND)));
     }
     let length = precision_of_fraction(text).unwrap_or(if has_seconds(text) { SECOND } else { MINUTE });
-    let with_offset = [
-        text.parse().ok(),
-        rfc2822::parse(text).ok().map(|it| it.timestamp()),
-        Timestamp::strptime("%d/%b/%Y:%H:%M:%S %z", text).ok(),
-    ];
-    if let Some(time) = with_offset.into_iter().flatten().next() {
-        return Ok(lasting(time, length));
-    }
-    let (text, zone) = split_zone(text)?;
+    // A mail's date may end in a comment, such as "(CET)".
+    let (text, zone) = split_zone(text.split(" (").next().unwrap_or(text))?;
     let now = now.with_time_zone(zone.unwrap_or_else(|| now.time_zone().clone()));
     if !text.contains(':') {
         let day =
@@ -72,9 +67,13 @@ fn read(text: &str, now: &Zoned) -> Result<Window, String> {
 fn civil(text: &str, now: DateTime) -> Option<DateTime> {
     let latest = |time: DateTime, step: Span| if time > now { time.checked_sub(step).ok() } else { Some(time) };
     let of_syslog = |year: i16| DateTime::strptime("%Y %b %d %H:%M:%S%.f", format!("{year} {text}")).ok();
+    // These parsers would skip an offset that is still in the text.
+    let text = Some(text).filter(|it| !it[it.find(':').unwrap_or(0)..].contains(['+', '-', '[']))?;
+    let of_logs = |form| DateTime::strptime(form, text).ok();
     text.parse()
         .ok()
-        .or_else(|| DateTime::strptime("%Y/%m/%d %H:%M:%S%.f", text).ok())
+        .or_else(|| ["%Y/%m/%d %H:%M:%S%.f", "%d/%b/%Y:%H:%M:%S"].into_iter().find_map(of_logs))
+        .or_else(|| Some(rfc2822::parse(&format!("{text} +0000")).ok()?.datetime()))
         .or_else(|| of_syslog(now.year()).filter(|time| *time <= now).or_else(|| of_syslog(now.year() - 1)))
         .or_else(|| {
             let time = text.parse::<Time>().or_else(|_| format!("0{text}").parse()).ok()?;
@@ -90,12 +89,16 @@ fn split_zone(text: &str) -> Result<(&str, Option<TimeZone>), String> {
     let at = text.rfind(['+', '-', 'Z', 'z']).filter(ends_time).or(word);
     let Some((rest, last)) = at.map(|at| text.split_at(at)) else { return Ok((text, None)) };
     let last = last.trim_matches([' ', '[', ']']);
-    // Go prints the offset and then its abbreviation.
-    if let (rest, Some(zone)) = rest.rsplit_once(' ').map_or((rest, None), |(rest, word)| (rest, offset(word))) {
-        return Ok((rest, Some(zone)));
+    // Go prints the offset and then its abbreviation, and RFC 9557 the offset and then the zone's name.
+    let is_name = last.starts_with(char::is_alphabetic) && !["AM", "PM"].contains(&last.to_uppercase().as_str());
+    if (is_name && !last.contains('/') || text.ends_with(']'))
+        && let Some(at) = rest.rfind(['+', '-']).filter(|at| rest[..*at].contains(':'))
+        && let Some(zone) = offset(&rest[at..])
+    {
+        return Ok((rest[..at].trim_end(), Some(zone)));
     }
     let zone = match last.to_uppercase().as_str() {
-        "Z" | "UTC" | "GMT" => TimeZone::UTC,
+        "Z" | "UT" | "UTC" | "GMT" => TimeZone::UTC,
         _ if let Some(zone) = offset(last) => zone,
         _ if !last.starts_with(char::is_alphabetic) => return Ok((text, None)),
         _ if last.contains('/') => TimeZone::get(last)
@@ -114,7 +117,9 @@ fn offset(word: &str) -> Option<TimeZone> {
     let word = word.strip_prefix("UTC").or(word.strip_prefix("GMT")).unwrap_or(word);
     let hours = || Offset::from_hours(word.starts_with(['+', '-']).then(|| word.parse().ok())??).ok();
     let parsed = ["%:z", "%z"].into_iter().find_map(|form| strtime::parse(form, word).ok()?.offset());
-    parsed.or_else(hours).map(TimeZone::fixed)
+    // Any other is more likely the end of a range, as in 14:03-14:10.
+    let is_real = |it: &Offset| it.seconds() % 900 == 0 && (-12 * 3600..=14 * 3600).contains(&it.seconds());
+    parsed.or_else(hours).filter(is_real).map(TimeZone::fixed)
 }
 
 fn has_seconds(text: &str) -> bool {
@@ -156,6 +161,11 @@ mod tests {
             (" 2027-03-01  14:03\r\n", "2027-03-01T13:03:00Z", 60.0),
             ("2027/03/01 14:03:07", "2027-03-01T13:03:07Z", 1.0),
             ("Mon, 1 Mar 2027 08:03:07 -0500", "2027-03-01T13:03:07Z", 1.0),
+            ("Mon, 01 Mar 2027 13:03:07 GMT", "2027-03-01T13:03:07Z", 1.0),
+            ("1 Mar 2027 14:03 +0100 (CET)", "2027-03-01T13:03:00Z", 60.0),
+            ("2027-03-01T14:03:07+01:00[Europe/Berlin]", "2027-03-01T13:03:07Z", 1.0),
+            ("2027-03-01T13:03:07.123456789Z", "2027-03-01T13:03:07.123456789Z", 0.0),
+            ("2027-03-01 14:03:07+01", "2027-03-01T13:03:07Z", 1.0),
             ("[01/Mar/2027:13:03:07 +0000]", "2027-03-01T13:03:07Z", 1.0),
             ("Mar  1 14:03:07", "2027-03-01T13:03:07Z", 1.0),
             ("Dec 31 23:00:00", "2026-12-31T22:00:00Z", 1.0),
@@ -186,6 +196,12 @@ mod tests {
             ("2027-03-01 14:03 CST", "CST is no clear zone"),
             ("2027-03-01 14:03 Mars/Olympus", "does not know the zone"),
             ("03/01/2027 14:03:07", "write it as in"),
+            ("Mon, 1 Mar 2027 14:03:07 CET", "CET is no clear zone"),
+            ("2027-03-01 14:03-14:10", "write it as in"),
+            ("01/03/27 14:03:07", "write it as in"),
+            ("2027-03-01 02:03:07 +01:00 PM", "PM is no clear zone"),
+            ("2027-03-01 14:03:07 +05 30", "write it as in"),
+            ("2027-03-01T14:03:07+01:00 Asia/Tokyo", "write it as in"),
             ("2h", "write it as in"),
             ("1403", "write it as in"),
             ("1 month ago", "write a duration"),

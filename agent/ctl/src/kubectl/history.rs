@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use berth_api::objects::Node;
-use berth_proto::history::{Answer, Entry, Gap, Identity, Question, Records, Window};
+use berth_proto::history::{Answer, Entry, Gap, Identity, Question, Records, TOO_MANY, Window};
 use clap::ArgMatches;
 use jiff::{SignedDuration, Timestamp};
 
@@ -17,8 +17,8 @@ use crate::{history::Args, terminal::say};
 
 /// Each costs a question to a node, or to all of them.
 const MAX_SOURCES: usize = 50;
-/// A connection begins within this long after its entry's `from`.
-const START_WITHIN: SignedDuration = SignedDuration::from_millis(200);
+/// A gateway keeps the entry of a pod that has gone for this long, by conntrack's default.
+const STALE_FOR: SignedDuration = SignedDuration::from_hours(5 * 24);
 
 struct Cluster<'a> {
     kubectl: &'a Kubectl,
@@ -35,7 +35,11 @@ pub fn run(kubectl: &Kubectl, args: &Args, matches: &ArgMatches) -> Result<()> {
     };
     cluster.name_remote_pods(&mut answer)?;
     answer.entries.sort_by_key(|entry| entry.from);
-    args.print(&answer)
+    args.print(&question, &answer)?;
+    if answer.entries.is_empty() {
+        say("A node that has left the cluster took its records with it.");
+    }
+    Ok(())
 }
 
 /// The time is sent exactly, since the agent's container has another zone than the user.
@@ -51,11 +55,14 @@ fn arguments(Question { about, to, window }: &Question) -> Vec<String> {
 impl Cluster<'_> {
     fn ask(&self, agent: &Agent, question: &Question) -> Result<Answer> {
         let answer = self.kubectl.ask(agent, &arguments(question)).and_then(|it| Ok(serde_json::from_slice(&it)?));
-        answer.with_context(|| format!("cannot ask {} (an agent of the previous release keeps no history)", agent.node))
+        // This is how the previous release refuses a command that it lacks.
+        let is_older = answer.as_ref().is_err_and(|error: &anyhow::Error| error.to_string().contains("'--help'"));
+        let answer = if is_older { Err(anyhow!("its agent is of a release that keeps no history")) } else { answer };
+        answer.with_context(|| format!("cannot ask {}", agent.node))
     }
 
     /// A node that cannot be asked counts as one long gap.
-    fn ask_each(&self, agents: &[&Agent], question: &Question) -> (Answer, usize) {
+    fn ask_each(&self, agents: &[&Agent], question: &Question) -> Result<(Answer, usize)> {
         let (mut all, mut answered) = (Answer::default(), 0);
         for (agent, answer) in agents.iter().zip(for_each(agents, |agent| self.ask(agent, question))) {
             match answer {
@@ -64,6 +71,7 @@ impl Cluster<'_> {
                     all.gaps.extend(gaps);
                     answered += 1;
                 }
+                Err(error) if error.root_cause().to_string() == TOO_MANY => return Err(error),
                 Err(error) => {
                     say(&format!("warning: {error:#}"));
                     let (node, records) = (agent.node.clone(), Records::Addresses);
@@ -71,7 +79,7 @@ impl Cluster<'_> {
                 }
             }
         }
-        (all, answered)
+        Ok((all, answered))
     }
 
     /// Asks the node that has the address or its podCIDR. Any other address can move, and so needs all nodes.
@@ -82,11 +90,12 @@ impl Cluster<'_> {
         };
         let is_likely = |agent: &&Agent| self.nodes.iter().any(|node| node.name() == agent.node && has_it(node));
         let (likely, others): (Vec<_>, Vec<_>) = self.agents.iter().partition(is_likely);
-        let (mut answer, mut answered) = self.ask_each(&likely, question);
+        let (mut answer, mut answered) = self.ask_each(&likely, question)?;
         if answer.entries.is_empty() {
-            let (Answer { entries, mut gaps }, count) = self.ask_each(&others, question);
+            let (Answer { entries, mut gaps }, count) = self.ask_each(&others, question)?;
             if entries.is_empty() && !likely.is_empty() {
-                gaps.clear();
+                // The others can hardly have had the address. Only those that gave no answer at all are worth a line.
+                gaps.retain(|gap| gap.records == Records::Addresses && gap.from.or(gap.until).is_none());
             }
             answer.entries = entries;
             answer.gaps.extend(gaps);
@@ -102,6 +111,9 @@ impl Cluster<'_> {
                 && until.min(question.window.until) <= known.until
         };
         answer.gaps.retain(|gap| !answer.entries.iter().any(|entry| covers(entry, gap)));
+        if answer.entries.iter().any(|entry| entry.translation.is_none()) {
+            answer.gaps.retain(|gap| gap.records == Records::Addresses);
+        }
         Ok(answer)
     }
 
@@ -116,16 +128,19 @@ impl Cluster<'_> {
         }
         for source in sources.into_iter().take(MAX_SOURCES) {
             let (own, rest): (Vec<_>, _) = answer.entries.drain(..).partition(|it| unknown_source(it) == Some(source));
-            let began =
-                |it: &Entry| Window { from: it.from, until: it.from.saturating_add(START_WITHIN).unwrap_or(it.from) };
+            // If the start is unknown, any pod that has lately had the address is a candidate.
+            let began = |it: &Entry| match it.began_by {
+                Some(until) => Window { from: it.from, until },
+                None => Window { from: it.from.saturating_sub(STALE_FOR).unwrap_or(it.from), until: it.from },
+            };
             let join = |all: Window, it: Window| Window { from: all.from.min(it.from), until: all.until.max(it.until) };
             let window = own.iter().map(began).reduce(join).unwrap_or(Window::ALWAYS);
             let holders = self.search(&Question { about: source.into(), to: None, window })?;
             answer.entries = rest;
             answer.entries.extend(own.into_iter().flat_map(|it| it.clone().attributed(&holders.entries, began(&it))));
-            if holders.entries.is_empty() {
-                answer.gaps.extend(holders.gaps);
-            }
+            let gaps =
+                holders.gaps.into_iter().filter(|it| it.records == Records::Addresses && !answer.gaps.contains(it));
+            answer.gaps.extend(Vec::from_iter(gaps));
         }
         Ok(())
     }

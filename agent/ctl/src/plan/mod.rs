@@ -182,7 +182,11 @@ impl Args {
     }
 
     fn plans(&self) -> Result<Plans, String> {
-        let ([has_ipv4, has_ipv6], request) = (families::chosen(self)?, self.request());
+        let ([has_ipv4, has_ipv6], mut request) = (families::chosen(self)?, self.request());
+        if matches!((&request.size, &self.pod_range[..]), (Size::OfPodRange, [IpNet::V6(_)])) {
+            let Counts { nodes, services, .. } = ipv6::plan(&request, &self.ipv6_request(), None)?.counts;
+            request = Request { size: Size::Nodes(nodes), services, growth: 0, ..request };
+        }
         let ipv4 = has_ipv4.then(|| sizing::plan(&request)).transpose()?;
         let counts = ipv4.as_ref().map(Plan::counts);
         let ipv6 = has_ipv6.then(|| ipv6::plan(&request, &self.ipv6_request(), counts)).transpose()?;

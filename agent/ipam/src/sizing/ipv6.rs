@@ -112,6 +112,9 @@ pub fn plan(request: &Request, own: &Ipv6Request, counts: Option<Counts>) -> Res
                 "--{name}-range {cidr} serves {serves}, and the plan needs {count}; give a /{longest} or larger{or}"
             ));
         }
+        if purpose == Purpose::Services && cidr.prefix_len() < LINK {
+            return Err(format!("--service-range {cidr} is larger than Kubernetes allows; give a /{USUAL_SERVICES}"));
+        }
         if let Some(other) = taken.iter().find(|other| overlap(other, &cidr)) {
             return Err(format!("--{name}-range {cidr} overlaps {other}; leave it out to have a free one chosen"));
         }
@@ -126,7 +129,7 @@ pub fn plan(request: &Request, own: &Ipv6Request, counts: Option<Counts>) -> Res
         let cidr = first_free(spaces, &taken, length).ok_or_else(|| {
             let (name, spaces) = (purpose.name(), list(spaces.iter().take(8)));
             let or = if purpose == Purpose::Pods {
-                "raise --ipv6-block-length".into()
+                "give --pods-within and raise --ipv6-block-length".into()
             } else {
                 format!("give --{name}-range")
             };

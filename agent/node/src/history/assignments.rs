@@ -29,7 +29,7 @@ pub struct Assignment {
 impl Assignment {
     pub fn entry(&self, address: IpAddr) -> Entry {
         let Self { identity, from, until, began_earlier, ended_later, .. } = self.clone();
-        Entry { identity, address, from, until, began_earlier, ended_later, translation: None }
+        Entry { identity, address, from, until, began_by: None, began_earlier, ended_later, translation: None }
     }
 
     fn window(&self) -> Window {

@@ -26,7 +26,7 @@ const SCHEMA: &str = "
     CREATE INDEX by_end ON assignments (ended);
     CREATE TABLE periods (
         records TEXT NOT NULL, began INTEGER NOT NULL, ended INTEGER NOT NULL, polled INTEGER NOT NULL,
-        PRIMARY KEY (records, began)
+        listed INTEGER NOT NULL, PRIMARY KEY (records, began)
     ) WITHOUT ROWID;
     CREATE TABLE node (name TEXT NOT NULL, horizon INTEGER NOT NULL);
     INSERT INTO node VALUES ('', 0);";
@@ -99,9 +99,10 @@ impl Database {
             );
             transaction.prepare_cached("REPLACE INTO assignments VALUES (?, ?, ?, ?, ?, ?)")?.execute(row)?;
         }
-        for (records, Period { from, until, polled }) in periods {
-            let row = (<&str>::from(records), from.as_microsecond(), until.as_microsecond(), polled.as_microsecond());
-            transaction.prepare_cached("REPLACE INTO periods VALUES (?, ?, ?, ?)")?.execute(row)?;
+        for (records, Period { from, until, polled, listed }) in periods {
+            let [from, until, polled, listed] = [from, until, polled, listed].map(Timestamp::as_microsecond);
+            let row = (<&str>::from(records), from, until, polled, listed);
+            transaction.prepare_cached("REPLACE INTO periods VALUES (?, ?, ?, ?, ?)")?.execute(row)?;
         }
         Ok(transaction.commit()?)
     }
@@ -145,10 +146,10 @@ impl Database {
     /// Oldest first.
     pub fn periods(&self, records: Records) -> Result<Vec<Period>> {
         let mut select =
-            self.connection.prepare("SELECT began, ended, polled FROM periods WHERE records = ? ORDER BY 1")?;
+            self.connection.prepare("SELECT began, ended, polled, listed FROM periods WHERE records = ? ORDER BY 1")?;
         let rows = select.query_map([<&str>::from(records)], |row| {
             let time = |column| row.get(column).map(from_micros);
-            Ok(Period { from: time(0)?, until: time(1)?, polled: time(2)? })
+            Ok(Period { from: time(0)?, until: time(1)?, polled: time(2)?, listed: time(3)? })
         })?;
         Ok(rows.collect::<Result<_, _>>()?)
     }

@@ -42,7 +42,7 @@ pub enum Kind {
     Listed,
     /// The same, for one that may send no event at its end.
     ListedSilent,
-    /// A silent one has left the table. The time is when it was last there.
+    /// A silent one has left the table, between two looks at it.
     Vanished,
 }
 
@@ -111,18 +111,19 @@ fn list(folder: &Path) -> io::Result<Vec<(Timestamp, PathBuf)>> {
 }
 
 /// Deletes the oldest files until `is_enough` accepts the size of the rest, and the time of the oldest one's last write.
-pub fn trim(folder: &Path, is_enough: impl Fn(u64, Timestamp) -> bool) -> io::Result<()> {
-    let files = list(folder)?.into_iter().map(|(_, path)| Ok((path.metadata()?, path)));
+/// Returns when that one was begun.
+pub fn trim(folder: &Path, is_enough: impl Fn(u64, Timestamp) -> bool) -> io::Result<Option<Timestamp>> {
+    let files = list(folder)?.into_iter().map(|(start, path)| Ok((path.metadata()?, start, path)));
     let files = files.collect::<io::Result<Vec<_>>>()?;
-    let mut bytes = files.iter().map(|(file, _)| file.len()).sum();
-    for (file, path) in files {
+    let mut bytes = files.iter().map(|(file, ..)| file.len()).sum();
+    for (file, start, path) in files {
         if is_enough(bytes, file.modified()?.try_into().unwrap_or(Timestamp::MIN)) {
-            break;
+            return Ok(Some(start));
         }
         fs::remove_file(path)?;
         bytes -= file.len();
     }
-    Ok(())
+    Ok(None)
 }
 
 /// The files as they were at one moment, whatever the agent deletes later.

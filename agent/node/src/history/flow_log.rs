@@ -1,32 +1,26 @@
 //! Turns conntrack's events into records, and keeps track of the period in which it has missed none.
 
-use std::{
-    collections::HashSet,
-    path::PathBuf,
-    time::{Duration, Instant},
-};
+use std::{collections::HashSet, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
-use berth_dataplane::conntrack::translated::{Connection, Event, Events, each_open, has_events};
+use berth_dataplane::conntrack::translated::{Connection, each_open, has_events};
 use berth_proto::history::{Endpoint, Window};
 use jiff::Timestamp;
 
 use super::{
     Period, Settings,
+    events::{BATCH, Batch, Batches},
     flow_files::{Kind, Record, Writer},
     now,
 };
 
-/// The most records that are held in memory at once.
-const BATCH: usize = 8192;
 /// How often the connections that send no event at their end are looked for.
 const POLL: Duration = Duration::from_secs(60);
 
 pub struct FlowLog {
-    events: Events,
+    events: Batches,
     folder: PathBuf,
     settings: Settings,
-    /// When the queue of events was last empty.
     drained: Timestamp,
     is_behind: bool,
     has_lost_events: bool,
@@ -38,13 +32,13 @@ pub struct FlowLog {
     /// When the silent connections were last all in the table.
     polled: Timestamp,
     /// When the table was last listed, and how many bytes of events have been written since.
-    listed: (Instant, u64),
+    listed: (Timestamp, u64),
 }
 
 impl FlowLog {
     pub fn open(folder: PathBuf, settings: Settings) -> Result<Self> {
-        let (drained, listed) = (now(), (Instant::now(), 0));
-        let events = Events::open().context("cannot follow conntrack's events")?;
+        let drained = now();
+        let (events, listed) = (Batches::open(drained)?, (drained, 0));
         let (is_behind, has_lost_events) = (false, false);
         Ok(Self {
             events,
@@ -77,23 +71,13 @@ impl FlowLog {
 
     /// The next batch of events.
     pub fn read(&mut self) -> Vec<Record> {
-        let (started, mut events) = (now(), Vec::new());
-        self.is_behind = true;
-        while self.is_behind && events.len() < BATCH {
-            match self.events.take() {
-                Ok(Some(Event::Started(connection))) => events.push((Kind::Started, connection)),
-                Ok(Some(Event::Ended(connection))) => events.push((Kind::Ended, connection)),
-                Ok(Some(Event::Lost)) => self.has_lost_events = true,
-                Ok(None) => self.is_behind = false,
-                Err(_) => (self.has_lost_events, self.is_behind) = (true, false),
-            }
-        }
-        let when = Window { from: self.drained, until: now() };
-        self.drained = if self.is_behind { self.drained } else { started };
+        let Batch { records, drained, has_more, has_lost_events } = self.events.take();
+        (self.drained, self.is_behind) = (drained, has_more);
+        self.has_lost_events |= has_lost_events;
         if let Some(silent) = self.silent.as_mut().filter(|silent| !silent.is_empty()) {
-            events.iter().for_each(|(_, connection)| _ = silent.remove(connection));
+            records.iter().for_each(|record| _ = silent.remove(&record.connection));
         }
-        events.into_iter().map(|(kind, connection)| Record { kind, connection, when }).collect()
+        records
     }
 
     /// An error ends the period.
@@ -140,12 +124,14 @@ impl FlowLog {
 
     /// Lists the table when silent connections must be looked for, as for a question `about` one. It also does so before
     /// the file with the start of a long connection is deleted, so that the log goes on showing that connection.
-    pub fn list_if_due(&mut self, about: &[Endpoint]) -> Result<()> {
+    pub fn list_if_due(&mut self, about: &[Endpoint], oldest_file: Option<Timestamp>) -> Result<()> {
         if self.period.is_none() {
             return Ok(());
         }
-        let (age, bytes) = (self.listed.0.elapsed(), self.listed.1);
-        if bytes > self.settings.max_bytes / 4 || age > self.settings.max_age / 4 {
+        let (age, bytes) = (now().duration_since(self.listed.0).unsigned_abs(), self.listed.1);
+        // As when the disk was short of room. A table that is larger than the log must not be listed without pause.
+        let is_deleted = Some(self.listed.0) < oldest_file && age > POLL;
+        if is_deleted || bytes > self.settings.max_bytes / 4 || age > self.settings.max_age / 4 {
             self.list(now(), |_| {}).inspect_err(|_| self.pause())?;
         }
         let is_asked = |about: &Endpoint| self.silent.iter().flatten().any(|it| about.matches(it.translated));
@@ -161,6 +147,9 @@ impl FlowLog {
         let mut write = |batch: &mut Vec<Record>| {
             show(batch);
             written = std::mem::replace(&mut written, Ok(0)).and(self.append(batch));
+            if batch.len() == BATCH {
+                self.events.read_ahead();
+            }
             batch.clear();
         };
         let listed = each_open(|connection| {
@@ -174,7 +163,7 @@ impl FlowLog {
             }
         });
         write(&mut batch);
-        (self.silent, self.listed) = ((listed.is_ok() || !is_first).then_some(silent), (Instant::now(), 0));
+        (self.silent, self.listed) = ((listed.is_ok() || !is_first).then_some(silent), (at, 0));
         listed.context("cannot list conntrack's entries").and(written).map(drop)
     }
 
@@ -187,7 +176,7 @@ impl FlowLog {
                 let listed = each_open(|connection| silent.extend(missing.take(&connection)));
                 listed.inspect_err(|_| silent.extend(&missing)).context("cannot list conntrack's entries")?;
             }
-            let (kind, when) = (Kind::Vanished, Period::at(self.polled).window());
+            let (kind, when) = (Kind::Vanished, Window { from: self.polled, until: now() });
             gone.extend(missing.into_iter().map(|connection| Record { kind, connection, when }));
         }
         self.polled = started;
@@ -201,6 +190,11 @@ impl FlowLog {
             return Err(error.into());
         }
         self.period = self.period.filter(|_| has_events());
-        Ok(self.period.map(|from| Period { from, until: self.drained.max(from), polled: self.polled }))
+        Ok(self.period.map(|from| Period {
+            from,
+            until: self.drained.max(from),
+            polled: self.polled,
+            listed: self.listed.0,
+        }))
     }
 }

@@ -11,6 +11,9 @@ use super::{
     flow_files::{Kind, Record},
 };
 
+/// Bounds the memory of a question that names no port.
+const MAX_OPEN: usize = 50_000;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Flow {
     pub connection: Connection,
@@ -38,6 +41,9 @@ impl<'a> Flows<'a> {
 
     /// Takes the records in the order in which they were written.
     pub fn see(&mut self, record: Record) {
+        if self.has_too_many() {
+            return;
+        }
         let first = match (self.open.remove(&record.connection), record.kind) {
             // The end of an earlier connection with the same ports was lost.
             (Some([first, last]), Kind::Started) if first.kind == Kind::Started => {
@@ -54,10 +60,16 @@ impl<'a> Flows<'a> {
         }
     }
 
-    /// The flows that overlap the wanted time. It keeps one more than [`MAX_ENTRIES`] at most.
-    pub fn finish(mut self) -> Vec<Flow> {
-        std::mem::take(&mut self.open).into_values().for_each(|[first, last]| self.conclude(first, last));
-        self.found
+    fn has_too_many(&self) -> bool {
+        self.found.len() > MAX_ENTRIES || self.open.len() > MAX_OPEN
+    }
+
+    /// The flows that were open at the wanted time, or ended at an unknown moment around it. None if there are too many.
+    pub fn finish(mut self) -> Option<Vec<Flow>> {
+        if !self.has_too_many() {
+            std::mem::take(&mut self.open).into_values().for_each(|[first, last]| self.conclude(first, last));
+        }
+        (!self.has_too_many()).then_some(self.found)
     }
 
     /// Within a period no event is missing. So a connection with no start there is older, and one with no end outlasts it.
@@ -69,14 +81,16 @@ impl<'a> Flows<'a> {
         };
         let began_earlier = first.kind != Kind::Started;
         let began = if began_earlier { Period::at(period_of(first).from).window() } else { first.when };
-        let (until, has_ended) = match last.kind {
-            Kind::Ended | Kind::Vanished => (last.when.until, true),
-            Kind::ListedSilent => (period_of(last).polled.max(last.when.until), false),
-            Kind::Started | Kind::Listed => (period_of(last).until, false),
+        // A silent connection may have been open for some time after it was last seen, which no gap shows.
+        let (until, at_most, has_ended) = match last.kind {
+            Kind::Ended => (last.when.until, last.when.until, true),
+            Kind::Vanished => (last.when.from, last.when.until, true),
+            Kind::ListedSilent => (period_of(last).polled.max(last.when.until), period_of(last).until, false),
+            Kind::Started | Kind::Listed => (period_of(last).until, period_of(last).until, false),
         };
         let until = (has_ended || until < self.now).then_some(until.max(began.from));
-        let window = Window { from: began.from, until: until.unwrap_or(Timestamp::MAX) };
-        if window.overlaps(self.wanted) && self.found.len() <= MAX_ENTRIES {
+        let window = Window { from: began.from, until: until.map_or(Timestamp::MAX, |until| until.max(at_most)) };
+        if window.overlaps(self.wanted) {
             let ended_later = until.is_some() && last.kind != Kind::Ended;
             self.found.push(Flow { connection: first.connection, began, began_earlier, until, ended_later });
         }

@@ -5,6 +5,7 @@
 
 mod assignments;
 mod database;
+mod events;
 mod flow_files;
 mod flow_log;
 mod flows;
@@ -39,11 +40,13 @@ struct Period {
     until: Timestamp,
     /// When the connections that send no event at their end were last looked for.
     polled: Timestamp,
+    /// When every open connection last got a record.
+    listed: Timestamp,
 }
 
 impl Period {
     fn at(time: Timestamp) -> Self {
-        Self { from: time, until: time, polled: time }
+        Self { from: time, until: time, polled: time, listed: time }
     }
 
     fn window(self) -> Window {

@@ -6,8 +6,8 @@ use std::{
     path::Path,
 };
 
-use anyhow::{Context, Result, ensure};
-use berth_proto::history::{Answer, Entry, Gap, Identity, MAX_ENTRIES, Question, Records, Window};
+use anyhow::{Context, Result};
+use berth_proto::history::{Answer, Entry, Gap, Identity, MAX_ENTRIES, Question, Records, TOO_MANY, Window};
 use jiff::Timestamp;
 
 use super::{
@@ -28,15 +28,11 @@ pub fn answer(state_dir: &Path, question: &Question, now: Timestamp) -> Result<A
             folder.display()
         )
     })?;
-    let answer = look_up(&database, &folder, question, now).with_context(cannot)?;
-    ensure!(
-        answer.entries.len() <= MAX_ENTRIES,
-        "more than {MAX_ENTRIES} records match; narrow the question with a port, --at or --to"
-    );
-    Ok(answer)
+    look_up(&database, &folder, question, now).with_context(cannot)?.context(TOO_MANY)
 }
 
-fn look_up(database: &Database, folder: &Path, question: &Question, now: Timestamp) -> Result<Answer> {
+/// None if too many records match.
+fn look_up(database: &Database, folder: &Path, question: &Question, now: Timestamp) -> Result<Option<Answer>> {
     let (Question { about, to, window }, (node, horizon)) = (*question, database.node()?);
     let address_periods = since(database.periods(Records::Addresses)?, horizon);
     let last_recorded = address_periods.iter().map(|period| period.until).max().unwrap_or(horizon);
@@ -53,15 +49,19 @@ fn look_up(database: &Database, folder: &Path, question: &Question, now: Timesta
     let mut entries: Vec<Entry> = holders.iter().filter(|it| it.window().overlaps(window)).cloned().collect();
 
     let files = Reader::open(folder)?;
-    let flow_periods = since(database.periods(Records::Flows)?, files.oldest.unwrap_or(Timestamp::MAX));
+    let oldest = files.oldest.unwrap_or(Timestamp::MAX);
+    let mut flow_periods = since(database.periods(Records::Flows)?, oldest);
+    // Without its listing, a period lacks the connections that outlasted it.
+    flow_periods.retain(|period| oldest <= period.listed);
     let mut flows = Flows::new(&flow_periods, window, now);
     let is_translated = files.scan(about, |record| {
         if to.is_none_or(|to| to.matches(record.connection.destination)) {
             flows.see(record);
         }
     })?;
-    let mut sources = BTreeMap::new();
-    for Flow { connection, began, began_earlier, until, ended_later } in flows.finish() {
+    let Some(flows) = flows.finish() else { return Ok(None) };
+    let (is_a_pods, mut sources) = (!entries.is_empty(), BTreeMap::new());
+    for Flow { connection, began, began_earlier, until, ended_later } in flows {
         let holders = match sources.entry(connection.source.ip()) {
             btree_map::Entry::Vacant(vacant) => vacant.insert(holders_of(connection.source.ip())?),
             known => known.or_default(),
@@ -72,6 +72,7 @@ fn look_up(database: &Database, folder: &Path, question: &Question, now: Timesta
             address: about.address,
             from: began.from,
             until,
+            began_by: (!began_earlier).then_some(began.until),
             began_earlier,
             ended_later,
             translation,
@@ -85,13 +86,13 @@ fn look_up(database: &Database, folder: &Path, question: &Question, now: Timesta
     if !holders.is_empty() || !is_translated {
         gaps.extend(gaps_in(Records::Addresses, &address_periods, &holders, &node, now));
     }
-    if holders.is_empty() && (is_translated || about.port.is_some() || to.is_some()) {
+    if !is_a_pods && (holders.is_empty() || is_translated || about.port.is_some() || to.is_some()) {
         gaps.extend(gaps_in(Records::Flows, &flow_periods, &[], &node, now));
     }
     gaps.retain(|it| {
         it.from.is_none_or(|from| from < window.until) && it.until.is_none_or(|until| window.from < until)
     });
-    Ok(Answer { entries, gaps })
+    Ok((entries.len() <= MAX_ENTRIES).then_some(Answer { entries, gaps }))
 }
 
 /// What remains of the periods once the records before `horizon` have been deleted.
@@ -101,7 +102,7 @@ fn since(periods: Vec<Period>, horizon: Timestamp) -> Vec<Period> {
 }
 
 /// The times outside the periods, unless one of `holders` is known to have had the address then.
-pub(super) fn gaps_in(records: Records, periods: &[Period], holders: &[Entry], node: &str, now: Timestamp) -> Vec<Gap> {
+fn gaps_in(records: Records, periods: &[Period], holders: &[Entry], node: &str, now: Timestamp) -> Vec<Gap> {
     let mut known: Vec<Window> =
         periods.iter().map(|it| it.window()).chain(holders.iter().map(Entry::window)).collect();
     known.sort_by_key(|window| window.from);

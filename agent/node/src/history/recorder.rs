@@ -190,8 +190,9 @@ impl Recorder {
     fn log_flows(&mut self, records: &[Record], about: &[Endpoint], must_sync: bool) -> Result<Option<Period>> {
         let may_resume = self.may_try(Records::Flows);
         let is_recording = self.flows.as_ref().is_some_and(FlowLog::is_recording);
+        let mut oldest = None;
         if must_sync || !records.is_empty() || (may_resume && !is_recording) {
-            self.make_room().inspect_err(|_| self.flows.iter_mut().for_each(FlowLog::pause))?;
+            oldest = self.make_room().inspect_err(|_| self.flows.iter_mut().for_each(FlowLog::pause))?;
         }
         let flows = match &mut self.flows {
             Some(flows) => flows,
@@ -205,7 +206,7 @@ impl Recorder {
             let from = flows.resume(|listed| lines::flows(listed, &self.assignments, &self.node))?;
             lines::restart("flowLogStarted", &self.node, from);
         }
-        flows.list_if_due(about)?;
+        flows.list_if_due(about, oldest)?;
         let period = if must_sync || resumes { flows.sync()? } else { None };
         if flows.is_recording() {
             self.report(Records::Flows, Ok(()));
@@ -244,7 +245,8 @@ impl Recorder {
     }
 
     /// Trims the flow log to its limits. The last of the disk's room is the store's, so that history never fails an ADD.
-    fn make_room(&self) -> Result<()> {
+    /// Returns when the oldest file of the flow log was begun.
+    fn make_room(&self) -> Result<Option<Timestamp>> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.folder).context("cannot make its folder")?;
         let has_room = || {
             statvfs(&self.folder).is_ok_and(|disk| {
@@ -253,9 +255,10 @@ impl Recorder {
             })
         };
         let (max_bytes, oldest) = (self.settings.max_bytes / 4 * 3, self.oldest());
-        flow_files::trim(&self.folder, |bytes, written| bytes <= max_bytes && written >= oldest && has_room())?;
+        let begun =
+            flow_files::trim(&self.folder, |bytes, written| bytes <= max_bytes && written >= oldest && has_room())?;
         ensure!(has_room(), "its disk is nearly full, and the rest is left to the store; free some space");
-        Ok(())
+        Ok(begun)
     }
 
     fn may_try(&self, records: Records) -> bool {

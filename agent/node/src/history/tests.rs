@@ -24,7 +24,7 @@ fn instant(second: i64) -> Window {
 }
 
 fn period(from: i64, until: i64) -> Period {
-    Period { from: at(from), until: at(until), polled: at(until) }
+    Period { from: at(from), until: at(until), polled: at(until), listed: at(from) }
 }
 
 fn pod(name: &str, address: &str) -> Attachment {
@@ -91,7 +91,7 @@ proptest! {
         }
         for (second, holder, was_there) in truth {
             let answer = ask(state_dir.path(), "10.0.0.1", instant(second), 10 * steps.len() as i64 - 1);
-            if answer.gaps.is_empty() {
+            if answer.gaps.iter().all(|gap| gap.records != Records::Addresses) {
                 prop_assert_eq!(pods(&answer), Vec::from_iter(holder.as_deref()));
             } else {
                 prop_assert!(!was_there && answer.entries.is_empty(), "{answer:?}");
@@ -123,7 +123,7 @@ proptest! {
         for second in 0..300 {
             let mut flows = Flows::new(&periods, instant(second), at(299));
             records.iter().for_each(|record| flows.see(*record));
-            let shown: Vec<u32> = flows.finish().iter().map(|it| it.connection.id).collect();
+            let shown: Vec<u32> = flows.finish().unwrap().iter().map(|it| it.connection.id).collect();
             for (id, life) in (0..).zip(&lives) {
                 let count = shown.iter().filter(|it| **it == id).count();
                 let is_open = usize::from(life.contains(&second));
@@ -235,4 +235,29 @@ fn too_long_an_answer_and_a_later_format_are_refused() {
     let before = fs::read(&file).unwrap();
     assert!(refusal().contains("has format 2") && Database::open(&folder(state_dir.path()), "node1").is_err());
     assert!(fs::read(&file).unwrap() == before);
+}
+
+#[test]
+fn a_silent_connection_is_shown_until_it_is_known_to_have_gone() {
+    let vanished = Record { when: Window { from: at(0), until: at(60) }, ..record(Kind::Vanished, 1, 0) };
+    let periods = [period(0, 100)];
+    let ends = [10, 70].map(|second| {
+        let mut flows = Flows::new(&periods, instant(second), at(100));
+        [record(Kind::ListedSilent, 1, 0), vanished].into_iter().for_each(|record| flows.see(record));
+        Vec::from_iter(flows.finish().unwrap().iter().map(|it| (it.until, it.ended_later)))
+    });
+    assert_eq!(ends, [vec![(Some(at(0)), true)], vec![]]);
+}
+
+#[test]
+fn a_period_whose_listing_was_deleted_is_a_gap() {
+    let state_dir = tempfile::tempdir().unwrap();
+    let mut database = open(state_dir.path());
+    Writer::create(&folder(state_dir.path()), at(10)).unwrap().append(&[record(Kind::Started, 1, 11)]).unwrap();
+    for (listed, gaps) in [(5, 1), (15, 0)] {
+        database
+            .save([].into_iter(), [(Records::Flows, Period { listed: at(listed), ..period(0, 30) })].into_iter())
+            .unwrap();
+        assert_eq!(ask(state_dir.path(), "192.0.2.11:1", instant(12), 30).gaps.len(), gaps);
+    }
 }

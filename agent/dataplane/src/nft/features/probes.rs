@@ -9,8 +9,9 @@ use crate::{
     nft::{
         model::{Chain, Table},
         syntax::{
-            Expression, FORWARD, INPUT, LEAVING, Statement, any_pod, ct_state, discard, field, goto, is, is_not,
-            is_protocol, log, masked, meta, pod, reject_as_unreachable, reject_with_reset, rule, stop, transport_bits,
+            Expression, FORWARD, INPUT, LEAVING, RST, SYN, Statement, any_pod, ct_state, discard, field, goto,
+            has_flag, is, is_not, is_protocol, log, masked, meta, pod, reject_as_unreachable, reject_with_reset, rule,
+            stop, transport_bits,
         },
     },
     probe::{PORT, SEQUENCE, SEQUENCE_MASK},
@@ -46,12 +47,13 @@ fn marked(port: Expression, sequence: Expression) -> Vec<Statement> {
     vec![is(port, u32::from(PORT)), is(masked(sequence, SEQUENCE_MASK), SEQUENCE)]
 }
 
+/// The fast path carries no packet with SYN or RST, so a pod cannot get a probe or an answer past these rules.
 pub(super) fn probe() -> Vec<Statement> {
-    marked(field("tcp", "dport"), field("tcp", "sequence"))
+    [marked(field("tcp", "dport"), field("tcp", "sequence")), vec![has_flag(SYN)]].concat()
 }
 
 pub(super) fn answer() -> Vec<Statement> {
-    marked(field("tcp", "sport"), field("tcp", "ackseq"))
+    [marked(field("tcp", "sport"), field("tcp", "ackseq")), vec![has_flag(RST)]].concat()
 }
 
 /// An ICMP error quotes the packet, after its own eight bytes.
