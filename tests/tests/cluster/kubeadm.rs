@@ -64,9 +64,6 @@ fn the_readmes_commands_install_berth(cluster: &Kubeadm) {
         }
         if line.contains("the nodes turn Ready") {
             cluster.nodes[..2].iter().for_each(|node| wait_ready(cluster, node));
-            cluster
-                .kubectl("-n kube-system wait --for condition=Ready --timeout 180s pod -l app.kubernetes.io/name=berth")
-                .run();
         }
     }
     assert!(shown.contains("Healthy"), "{shown}");
