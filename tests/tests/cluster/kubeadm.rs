@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::os::unix::fs::symlink;
 
 use berth_tests::cluster::{Kubeadm, Worker, manifest, node_path, pod_on};
-use berth_tests::lab::{Echo, Family, Run, binary, condition, reach, wait_reached};
+use berth_tests::lab::{Echo, Family, binary, condition, reach, wait_reached};
 use berth_tests::scenarios;
 use serde_json::json;
 
