@@ -19,6 +19,36 @@ pub struct Suite {
     pub black_box: bool,
 }
 
+/// In the order in which they run.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    Unit,
+    Namespace,
+    Cluster,
+}
+
+impl Stage {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unit => "unit",
+            Self::Namespace => "namespace",
+            Self::Cluster => "cluster",
+        }
+    }
+}
+
+impl Suite {
+    pub fn stage(&self) -> Stage {
+        match self.name.as_str() {
+            _ if !self.black_box => Stage::Unit,
+            "cluster" | "claims" | "controller" | "egress" | "network_policy" | "paths" | "scheduling" | "install" => {
+                Stage::Cluster
+            }
+            _ => Stage::Namespace,
+        }
+    }
+}
+
 /// Runs this command again as root, with the binaries and tools of the namespace suites.
 pub fn rerun_in_lab() -> Result<()> {
     tools::for_namespace_tests()?;

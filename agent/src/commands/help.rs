@@ -64,7 +64,7 @@ mod tests {
         for command in top.get_subcommands().chain([&top]) {
             assert!(!examples(command).is_empty(), "the help of {command} has no example");
             for example in examples(command) {
-                if let Err(error) = Command::try_parse_from(example.split_whitespace()) {
+                if let Err(error) = Command::try_parse_from(shlex::split(&example).unwrap()) {
                     panic!("`{example}` does not parse: {error}");
                 }
             }
