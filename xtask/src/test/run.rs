@@ -14,7 +14,7 @@ use crate::suites::{Stage, Suite};
 
 /// Namespace tests mostly wait, so a few can share a core.
 const NAMESPACE_THREADS: &str = "--test-threads=4";
-/// These do little but wait for rounds of probes.
+/// These do little but wait for rounds of probes, so they also run beside the other suites.
 const PROBE_THREADS: &str = "--test-threads=8";
 /// A cluster takes about a core to start, and then spends much of its time waiting.
 const CLUSTERS_AT_ONCE: usize = 3;
@@ -40,18 +40,25 @@ pub fn all(selected: &[Selected], filter: &str) -> Result<()> {
     });
     let built = built?;
     let variables: Vec<Variables> = installed?.into_iter().map(|own| [own, built.clone()].concat()).collect();
+    let of_stage = |stage: Stage| selected.iter().zip(&variables).filter(move |(it, _)| it.suite.stage() == stage);
+
+    let in_namespaces = |of_probes: bool| {
+        let suites = of_stage(Stage::Namespace).filter(|(it, _)| (it.suite.name == "probes") == of_probes);
+        let failures = suites.filter_map(|(Selected { suite, tests }, variables)| {
+            say(format!("running the namespace tests in {}", suite.name));
+            let threads = if of_probes { PROBE_THREADS } else { NAMESPACE_THREADS };
+            failure(suite, needs::command(suite, variables, filter).arg(threads), tests)
+        });
+        failures.collect::<Vec<_>>()
+    };
+    thread::scope(|scope| {
+        let probes = scope.spawn(|| in_namespaces(true));
+        failed.extend([in_namespaces(false), join(probes)].concat());
+    });
 
     let mut on_clusters = Vec::new();
-    for (Selected { suite, tests }, variables) in selected.iter().zip(&variables) {
-        match suite.stage() {
-            Stage::Unit => {}
-            Stage::Namespace => {
-                say(format!("running the namespace tests in {}", suite.name));
-                let threads = if suite.name == "probes" { PROBE_THREADS } else { NAMESPACE_THREADS };
-                failed.extend(failure(suite, needs::command(suite, variables, filter).arg(threads), tests));
-            }
-            Stage::Cluster => on_clusters.extend(tests.chunks(1).map(|test| (suite, variables, test))),
-        }
+    for (Selected { suite, tests }, variables) in of_stage(Stage::Cluster) {
+        on_clusters.extend(tests.chunks(1).map(|test| (suite, variables, test)));
     }
     // One queue serves all these suites, so that none waits for the longest test of the one before.
     let next = AtomicUsize::new(0);
