@@ -1,33 +1,35 @@
 //! Which flows keep their leases.
 
 use std::mem::offset_of;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use aya::maps::{Array, Map, MapData};
 use berth_ebpf_types::{LEASE_NS, Lease, V4};
 use berth_proto::net::octets;
-use berth_tests::lab::{Echo, Family, Flow, Node, Pair, Pod, Protocol, released, wait_for};
+use berth_tests::lab::{Echo, Family, Flow, Node, Pair, Protocol, released, wait_for};
 
-use crate::world::{Mode, World, chat};
+use crate::world::{CHAT, Mode, World, chat, outlast_leases};
 
-/// Requires that the pod's one flow takes the stack only to renew its leases, though `disturb` runs before each chat.
-#[track_caller]
-fn assert_undisturbed(world: &World, pod: &Pod, pair: &Pair, mut disturb: impl FnMut()) {
-    const CHATS: u64 = 8;
-    wait_for("a run that is quick enough to tell", || {
-        let start = Instant::now();
-        let ((), traffic) = world.agent.traffic_during(pod, || (0..CHATS).for_each(|_| (disturb(), chat(pair)).1));
-        let renewals = 1 + start.elapsed().as_nanos() as u64 / (LEASE_NS - LEASE_NS / 20);
-        renewals < CHATS / 2 && traffic.stack.iter().all(|stack| *stack <= renewals)
-    });
-}
+/// A lease may be this short, since its clock is coarse.
+const SHORTEST_LEASE: Duration = Duration::from_nanos(LEASE_NS - LEASE_NS / 20);
 
 #[test]
 fn a_foreign_transaction_costs_no_flow_its_lease() {
+    const CHATS: u64 = 8;
     let world = World::new(Mode::On);
     let pod = world.pod();
     let pair = world.masqueraded(&pod, Protocol::Udp, Family::V4);
-    assert_undisturbed(&world, &pod, &pair, || world.foreign_rules("forward", "tcp dport 9 drop"));
+    wait_for("a quick run in which the flow takes the stack only to renew its leases", || {
+        let start = Instant::now();
+        let ((), traffic) = world.agent.traffic_during(&pod, || {
+            for _ in 0..CHATS {
+                world.foreign_rules("forward", "tcp dport 9 drop");
+                chat(&pair);
+            }
+        });
+        let renewals = 1 + start.elapsed().div_duration_f64(SHORTEST_LEASE) as u64;
+        renewals < CHATS / 2 && traffic.stack.iter().all(|stack| *stack <= renewals)
+    });
 }
 
 #[test]
@@ -59,7 +61,16 @@ fn light_flows_do_not_evict_a_busy_one() {
         let open = |_| Pair::open(Protocol::Udp, &light, &world.node.outside, family.exempt());
         let others: Vec<_> = (0..40).map(open).collect();
         let pair = Pair::open(Protocol::Udp, &busy, &world.node.outside, family.exempt());
-        assert_undisturbed(world, &busy, &pair, || others.iter().for_each(|it| it.round_trip(b"light").unwrap()));
+        wait_for("a run, within one lease, in which the busy flow never takes the stack", || {
+            // A place that is free goes to whoever asks first, so each try starts from an empty table.
+            outlast_leases();
+            chat(&pair);
+            let ((), traffic) = world.agent.traffic_during(&busy, || {
+                others.iter().for_each(|it| it.round_trip(b"light").unwrap());
+                chat(&pair);
+            });
+            traffic.stack == [0, 0] && traffic.fast == [CHAT, CHAT]
+        });
     });
 }
 
