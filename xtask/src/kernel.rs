@@ -57,7 +57,8 @@ pub fn run(args: Args) -> Result<()> {
 
     let scratch = tempfile::tempdir()?;
     let image = kernel.join(format!("boot/vmlinuz-{release}"));
-    let accelerator = if kvm_boots(&image) { "kvm" } else { "tcg" };
+    // With a thread for each CPU, QEMU 7.2 can miss that the kernel has patched its own code, and then traps for ever.
+    let accelerator = if kvm_boots(&image) { "kvm" } else { "tcg,thread=single" };
     say(format!("booting {release} with {accelerator}"));
     let mut machine = qemu(&image, accelerator, "7200", "quiet")
         .args(["-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap", "-initrd"])
