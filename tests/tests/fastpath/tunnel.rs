@@ -193,6 +193,16 @@ fn bulk_data_arrives_whole_with_each_kind_of_offload() {
     Link::each(|link| {
         let pairs = Family::BOTH.map(|family| link.open(Protocol::Tcp, family));
         let outside = &link.near.node.outside;
+        // TCP would hide a segment that the receiver refuses.
+        let errors = || {
+            [&*link.near.node, &*link.far.node, &*link.client, &*link.server].map(|netns| {
+                let mut counters = netns.json("nstat -azsj")["kernel"].as_object().unwrap().clone();
+                counters.retain(|name, count| name.contains("Err") && *count != 0);
+                counters
+            })
+        };
+        // The nodes start one after the other, so a stray packet may have been counted already.
+        let before = errors();
         for features in
             ["tx on", "tx-udp_tnl-segmentation off tx-udp_tnl-csum-segmentation off gro on", "tx off rx off"]
         {
@@ -205,12 +215,7 @@ fn bulk_data_arrives_whole_with_each_kind_of_offload() {
                 link.far.carries(&link.server, || chat_sized(pair, 30_000));
             }
         }
-        // TCP would hide a segment that the receiver refuses.
-        for netns in [&*link.near.node, &*link.far.node, &*link.client, &*link.server] {
-            let counters = netns.json("nstat -azsj");
-            let errors = counters["kernel"].as_object().unwrap().iter().filter(|(name, _)| name.contains("Err"));
-            assert_eq!(Vec::from_iter(errors.filter(|(_, count)| **count != 0)), []);
-        }
+        assert_eq!(errors(), before);
     });
 }
 
