@@ -34,6 +34,8 @@ use crate::{
 const HEARTBEAT: Duration = Duration::from_secs(10);
 /// How often conntrack's events are read. Waking for each would cost more than the rest of the work.
 const TICK: Duration = Duration::from_millis(100);
+/// How long a change waits. The plugin's answer then has the CPU first, and a burst is saved in one transaction.
+const GATHER: Duration = Duration::from_millis(10);
 const RETRY: Duration = Duration::from_secs(2);
 /// The most changes that wait in memory for a disk that refuses them.
 const MAX_UNSAVED: usize = 4096;
@@ -125,6 +127,9 @@ impl Recorder {
             let next = if askers.is_empty() { self.next_step() } else { Instant::now() };
             // The senders go only if the agent fails to start, and that error is the one to show.
             let Ok(first) = receive_until(inbox, Some(next)) else { return Ok(()) };
+            if matches!(first, Some(Input::Change(..))) {
+                std::thread::sleep(GATHER);
+            }
             // Whoever has asked by now is answered by this step. A later one needs a later time.
             let (due, time) = (std::mem::take(&mut askers), now());
             // The events are read first, so that each pod that began one of them is known by the end of the inputs.
