@@ -5,7 +5,9 @@ use std::fmt::Debug;
 use std::io::Read;
 
 use aya::util::KernelVersion;
-use berth_tests::lab::{Capture, Family, Launch, Node, Packet, Pair, Pod, Protocol, deliver, released, wait_for};
+use berth_tests::lab::{
+    Capture, Family, Launch, Netns, Node, Packet, Pair, Pod, Protocol, deliver, released, wait_for,
+};
 
 use crate::changes::{keep_busy, passes};
 use crate::world::{CHAT, Mode, World, chat, chat_sized, cluster_ip, listen};
@@ -20,6 +22,8 @@ struct Link {
     client: Pod,
     server: Pod,
     underlay: Family,
+    /// The nodes' error counts before their agents started. Kernel 6.1 counts some while the lab plugs them in.
+    first_errors: [BTreeMap<String, u64>; 2],
 }
 
 impl Link {
@@ -29,13 +33,14 @@ impl Link {
 
     fn between([near, far]: [Mode; 2], underlay: Family, adjust: impl Fn(Launch) -> Launch) -> Self {
         let [a, b] = Node::several();
+        let first_errors = [errors(&a), errors(&b)];
         let launch = |mode: Mode, own, peer| mode.agent(own).peered_over(underlay, own, peer).args(["--tunnel=always"]);
         let (agent_a, agent_b) = (launch(near, &a, &b).start(), adjust(launch(far, &b, &a)).start());
         let (near, far) = (World { mode: near, agent: agent_a, node: a }, World { mode: far, agent: agent_b, node: b });
         for world in [&near, &far] {
             world.agent.wait_status("the peer's routes", |status| status["peers"]["tunnelled"] == 1);
         }
-        Self { client: near.pod(), server: far.pod(), near, far, underlay }
+        Self { client: near.pod(), server: far.pod(), near, far, underlay, first_errors }
     }
 
     /// Runs `scenario` over each underlay, and requires one outcome in all modes.
@@ -94,6 +99,14 @@ impl Link {
         let (to, from) = (self.far.node.mac("eth0"), self.near.node.mac("eth0"));
         port.inject(&[&to[..], &from, &self.underlay.pick([0x08, 0x00], [0x86, 0xdd]), packet].concat());
     }
+}
+
+/// The kernel's error counters that are not zero.
+fn errors(netns: &Netns) -> BTreeMap<String, u64> {
+    let mut counters: BTreeMap<String, u64> =
+        serde_json::from_value(netns.json("nstat -azsj")["kernel"].take()).unwrap();
+    counters.retain(|name, count| name.contains("Err") && *count != 0);
+    counters
 }
 
 /// The packets that the tunnel's device has sent and received.
@@ -193,16 +206,6 @@ fn bulk_data_arrives_whole_with_each_kind_of_offload() {
     Link::each(|link| {
         let pairs = Family::BOTH.map(|family| link.open(Protocol::Tcp, family));
         let outside = &link.near.node.outside;
-        // TCP would hide a segment that the receiver refuses.
-        let errors = || {
-            [&*link.near.node, &*link.far.node, &*link.client, &*link.server].map(|netns| {
-                let mut counters = netns.json("nstat -azsj")["kernel"].as_object().unwrap().clone();
-                counters.retain(|name, count| name.contains("Err") && *count != 0);
-                counters
-            })
-        };
-        // The nodes start one after the other, so a stray packet may have been counted already.
-        let before = errors();
         for features in
             ["tx on", "tx-udp_tnl-segmentation off tx-udp_tnl-csum-segmentation off gro on", "tx off rx off"]
         {
@@ -215,7 +218,9 @@ fn bulk_data_arrives_whole_with_each_kind_of_offload() {
                 link.far.carries(&link.server, || chat_sized(pair, 30_000));
             }
         }
-        assert_eq!(errors(), before);
+        // TCP would hide a segment that the receiver refuses.
+        assert_eq!([errors(&link.near.node), errors(&link.far.node)], link.first_errors);
+        assert_eq!([errors(&link.client), errors(&link.server)], [BTreeMap::new(), BTreeMap::new()]);
     });
 }
 
